@@ -1,0 +1,47 @@
+PYTHON ?= python3
+VENV := .venv
+BIN := $(VENV)/bin
+
+.PHONY: demo test lint test-extended test-compat check-deploy bench soak runtime
+
+demo: runtime  ## Answer the sample prompts with a private server
+	$(BIN)/llm-client --local --input-prompts prompts/prompts.txt --results-file results.txt
+	@cat results.txt
+
+test: lint runtime  ## The checks and the tests
+	$(BIN)/pytest $(ARGS)
+
+lint: $(VENV)/.dev
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+test-extended: $(VENV)/.dev runtime  ## Slow tests, and outside programs as clients
+	$(BIN)/pytest -m extended $(ARGS)
+
+test-compat: $(VENV)/.dev  ## The contract and OpenAI tests on the oldest supported vLLM
+	$(BIN)/python -m tests.compat $(ARGS)
+
+check-deploy: $(VENV)/.dev runtime  ## Validate the compose file, the chart and the alert rules
+	$(BIN)/python -m tests.deploy $(ARGS)
+
+bench: $(VENV)/.bench runtime  ## Compare the serving path with `vllm serve`
+	$(BIN)/python -m benchmarks.serving $(ARGS)
+
+soak: $(VENV)/.bench runtime  ## Ten minutes of mixed load, bad input and kills
+	$(BIN)/python -m benchmarks.soak $(ARGS)
+
+runtime: $(VENV)/.base
+	$(BIN)/llm-server --setup
+
+$(BIN)/uv:
+	$(PYTHON) -m venv $(VENV)
+	$(BIN)/pip install --quiet uv
+
+$(VENV)/.base: EXTRAS :=
+$(VENV)/.dev: EXTRAS := [dev]
+$(VENV)/.bench: EXTRAS := [dev,bench]
+$(VENV)/.base $(VENV)/.dev $(VENV)/.bench: pyproject.toml | $(BIN)/uv
+	$(BIN)/uv pip install --quiet --compile-bytecode --python $(BIN)/python --editable '.$(EXTRAS)'
+	@touch $@

@@ -1,0 +1,50 @@
+"""The carrier: many requests in one Triton request, and all their news in each response.
+
+Triton moves only some thousand messages a second. With a carrier, messages grow with engine
+steps and not with tokens. A client sends each `Batch` as MessagePack in the `carrier` tensor and
+gets `Frame`s in the `news` tensor.
+
+The Triton request that brought a session's newest batch is its *leg*: it carries the news of all
+the session's requests until the next batch takes over, or until no request is left. So an idle
+session holds nothing in the server.
+"""
+
+from typing import Final
+
+from msgspec import Raw, Struct
+
+from triton_vllm_protocol.events import Event
+
+RENEW_AFTER_FRAMES: Final = 1024
+RENEW_AFTER_BYTES: Final = 4 << 20
+"""Triton keeps a request's responses until it ends. Each time one leg has brought this much, the
+client sends a batch, empty if need be. The server drops a session whose leg grows far beyond."""
+
+
+class Submission(Struct, omit_defaults=True):
+    id: int  # unique in the session
+    request: Raw  # a `requests.Request`, decoded apart so that a bad one fails alone
+    timeout: float | None = None  # seconds from arrival
+    label: str = ""  # the caller's request id, for the server's log
+    trace: dict[str, str] | None = None  # W3C `traceparent` and `tracestate`
+
+
+class Batch(Struct, omit_defaults=True):
+    """Submissions are taken before aborts. An aborted request ends as CANCELLED."""
+
+    session: str  # random and secret, one per gRPC stream and model
+    submit: list[Submission] = []
+    abort: list[int] = []
+
+
+class Frame(Struct, array_like=True, gc=False):
+    """Triton keeps order only within a leg, so frames are numbered.
+
+    A *run* lasts while the session has open requests; every request lies within one run. The
+    client applies a run's frames by `number`, from 0, and forgets the run after its `last`.
+    """
+
+    run: int
+    number: int
+    last: bool
+    events: list[Event]

@@ -1,0 +1,51 @@
+"""Questions and orders beside the work: JSON in `control`, answered once in `control_reply`."""
+
+from typing import Final, Literal
+
+from msgspec import Struct
+
+DRAIN_FILE_VARIABLE: Final = "TRITON_VLLM_DRAIN_FILE"
+"""Names a path in Triton's environment. Once that file exists, models take no new work.
+It is a file, not an order, so that no network client can drain a server."""
+
+
+class GetStatus(Struct, tag_field="op", tag="status"):
+    """Answered with a `ModelStatus` in every state, under any load, and never logged or counted."""
+
+
+class Abort(Struct, tag_field="op", tag="abort"):
+    """End the plain requests that were sent with these `abort_token`s. Answered with `{}`."""
+
+    tokens: list[str]
+
+
+Control = GetStatus | Abort
+
+
+class ModelStatus(Struct, frozen=True, kw_only=True):
+    """What a model is and how it is doing."""
+
+    name: str
+    state: Literal["serving", "recovering", "draining"]
+    detail: str = ""  # why it is not serving
+    task: Literal["generate", "embed"]
+    source: str  # the Hugging Face id, or the folder's last part; never a server path
+    context_length: int
+    takes_images: bool = False
+    adapters: tuple[str, ...] = ()
+    broken_adapters: tuple[str, ...] = ()
+    default_adapter: str | None = None
+    open_requests: int = 0  # admitted and not ended
+    open_responses: int = 0  # Triton requests not yet closed, apart from control requests
+    running: int = 0
+    waiting: int = 0
+    kv_cache_usage: float = 0.0
+    prompt_tokens: int = 0
+    generated_tokens: int = 0
+    prefix_cache_queries: int = 0
+    prefix_cache_hits: int = 0
+    engine_restarts: int = 0
+
+    @property
+    def healthy(self) -> bool:
+        return self.state == "serving"

@@ -1,0 +1,84 @@
+"""The one error tree. A gRPC stream loses the status, so the code travels in the text."""
+
+from typing import ClassVar
+
+
+class TritonVLLMError(Exception):
+    """Base of every error. `str(error)` is the wire form, `CODE: message`."""
+
+    code: ClassVar[str] = "UNKNOWN"
+    retryable: ClassVar[bool] = False
+
+    def __init__(self, message: str) -> None:
+        super().__init__(message)
+        self.message = message
+
+    def __str__(self) -> str:
+        return f"{self.code}: {self.message}"
+
+
+class InvalidArgumentError(TritonVLLMError):
+    """The request is wrong and would fail again."""
+
+    code = "INVALID_ARGUMENT"
+
+
+class NotFoundError(TritonVLLMError):
+    """There is no such model, adapter or route."""
+
+    code = "NOT_FOUND"
+
+
+class FailedPreconditionError(TritonVLLMError):
+    """The operator must mend something first, such as a broken adapter."""
+
+    code = "FAILED_PRECONDITION"
+
+
+class PermissionDeniedError(TritonVLLMError):
+    """The server, or a proxy before it, refused the caller's credentials."""
+
+    code = "PERMISSION_DENIED"
+
+
+class ResourceExhaustedError(TritonVLLMError):
+    """The server is overloaded."""
+
+    code = "RESOURCE_EXHAUSTED"
+    retryable = True
+
+
+class UnavailableError(TritonVLLMError):
+    """The server cannot be reached, is draining, or is rebuilding its engine."""
+
+    code = "UNAVAILABLE"
+    retryable = True
+
+
+class DeadlineExceededError(TritonVLLMError):
+    """The caller's time ran out."""
+
+    code = "DEADLINE_EXCEEDED"
+
+
+class RequestCancelledError(TritonVLLMError):
+    """The caller aborted the request."""
+
+    code = "CANCELLED"
+
+
+class InternalError(TritonVLLMError):
+    """A fault in the server."""
+
+    code = "INTERNAL"
+
+
+ERRORS_BY_CODE = {error.code: error for error in TritonVLLMError.__subclasses__()}
+
+
+def parse_error(text: str) -> TritonVLLMError:
+    """Rebuild an error from its wire form. Text without a known code gives the base class."""
+    code, _, message = text.partition(": ")
+    if code in ERRORS_BY_CODE:
+        return ERRORS_BY_CODE[code](message)
+    return TritonVLLMError(text)

@@ -1,0 +1,67 @@
+"""What happens to a request. Its events end with exactly one `Done` or `Failed`."""
+
+from msgspec import Struct
+
+
+class Logprob(Struct, frozen=True, gc=False):
+    logprob: float
+    rank: int | None
+    decoded_token: str | None
+
+
+TokenLogprobs = dict[int, Logprob]
+"""The candidates at one position, by token id."""
+
+
+class _Event(Struct, array_like=True, gc=False):
+    id: int
+
+
+class Started(_Event, tag=0):
+    """Comes once, before the first `Delta`. A resumed answer's tokens are not prompt tokens."""
+
+    prompt_tokens: int
+    cached_tokens: int = 0
+    prompt_logprobs: list[TokenLogprobs | None] | None = None
+    prompt_text: str | None = None  # only for a plain request that echoes its prompt
+
+
+class Delta(_Event, tag=1):
+    """What is new in one choice. The text may be empty while tokens are held back."""
+
+    index: int
+    text: str
+    token_ids: list[int]
+    finish_reason: str | None = None
+    cumulative_logprob: float | None = None
+    logprobs: list[TokenLogprobs] | None = None
+
+
+class Vector(_Event, tag=2):
+    values: list[float]
+    prompt_tokens: int
+
+
+class Tokens(_Event, tag=3):
+    token_ids: list[int]
+    text: str
+
+
+class HttpHead(_Event, tag=4):
+    status: int
+    content_type: str
+
+
+class HttpBody(_Event, tag=5):
+    data: bytes
+
+
+class Done(_Event, tag=6):
+    pass
+
+
+class Failed(_Event, tag=7):
+    error: str  # for `errors.parse_error`
+
+
+Event = Started | Delta | Vector | Tokens | HttpHead | HttpBody | Done | Failed

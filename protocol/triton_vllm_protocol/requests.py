@@ -1,0 +1,66 @@
+"""The kinds of work that a model takes, however they arrive."""
+
+from typing import Any
+
+from msgspec import Struct
+
+Message = dict[str, Any]
+"""A chat message in OpenAI's form."""
+
+
+class _Request(Struct, tag_field="kind", omit_defaults=True, forbid_unknown_fields=True):
+    pass
+
+
+class Resume(Struct, forbid_unknown_fields=True):
+    """What the caller already has of an answer that broke off.
+
+    The server goes on from there, within the original `max_tokens`, and reports only what is
+    new. `text_length` counts code points, and may lag the tokens: text is held back while it
+    could be the start of a stop string or is half a character.
+    """
+
+    token_ids: list[int]
+    text_length: int
+
+
+class Generate(_Request, tag="generate"):
+    """Give exactly one of `text`, `token_ids` and `messages`."""
+
+    text: str | None = None
+    token_ids: list[int] | None = None
+    messages: list[Message] | None = None
+    images: list[bytes] = []
+    sampling: dict[str, Any] = {}
+    stream: bool = False
+    resume: Resume | None = None
+
+
+class Embed(_Request, tag="embed"):
+    input: str | list[int]
+    dimensions: int | None = None
+    lora_name: str | None = None
+
+
+class Tokenize(_Request, tag="tokenize"):
+    """Render `text` or `messages` as generation would, whatever their length."""
+
+    text: str | None = None
+    messages: list[Message] | None = None
+    add_generation_prompt: bool = True
+
+
+class Http(_Request, tag="http"):
+    """A POST to an allowed route of vLLM's HTTP app.
+
+    `lora_name` picks the adapter, as in sampling parameters. The body's own `model` is ignored,
+    and replies name `reply_model`.
+    """
+
+    path: str
+    body: bytes
+    reply_model: str
+    lora_name: str | None = None
+
+
+Request = Generate | Embed | Tokenize | Http

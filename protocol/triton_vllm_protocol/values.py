@@ -1,0 +1,156 @@
+"""Strict readers for values from outside. Each returns the exact type or names the fault."""
+
+import difflib
+import math
+import re
+import reprlib
+from collections.abc import Callable, Iterable, Mapping
+from typing import Any, Final, TypeVar
+
+import msgspec
+
+from triton_vllm_protocol.errors import InvalidArgumentError
+
+MAX_JSON_DEPTH: Final = 64
+
+_T = TypeVar("_T")
+Reader = Callable[[str, Any], _T]
+"""Takes a field's name and its value."""
+
+_INTEGER = re.compile(r"[+-]?[0-9]{1,20}")
+_NUMBER = re.compile(r"[+-]?([0-9]{1,40}(\.[0-9]{0,40})?|\.[0-9]{1,40})([eE][+-]?[0-9]{1,3})?")
+_BRIEF = reprlib.Repr()
+_BRIEF.maxstring = _BRIEF.maxother = 80
+_BRIEF.maxlevel = 2
+
+
+def brief(value: object) -> str:
+    """A caller's value, short and escaped, fit for an error or a log line."""
+    return _BRIEF.repr(value)
+
+
+def refusal(name: str, allowed: str, value: object) -> InvalidArgumentError:
+    return InvalidArgumentError(f"{name} must be {allowed}, not {brief(value)}")
+
+
+def suggest(name: object, known: Iterable[str]) -> str:
+    """A hint at the nearest known name, to end a message with, or nothing."""
+    nearest = difflib.get_close_matches(str(name)[:80].lower(), list(known), n=1)
+    return f"; did you mean {nearest[0]!r}?" if nearest else ""
+
+
+def integer(low: int, high: int) -> Reader[int]:
+    def read(name: str, value: Any) -> int:
+        parsed = int(value) if type(value) is str and _INTEGER.fullmatch(value) else value
+        if type(parsed) is not int or not low <= parsed <= high:
+            raise refusal(name, f"an integer from {low} to {high}", value)
+        return parsed
+
+    return read
+
+
+def number(low: float, high: float, *, above_low: bool = False) -> Reader[float]:
+    allowed = f"above {low:g} and at most {high:g}" if above_low else f"from {low:g} to {high:g}"
+
+    def read(name: str, value: Any) -> float:
+        parsed = float(value) if type(value) is str and _NUMBER.fullmatch(value) else value
+        in_range = type(parsed) in (int, float) and low <= parsed <= high
+        if not in_range or (above_low and parsed == low):
+            raise refusal(name, f"a number {allowed}", value)
+        return float(parsed)
+
+    return read
+
+
+def boolean(name: str, value: Any) -> bool:
+    if type(value) is bool:
+        return value
+    if type(value) is str and value.lower() in ("true", "false"):
+        return value.lower() == "true"
+    raise refusal(name, "true or false", value)
+
+
+def string(shortest: int, longest: int) -> Reader[str]:
+    def read(name: str, value: Any) -> str:
+        if type(value) is not str or not shortest <= len(value) <= longest:
+            raise refusal(name, f"a string of {shortest} to {longest} characters", value)
+        return value
+
+    return read
+
+
+def list_of(item: Reader[_T], longest: int, *, shortest: int = 0) -> Reader[list[_T]]:
+    def read(name: str, value: Any) -> list[_T]:
+        items = _unwrap(name, value, "[")
+        if type(items) not in (list, tuple) or not shortest <= len(items) <= longest:
+            raise refusal(name, f"a list of {shortest} to {longest} items", value)
+        return [item(f"{name}[{index}]", each) for index, each in enumerate(items)]
+
+    return read
+
+
+def json_object(name: str, value: Any) -> dict[Any, Any]:
+    """An object, or the JSON text of one, since Triton's request parameters are scalars."""
+    parsed = _unwrap(name, value, "{")
+    if type(parsed) is not dict:
+        raise refusal(name, "a JSON object", value)
+    return parsed
+
+
+def read_fields(
+    name: str, value: Any, readers: Mapping[str, Reader[Any]], *, prefix: str = ""
+) -> dict[str, Any]:
+    """Read an object's fields by an allow-list. A null field counts as absent."""
+    fields = {}
+    for key, item in json_object(name, value).items():
+        if key not in readers:
+            hint = suggest(key, readers) or f"; the fields are {', '.join(sorted(readers))}"
+            raise InvalidArgumentError(f"{name} has no field {brief(key)}{hint}")
+        if item is not None:
+            fields[key] = readers[key](prefix + key, item)
+    return fields
+
+
+def parse_json(name: str, text: str | bytes) -> Any:
+    try:
+        value = msgspec.json.decode(text)
+    except RecursionError:
+        raise _too_deep(name) from None
+    except (msgspec.DecodeError, UnicodeError) as error:
+        raise InvalidArgumentError(f"{name} is not valid JSON: {error}") from None
+    check_json(name, value)
+    return value
+
+
+def check_json(name: str, value: Any) -> None:
+    """Refuse what JSON cannot hold, and nesting beyond the limit."""
+    level = [value]
+    for _ in range(MAX_JSON_DEPTH + 1):
+        deeper: list[Any] = []
+        for node in level:
+            if type(node) is dict and all(type(key) is str for key in node):
+                deeper += node.values()
+            elif type(node) in (list, tuple):
+                deeper += node
+            elif not _is_json_scalar(node):
+                raise InvalidArgumentError(f"{name} holds {brief(node)}, which is not JSON")
+        if not deeper:
+            return
+        level = deeper
+    raise _too_deep(name)
+
+
+def _is_json_scalar(value: Any) -> bool:
+    if type(value) is float:
+        return math.isfinite(value)
+    return value is None or type(value) in (str, int, bool)
+
+
+def _too_deep(name: str) -> InvalidArgumentError:
+    return InvalidArgumentError(f"{name} nests deeper than {MAX_JSON_DEPTH} levels")
+
+
+def _unwrap(name: str, value: Any, opening: str) -> Any:
+    if type(value) is str and value.lstrip().startswith(opening):
+        return parse_json(name, value)
+    return value

@@ -1,0 +1,1 @@
+"""The Triton backend that runs vLLM, and `llm-server`, which starts it."""
