@@ -1,0 +1,1 @@
+"""What the tests and benchmarks share: models, servers, a plain client and reference answers."""

@@ -1,0 +1,45 @@
+"""Finding and ending the processes that a test started."""
+
+import contextlib
+
+import psutil
+
+
+def is_alive(process):
+    try:
+        return process.is_running() and process.status() != psutil.STATUS_ZOMBIE
+    except psutil.NoSuchProcess:
+        return False
+
+
+def tree(process):
+    """The living among `process` and its descendants."""
+    try:
+        return [each for each in (process, *process.children(recursive=True)) if is_alive(each)]
+    except psutil.NoSuchProcess:
+        return []
+
+
+def arguments(process):
+    try:
+        return process.cmdline()
+    except psutil.Error:
+        return []
+
+
+def role(process):
+    """`triton`, `stub`, `engine` or `other`, by the name that the process runs under."""
+    program = "".join(arguments(process)[:1])
+    if program.endswith("tritonserver"):
+        return "triton"
+    if program.endswith("triton_python_backend_stub"):
+        return "stub"
+    if program.startswith(("VLLM::EngineCore", "VLLM::Worker")):
+        return "engine"
+    return "other"
+
+
+def send_signal(processes, signal):
+    for process in processes:
+        with contextlib.suppress(psutil.NoSuchProcess):
+            process.send_signal(signal)
