@@ -1,0 +1,1 @@
+"""`llm-server`: finds or builds a runtime, then starts and supervises Triton."""

@@ -1,0 +1,63 @@
+"""One life of the `llm-gateway` beside Triton. It is a process: the server never imports it."""
+
+import os
+import sys
+from collections import deque
+from collections.abc import Sequence
+
+from triton_vllm_server.launcher.console import write
+from triton_vllm_server.launcher.options import Options
+from triton_vllm_server.launcher.ports import Address
+from triton_vllm_server.launcher.probe import Endpoint
+from triton_vllm_server.launcher.processes import Child, Guard
+
+
+def gateway_command(options: Options, address: Address, triton: Endpoint) -> list[str]:
+    flags = {
+        "--url": triton.url,
+        "--host": address.host,
+        "--port": str(address.port),
+        "--shutdown-timeout": f"{options.drain_timeout:g}",
+        "--tls-ca": triton.ca,
+        "--tls-cert": triton.cert,
+        "--tls-key": triton.key,
+        "--tls-server-name": triton.server_name,
+    }
+    return [
+        *(sys.executable, "-P", "-m", "triton_vllm_gateway"),
+        *(["--tls"] if triton.tls else []),
+        *(f"{flag}={value}" for flag, value in flags.items() if value),
+        *options.gateway_args,
+    ]
+
+
+class Gateway:
+    name = "the gateway"
+
+    def __init__(self, command: Sequence[str], port: int, guard: Guard, *, verbose: bool) -> None:
+        self.ready = False
+        self._port, self._verbose = port, verbose
+        self._last_lines: deque[str] = deque(maxlen=2)
+        self._child = Child(command, os.environ, guard, self._add_line)
+
+    def fault(self) -> str | None:
+        self.ready = self.ready or self._child.listens_on({self._port})
+        return self._child.how_it_ended()
+
+    def diagnosis(self, fault: str) -> str:
+        lines = [f"the gateway {fault} before it was ready:", *self._last_lines]
+        return "\n".join([*lines, "Check --gateway-args against llm-gateway --help."])
+
+    def terminate(self) -> None:
+        self._child.terminate()
+
+    def has_exited(self) -> bool:
+        return self._child.how_it_ended() is not None
+
+    def kill(self) -> None:
+        self._child.kill_all()
+
+    def _add_line(self, line: str) -> None:
+        self._last_lines.append(line)
+        if self.ready or self._verbose:
+            write(line, sys.stderr)

@@ -1,0 +1,97 @@
+"""Show the part of Triton's log that an operator needs, and find the cause of a failed start."""
+
+import contextlib
+import json
+import re
+import sys
+import time
+from collections import deque
+from pathlib import Path
+
+from triton_vllm_server.launcher.console import write
+from triton_vllm_server.launcher.runtime.machine import cache_folder
+
+_KEPT_LINES = 2000
+_KEPT_LOGS = 20
+_OURS = "[triton-vllm]"
+_COLOUR = re.compile(r"\x1b\[[0-9;]*m")
+_TRITON_LINE = re.compile(r"(?:([IWE])\d{4} \S+|\S+Z ([IWE])) \d+ \S+:\d+\] ?(.*)")
+_CHATTER = re.compile(r"(\(.*\) )?(INFO|DEBUG) |\+-|\| |$")
+_LOAD_FAILURE = re.compile(
+    r"(?:failed to load|Poll failed for model directory) '(?P<model>[^']+)'(?: version \d+)?: "
+    r"(?:(?:Internal|Invalid argument|Unavailable|Not found|Unknown): )?(?:\w+Error: )?(?P<why>.*)"
+)
+_REMEDIES = {
+    r"not a valid model identifier|Repository Not Found|Invalid repository ID|gated repo": (
+        "Check the model's name, and set HF_TOKEN if it is private or gated."
+    ),
+    r"No space left": "Free some disk space, or set HF_HOME to a folder on a larger disk.",
+    r"shared memory (pool|region)": "Enlarge /dev/shm; with Docker, pass --shm-size=1g.",
+    r"already in use": "Stop the program that holds the port, or choose another.",
+    r"libpython[\d.]+so": "Install the shared library of the runtime's Python.",
+    r"unrecognized option|invalid option|requires an argument": "Check the flags after `--`.",
+}
+
+
+class TritonLog:
+    """Takes the lines of one Triton, its stubs and their engines."""
+
+    def __init__(self, *, verbose: bool) -> None:
+        self.serving = False  # until then, all but our own lines are held back
+        self._verbose = verbose
+        self._lines: deque[str] = deque(maxlen=_KEPT_LINES)
+        self._failures: dict[str, str] = {}
+        self._first_complaint = ""
+
+    def add(self, line: str) -> None:
+        line = _COLOUR.sub("", line)
+        self._lines.append(line)
+        parts = _TRITON_LINE.match(line)
+        level = parts and (parts[1] or parts[2])
+        if parts and level == "E" and not self.serving:
+            self._note_failure(_unquote(parts[3]))
+        elif not parts and not self._first_complaint and re.match(r"\S*tritonserver: |error", line):
+            self._first_complaint = line
+        notable = level != "I" if parts else not _CHATTER.match(line)
+        if self._verbose or _OURS in line or (self.serving and notable):
+            write(line, sys.stderr)
+
+    def failures(self) -> list[str]:
+        return [f"{model} did not load: {why}" for model, why in self._failures.items()]
+
+    def diagnosis(self, ending: str) -> str:
+        """A few lines on why the start failed, with the remedy where it is known."""
+        causes = self.failures()
+        if not causes:
+            last = [line for line in list(self._lines) if line.strip()][-3:]
+            causes = [f"Triton {ending} before it was ready:", self._first_complaint]
+            causes[1:] = causes[1:] if self._first_complaint else last
+        report = "\n".join(cause[:600] for cause in causes)
+        remedies = [remedy for sign, remedy in _REMEDIES.items() if re.search(sign, report)]
+        saved = None if self._verbose else self._save()
+        return "\n".join([report, *remedies, *([f"The log is in {saved}"] if saved else [])])
+
+    def _note_failure(self, message: str) -> None:
+        if failure := _LOAD_FAILURE.match(message):
+            self._failures.setdefault(failure["model"], failure["why"])
+        elif "failed to start" in message:
+            self._first_complaint = self._first_complaint or message
+
+    def _save(self) -> Path | None:
+        with contextlib.suppress(OSError):
+            folder = cache_folder() / "logs"
+            folder.mkdir(mode=0o700, parents=True, exist_ok=True)
+            file = folder / f"start-{time.time_ns()}.log"
+            file.write_text("\n".join(list(self._lines)) + "\n", errors="replace")
+            for old in sorted(folder.glob("start-*.log"))[:-_KEPT_LOGS]:
+                old.unlink()
+            return file
+        return None
+
+
+def _unquote(message: str) -> str:
+    """Triton writes each message as a JSON string."""
+    try:
+        return str(json.loads(message))
+    except ValueError:
+        return message

@@ -1,0 +1,165 @@
+"""Turn `--model`, `--lora` and `--engine-arg` into a model repository."""
+
+import json
+import os
+import re
+import shutil
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+import triton_vllm_server
+from triton_vllm_protocol.errors import InvalidArgumentError
+from triton_vllm_protocol.values import brief, parse_json, suggest
+from triton_vllm_server.launcher.console import LaunchError
+from triton_vllm_server.launcher.options import Options
+from triton_vllm_server.launcher.runtime.locks import Device
+
+DEFAULT_NAME = "vllm_model"
+_GPU_MEMORY = 0.9  # the part of a GPU that all the models take together
+_NAME = re.compile(r"[A-Za-z0-9][A-Za-z0-9_.-]{0,99}")
+_HUB_ID = re.compile(r"(\w[\w.-]*/)?\w[\w.-]*(:\w+)?", re.ASCII)
+_ASSIGNMENT = re.compile(r"(?:(?P<model>[^:=]+):)?(?P<key>[^=]+)=(?P<value>.*)", re.DOTALL)
+
+
+@dataclass
+class Model:
+    settings: dict[str, Any]
+    adapters: dict[str, str] = field(default_factory=dict)
+
+
+def template_folder() -> Path:
+    package = Path(triton_vllm_server.__file__).resolve().parent
+    in_wheel = package / "model_template"
+    return in_wheel if in_wheel.is_dir() else package.parents[1] / "model_repository" / DEFAULT_NAME
+
+
+def plan_models(options: Options, device: Device) -> dict[str, Model]:
+    models: dict[str, Model] = {}
+    for text in options.model:
+        name, source = _name_and_source(text, alone=len(options.model) == 1)
+        if name in models:
+            raise LaunchError(f"two models are named {name}.\nName them: --model NAME={source}")
+        models[name] = Model({"model": source})
+    if not models:
+        defaults = json.loads((template_folder() / "1" / "model.json").read_text())
+        models[DEFAULT_NAME] = Model(defaults)
+    _apply_engine_args(options, models)
+    _apply_adapters(options, models)
+    if device == "gpu" and len(models) > 1:
+        _share_gpu(list(models.values()))
+    return models
+
+
+def write_repository(models: dict[str, Model], folder: Path) -> None:
+    for name, model in models.items():
+        version = folder / name / "1"
+        version.mkdir(parents=True)
+        for file in ("config.pbtxt", "1/model.py"):
+            shutil.copyfile(template_folder() / file, folder / name / file)
+        (version / "model.json").write_text(json.dumps(model.settings, indent=2))
+        if model.adapters:
+            (version / "multi_lora.json").write_text(json.dumps(model.adapters, indent=2))
+
+
+def check_repository(folder: Path) -> None:
+    if not folder.is_dir():
+        raise LaunchError(f"the model repository {folder} is not a folder.\nCheck the path.")
+    if (folder / "config.pbtxt").exists():
+        raise LaunchError(
+            f"{folder} is one model, not a repository.\nPass --model-repository {folder.parent}"
+        )
+    if (folder / "config.json").exists():
+        raise LaunchError(f"{folder} holds weights, not a repository.\nPass --model {folder}")
+    if not any(child.is_dir() and child.name[0] != "." for child in folder.iterdir()):
+        raise LaunchError(
+            f"the model repository {folder} holds no model.\n"
+            f"Copy {template_folder()} into it as {DEFAULT_NAME}, or use --model."
+        )
+
+
+def _name_and_source(text: str, *, alone: bool) -> tuple[str, str]:
+    name, equals, source = text.partition("=")
+    if not equals or os.path.exists(text):
+        name, source = "", text
+    path = os.path.expanduser(source)
+    if os.path.exists(path):
+        source = os.path.abspath(path)
+    elif "://" not in source and not _HUB_ID.fullmatch(source):
+        raise LaunchError(
+            f"--model {brief(source)} is neither a folder nor a Hugging Face id.\n"
+            "Check the path, or give an id such as HuggingFaceTB/SmolLM2-135M-Instruct."
+        )
+    last_part = source.rstrip("/").rpartition("/")[2]
+    name = name or (DEFAULT_NAME if alone else re.sub(r"[^A-Za-z0-9_.-]", "_", last_part))
+    if not _NAME.fullmatch(name):
+        raise LaunchError(
+            f"{brief(name)} cannot be a model's name.\n"
+            "Pass --model NAME=ID, with up to 100 letters, digits, dots, dashes and underscores."
+        )
+    return name, source
+
+
+def _apply_engine_args(options: Options, models: dict[str, Model]) -> None:
+    assignments = [_assignment("--engine-arg", text, models) for text in options.engine_arg]
+    # A setting for one model wins over a setting for all, wherever it stands.
+    for targets, key, text in sorted(assignments, key=lambda each: -len(each[0])):
+        key = key.lstrip("-").replace("-", "_")
+        for model in targets:
+            model.settings[key] = _engine_value(key, text)
+
+
+def _engine_value(key: str, text: str) -> Any:
+    try:
+        return parse_json(f"--engine-arg {key}", text)
+    except InvalidArgumentError as error:
+        if re.match(r'\s*(\[|"|\{(?![{%#]))', text):  # meant as JSON, and not a Jinja template
+            raise LaunchError(f"{error.message}.\nQuote the argument for your shell.") from None
+    # The backend takes a relative path from the model's folder, not from here.
+    is_path = key.endswith(("model", "tokenizer", "template", "path", "dir"))
+    path = os.path.expanduser(text)
+    return os.path.abspath(path) if is_path and os.path.exists(path) else text
+
+
+def _apply_adapters(options: Options, models: dict[str, Model]) -> None:
+    for text in options.lora:
+        targets, name, path = _assignment("--lora", text, models)
+        if len(targets) > 1:
+            raise LaunchError(
+                f"--lora {brief(text)} does not say which model it adapts.\n"
+                f"Write MODEL:NAME=PATH, where MODEL is one of {', '.join(models)}."
+            )
+        folder = Path(os.path.abspath(os.path.expanduser(path)))
+        if not (folder / "adapter_config.json").is_file():
+            raise LaunchError(
+                f"--lora {name}: {folder} has no adapter_config.json.\n"
+                "Give the folder that the adapter was saved to."
+            )
+        if name in targets[0].adapters:
+            raise LaunchError(f"two adapters are named {brief(name)}.\nRename one.")
+        targets[0].adapters[name] = str(folder)
+
+
+def _assignment(flag: str, text: str, models: dict[str, Model]) -> tuple[list[Model], str, str]:
+    parts = _ASSIGNMENT.fullmatch(text)
+    if parts is None:
+        raise LaunchError(f"{flag} takes NAME=VALUE, not {brief(text)}.")
+    name = parts["model"]
+    if name and name not in models:
+        hint = suggest(name, models) or f"; the models are {', '.join(models)}."
+        raise LaunchError(f"{flag} names the model {brief(name)}, which is not served{hint}")
+    return [models[name]] if name else list(models.values()), parts["key"], parts["value"]
+
+
+def _share_gpu(models: list[Model]) -> None:
+    key = "gpu_memory_utilization"
+    unset = [model for model in models if key not in model.settings]
+    named = [model.settings.get(key) for model in models]
+    left = _GPU_MEMORY - sum(share for share in named if isinstance(share, int | float))
+    if unset and left < 0.01 * len(unset):
+        raise LaunchError(
+            f"{key} leaves no GPU memory for {unset[0].settings['model']}.\n"
+            f"Lower it, or set it for each model with --engine-arg MODEL:{key}=SHARE."
+        )
+    for model in unset:
+        model.settings[key] = round(left / len(unset), 4)

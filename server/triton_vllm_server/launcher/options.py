@@ -1,0 +1,203 @@
+"""The command line of `llm-server`."""
+
+import argparse
+import os
+import shlex
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import NoReturn, TypeVar
+
+from triton_vllm_protocol.errors import InvalidArgumentError
+from triton_vllm_protocol.values import Reader, integer, number
+from triton_vllm_server.launcher.runtime.locks import DEVICES, Device
+
+_T = TypeVar("_T")
+_DAY = 86_400
+
+
+@dataclass(frozen=True)
+class Options:
+    """One field for each flag. A port of None is off, and 0 is any free one."""
+
+    model_repository: Path | None
+    model: Sequence[str]
+    lora: Sequence[str]
+    engine_arg: Sequence[str]
+    host: str
+    grpc_port: int
+    http_port: int | None
+    metrics_port: int | None
+    allow_admin: bool
+    gateway_port: int | None
+    gateway_args: Sequence[str]
+    tls_cert: Path | None
+    tls_key: Path | None
+    tls_client_ca: Path | None
+    tls_ca: Path | None
+    tls_server_name: str | None
+    drain_timeout: float
+    probe_timeout: float
+    max_triton_growth: float
+    setup: bool
+    runtime: Path | None
+    vllm_wheel: Path | None
+    device: Device | None
+    check: bool
+    live: bool
+    url: str | None
+    check_timeout: float
+    verbose: bool
+    stop_on_stdin_eof: bool
+    triton_args: Sequence[str]
+
+
+class _Parser(argparse.ArgumentParser):
+    def error(self, message: str) -> NoReturn:
+        self.exit(2, f"llm-server: {message}\nSee llm-server --help.\n")
+
+
+def parse(argv: Sequence[str]) -> Options:
+    """Read the flags, or exit with status 2. Touches no file."""
+    parser = _build_parser()
+    split = argv.index("--") if "--" in argv else len(argv)
+    flags, unknown = parser.parse_known_args(argv[:split])
+    if unknown:
+        parser.error(f"unknown argument {unknown[0]!r}; tritonserver's own flags go after `--`")
+    if flags.runtime is None and flags.vllm_wheel is None:
+        named = os.environ.get("TRITON_VLLM_RUNTIME")
+        flags.runtime = _path(named) if named else None
+    options = Options(**vars(flags), triton_args=argv[split + 1 :])
+    if conflict := _conflict(options):
+        parser.error(conflict)
+    return options
+
+
+def _conflict(options: Options) -> str | None:
+    if options.model_repository and (options.model or options.lora or options.engine_arg):
+        return (
+            "--model, --lora and --engine-arg do not go with --model-repository; "
+            "there, settings belong in each model's model.json and multi_lora.json"
+        )
+    if bool(options.tls_cert) != bool(options.tls_key):
+        return "--tls-cert and --tls-key go together"
+    if options.tls_client_ca and not options.tls_cert:
+        return "--tls-client-ca needs --tls-cert and --tls-key"
+    if options.gateway_args and options.gateway_port is None:
+        return "--gateway-args needs --gateway-port"
+    if not options.check and (options.url or options.live or options.tls_server_name):
+        return "--url, --live and --tls-server-name need --check"
+    if options.tls_ca and not (options.check or options.tls_cert):
+        return "--tls-ca needs --check, or --tls-cert and --tls-key"
+    return None
+
+
+def _build_parser() -> argparse.ArgumentParser:
+    parser = _Parser(
+        prog="llm-server",
+        usage="llm-server [flags] [-- TRITONSERVER_FLAGS]",
+        description="Serve language models with vLLM on Triton, and keep them serving.",
+        allow_abbrev=False,
+    )
+    parser.add_argument("-v", "--verbose", action="store_true", help="show the whole log")
+    parser.add_argument("--stop-on-stdin-eof", action="store_true", help=argparse.SUPPRESS)
+    for add_flags in (_models, _network, _tls, _supervision, _runtime, _health):
+        add_flags(parser)
+    return parser
+
+
+def _models(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument_group("models (with none of these, the default model)").add_argument
+    add("--model-repository", type=_path, metavar="DIR", help="serve a Triton model repository")
+    for flag, shape, meaning in (
+        ("--model", "[NAME=]ID_OR_FOLDER", "serve a Hugging Face model"),
+        ("--lora", "[MODEL:]NAME=PATH", "add a LoRA adapter"),
+        ("--engine-arg", "[MODEL:]KEY=VALUE", "set a key of model.json to JSON or plain text"),
+    ):
+        add(flag, action="append", default=[], metavar=shape, help=f"{meaning} (repeatable)")
+
+
+def _network(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument_group("network (port 0 is any free port)").add_argument
+    add("--host", default="127.0.0.1", help="the address to bind (%(default)s)")
+    add("--grpc-port", type=_PORT, default=8001, metavar="PORT", help="(%(default)s)")
+    for flag, default in (("--http-port", 8000), ("--metrics-port", 8002)):
+        add(flag, type=_port_or_off, default=default, metavar="PORT", help="or off (%(default)s)")
+    add("--allow-admin", action="store_true", help="open Triton's administrative APIs")
+    add("--gateway-port", type=_port_or_off, metavar="PORT", help="also run llm-gateway")
+    add(
+        "--gateway-args",
+        type=shlex.split,
+        action="extend",
+        default=[],
+        metavar="FLAGS",
+        help="more flags for it, as in --gateway-args='--alias gpt=vllm_model'",
+    )
+
+
+def _tls(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument_group("TLS for gRPC (PEM files)").add_argument
+    for flag, meaning in (
+        ("--tls-cert", "the server's certificate chain; with --check, the client's"),
+        ("--tls-key", "its private key"),
+        ("--tls-client-ca", "require client certificates from this authority"),
+        ("--tls-ca", "the authority behind the server's certificate"),
+    ):
+        add(flag, type=_path, metavar="FILE", help=meaning)
+    add("--tls-server-name", metavar="NAME", help="with --check, the name on that certificate")
+
+
+def _supervision(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument_group("supervision").add_argument
+    for flag, low, default, unit, meaning in (
+        ("--drain-timeout", 0, 30, "SECONDS", "time for open requests to finish at a stop"),
+        ("--probe-timeout", 1, 90, "SECONDS", "restart a Triton that is silent for this long"),
+        ("--max-triton-growth", 0, 4, "GIB", "restart a Triton that grows by this much; 0: never"),
+    ):
+        kind = _typed(number(low, _DAY))
+        add(flag, type=kind, default=default, metavar=unit, help=f"{meaning} (%(default)s)")
+
+
+def _runtime(parser: argparse.ArgumentParser) -> None:
+    group = parser.add_argument_group("runtime")
+    group.add_argument("--setup", action="store_true", help="only get it ready; print its Python")
+    group.add_argument("--device", choices=DEVICES, help="the build to use (by the machine)")
+    add = group.add_mutually_exclusive_group().add_argument
+    add("--runtime", type=_path, metavar="PATH", help="your own environment (TRITON_VLLM_RUNTIME)")
+    add("--vllm-wheel", type=_path, metavar="FILE", help="build it with this vLLM wheel")
+
+
+def _health(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument_group("health").add_argument
+    add("--check", action="store_true", help="exit 0 if a running server's models serve, else 1")
+    add("--live", action="store_true", help="pass also while they recover or drain")
+    add("--url", metavar="HOST:PORT", help="the server to check (--host and --grpc-port)")
+    add(
+        "--check-timeout",
+        type=_typed(number(0, _DAY, above_low=True)),
+        default=10,
+        metavar="SECONDS",
+        help="time to wait for its answer (%(default)s)",
+    )
+
+
+def _typed(read: Reader[_T]) -> Callable[[str], _T]:
+    def convert(text: str) -> _T:
+        try:
+            return read("it", text)
+        except InvalidArgumentError as error:
+            raise argparse.ArgumentTypeError(error.message) from None
+
+    return convert
+
+
+_PORT = _typed(integer(0, 65535))
+
+
+def _port_or_off(text: str) -> int | None:
+    return None if text == "off" else _PORT(text)
+
+
+def _path(text: str) -> Path:
+    # Not resolved: an environment's Python is a link, and is known by the link's place.
+    return Path(os.path.abspath(os.path.expanduser(text)))

@@ -1,0 +1,143 @@
+"""Ask a Triton's models how they are, by the streamed path that real requests take.
+
+No call has a gRPC deadline or is cancelled while Triton may be well, since either can crash it.
+The caller just stops waiting.
+"""
+
+import queue
+from pathlib import Path
+from typing import Any
+
+import grpc
+import msgspec
+from tritonclient.grpc import service_pb2, service_pb2_grpc
+
+from triton_vllm_protocol import tensors
+from triton_vllm_protocol.control import GetStatus, ModelStatus
+
+Answer = ModelStatus | str
+"""A status, or the error that came in its place."""
+
+
+class Endpoint(msgspec.Struct, frozen=True):
+    """A gRPC port, and the PEM files that a client needs for it."""
+
+    url: str
+    tls: bool = False
+    ca: str | None = None
+    cert: str | None = None
+    key: str | None = None
+    server_name: str | None = None
+
+
+class ProbeError(Exception):
+    """Triton could not be asked."""
+
+
+class Probe:
+    """Every method but `close` blocks until Triton answers, so call them in a thread."""
+
+    def __init__(self, endpoint: Endpoint) -> None:
+        self._channel = _connect(endpoint)
+        self._stub = service_pb2_grpc.GRPCInferenceServiceStub(self._channel)
+        self._ours: dict[tuple[str, str], bool] = {}
+        self._requests: queue.SimpleQueue[Any] = queue.SimpleQueue()
+        self._responses: Any = None
+
+    def is_ready(self) -> bool:
+        return bool(_call(self._stub.ServerReady, service_pb2.ServerReadyRequest()).ready)
+
+    def executions(self) -> dict[tuple[str, str], int]:
+        """For each loaded model's name and version, the work that Triton has handed to it."""
+        # Unlike the repository index, statistics stay open when administration is closed.
+        reply = _call(self._stub.ModelStatistics, service_pb2.ModelStatisticsRequest())
+        return {(each.name, each.version): each.execution_count for each in reply.model_stats}
+
+    def statuses(self, models: list[tuple[str, str]]) -> dict[str, Answer]:
+        """The answers of those of `models` that run on our backend."""
+        self._ours = {model: self._is_ours(model) for model in models}
+        asked = [model for model in models if self._ours[model]]
+        answers: dict[str, Answer] = {}
+        for name, version in asked:
+            answer = self._ask(name, version)
+            several = sum(other == name for other, _ in asked) > 1
+            answers[f"{name} version {version}" if several else name] = answer
+        return answers
+
+    def finish(self) -> None:
+        """End the stream in good order."""
+        responses, self._responses = self._responses, None
+        self._requests.put(None)
+        self._requests = queue.SimpleQueue()
+        try:
+            for _ in responses or ():
+                pass
+        except grpc.RpcError:
+            pass
+
+    def close(self) -> None:
+        """Cancel whatever is open. Only for a Triton that is gone or being stopped."""
+        self._requests.put(None)
+        self._channel.close()
+
+    def _is_ours(self, model: tuple[str, str]) -> bool:
+        if model in self._ours:
+            return self._ours[model]
+        request = service_pb2.ModelMetadataRequest(name=model[0], version=model[1])
+        metadata = _call(self._stub.ModelMetadata, request)
+        inputs = {each.name for each in metadata.inputs}
+        outputs = {each.name for each in metadata.outputs}
+        return tensors.CONTROL in inputs and tensors.CONTROL_REPLY in outputs
+
+    def _ask(self, name: str, version: str) -> Answer:
+        request = service_pb2.ModelInferRequest(model_name=name, model_version=version)
+        order = request.inputs.add(name=tensors.CONTROL, datatype="BYTES", shape=[1])
+        order.contents.bytes_contents.append(msgspec.json.encode(GetStatus()))
+        request.outputs.add(name=tensors.CONTROL_REPLY)
+        try:
+            if self._responses is None:
+                self._responses = self._stub.ModelStreamInfer(iter(self._requests.get, None))
+            self._requests.put(request)
+            for response in self._responses:
+                if response.error_message:
+                    return str(response.error_message)
+                for content in response.infer_response.raw_output_contents:
+                    return _decode(content[4:])  # after the element's length
+            problem = "the stream ended"
+        except (grpc.RpcError, ValueError) as error:
+            problem = _describe(error)
+        self.finish()
+        raise ProbeError(problem)
+
+
+def _decode(reply: bytes) -> Answer:
+    try:
+        return msgspec.json.decode(reply, type=ModelStatus)
+    except msgspec.DecodeError as error:
+        return f"its status cannot be read: {error}"
+
+
+def _call(method: Any, request: Any) -> Any:
+    try:
+        return method(request)
+    except (grpc.RpcError, ValueError) as error:  # ValueError: the channel was closed
+        raise ProbeError(_describe(error)) from None
+
+
+def _describe(error: Exception) -> str:
+    return str(error.details() if isinstance(error, grpc.Call) else error)
+
+
+def _connect(endpoint: Endpoint) -> grpc.Channel:
+    settings: list[tuple[str, Any]] = [
+        ("grpc.enable_http_proxy", 0),
+        ("grpc.use_local_subchannel_pool", 1),
+        ("grpc.max_reconnect_backoff_ms", 1000),
+    ]
+    if not endpoint.tls:
+        return grpc.insecure_channel(endpoint.url, settings)
+    if endpoint.server_name:
+        settings.append(("grpc.ssl_target_name_override", endpoint.server_name))
+    files = (endpoint.ca, endpoint.key, endpoint.cert)
+    pems = (Path(file).read_bytes() if file else None for file in files)
+    return grpc.secure_channel(endpoint.url, grpc.ssl_channel_credentials(*pems), settings)

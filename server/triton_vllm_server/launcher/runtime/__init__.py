@@ -1,0 +1,1 @@
+"""Where `tritonserver` and vLLM come from."""

@@ -1,0 +1,63 @@
+"""Make the `tritonserver` inside NVIDIA's `nvidia-pytriton` wheel run with no further setting."""
+
+import os
+import shlex
+import shutil
+from pathlib import Path
+
+from filelock import FileLock
+
+from triton_vllm_server.launcher.console import LaunchError
+from triton_vllm_server.launcher.runtime.interpreter import Interpreter, missing_libpython
+
+WRAPPER = "bin/tritonserver"
+BACKENDS = "libexec/triton-backends"
+_STUB = "triton_python_backend_stub"
+
+_SCRIPT = """#!/bin/sh
+# Written by llm-server. Triton's stub embeds the first Python on PATH.
+export PATH={bin}:"$PATH"
+export LD_LIBRARY_PATH={libraries}"${{LD_LIBRARY_PATH:+:$LD_LIBRARY_PATH}}"
+exec {tritonserver} --backend-directory={backends} "$@"
+"""
+
+
+def prepare(python: Interpreter, root: Path) -> None:
+    """Write `WRAPPER` and `BACKENDS` under `root`, unless they are there and up to date."""
+    if python.libpython is None:
+        raise missing_libpython(python)
+    package = Path(python.packages["pytriton"])
+    triton = package / "tritonserver"
+    stub = triton / "python_backend_stubs" / python.version / _STUB
+    if not stub.exists():
+        raise LaunchError(
+            f"nvidia-pytriton in {python.prefix} has no stub for Python {python.version}.\n"
+            "Make that environment with Python 3.11 or 3.12 and nvidia-pytriton 0.7.0."
+        )
+    libraries = [Path(python.libpython).parent, package.parent / "nvidia_pytriton.libs"]
+    script = _SCRIPT.format(
+        bin=shlex.quote(os.path.dirname(python.executable)),
+        libraries=shlex.quote(os.pathsep.join(map(str, libraries))),
+        tritonserver=shlex.quote(str(triton / "bin" / "tritonserver")),
+        backends=shlex.quote(str(root / BACKENDS)),
+    )
+    wrapper, backend = root / WRAPPER, root / BACKENDS / "python"
+    if _holds(wrapper, script):
+        return
+    backend.mkdir(parents=True, exist_ok=True)
+    with FileLock(backend.parent / ".lock"):
+        if _holds(wrapper, script):
+            return
+        shutil.copytree(triton / "backends" / "python", backend, dirs_exist_ok=True)
+        shutil.copyfile(stub, backend / _STUB)
+        (backend / _STUB).chmod(0o755)
+        # The wrapper comes last and at once, so that its presence vouches for the rest.
+        draft = backend.parent / ".tritonserver"
+        draft.write_text(script)
+        draft.chmod(0o755)
+        wrapper.parent.mkdir(exist_ok=True)
+        draft.replace(wrapper)
+
+
+def _holds(file: Path, text: str) -> bool:
+    return file.exists() and file.read_bytes() == text.encode()

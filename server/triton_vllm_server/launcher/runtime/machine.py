@@ -1,0 +1,64 @@
+"""What this machine can run."""
+
+import ctypes
+import errno
+import os
+import platform
+import shutil
+from pathlib import Path
+
+import platformdirs
+
+from triton_vllm_server.launcher.console import LaunchError
+from triton_vllm_server.launcher.runtime.locks import Device
+
+OLDEST_GLIBC = (2, 35)
+
+
+def cache_folder() -> Path:
+    named = os.environ.get("TRITON_VLLM_CACHE")
+    return Path(named).absolute() if named else platformdirs.user_cache_path("triton-vllm")
+
+
+def check_platform() -> None:
+    system, processor = platform.system(), platform.machine()
+    libc, version = platform.libc_ver()
+    release = tuple(map(int, version.split(".")[:2])) if libc == "glibc" else ()
+    if (system, processor) != ("Linux", "x86_64") or release < OLDEST_GLIBC:
+        found = f"{processor} {system}" + (f" with {libc} {version}" if libc else "")
+        raise LaunchError(
+            "the embedded Triton needs x86-64 Linux with glibc 2.35 or later (Ubuntu 22.04, "
+            f"Debian 12), and this is {found}.\nRun the server in a container with "
+            "`docker compose up`, or on another machine; llm-client and llm-gateway run anywhere."
+        )
+
+
+def detect_device() -> Device:
+    """Ask the CUDA driver, which knows about containers and CUDA_VISIBLE_DEVICES."""
+    try:
+        driver = ctypes.CDLL("libcuda.so.1")
+    except OSError:
+        return "cpu"
+    count = ctypes.c_int(0)
+    failed = driver.cuInit(0) or driver.cuDeviceGetCount(ctypes.byref(count))
+    return "cpu" if failed or count.value == 0 else "gpu"
+
+
+def check_disk(folder: Path, gigabytes: int) -> None:
+    free = shutil.disk_usage(folder).free / 1e9
+    if free < gigabytes:
+        raise disk_full(folder, f"the runtime needs {gigabytes} GB, and {free:.1f} GB are free")
+
+
+def disk_full(folder: Path, detail: str) -> LaunchError:
+    return LaunchError(
+        f"there is not enough disk space for {folder}: {detail}.\n"
+        "Free some space, or set TRITON_VLLM_CACHE and UV_CACHE_DIR to folders on a larger disk."
+    )
+
+
+def explain(error: OSError) -> str:
+    where = f"{error.filename}: " if error.filename else ""
+    full = error.errno in (errno.ENOSPC, errno.EDQUOT)
+    remedy = "\nFree some space, or set TMPDIR to a folder on another disk." if full else ""
+    return f"{where}{error.strerror or error}.{remedy}"

@@ -1,0 +1,89 @@
+"""Serving, from flags to the last process: quick checks first, then the runtime, then Triton."""
+
+import contextlib
+import functools
+import os
+import signal
+import sys
+import threading
+from pathlib import Path
+
+import msgspec
+
+from triton_vllm_server.launcher import command, models, tls
+from triton_vllm_server.launcher.console import say, write
+from triton_vllm_server.launcher.gateway import Gateway, gateway_command
+from triton_vllm_server.launcher.options import Options
+from triton_vllm_server.launcher.ports import Address, claim_addresses
+from triton_vllm_server.launcher.processes import Guard
+from triton_vllm_server.launcher.runtime.choose import choose_runtime
+from triton_vllm_server.launcher.runtime.locks import Device
+from triton_vllm_server.launcher.runtime.machine import detect_device
+from triton_vllm_server.launcher.supervisor import Supervisor
+from triton_vllm_server.launcher.triton import TritonPlan
+from triton_vllm_server.launcher.workspace import PLAIN_PATH, Workspace
+
+
+def serve(options: Options) -> None:
+    if options.stop_on_stdin_eof:
+        threading.Thread(target=_stop_at_end_of_input, daemon=True).start()
+    command.check_triton_args(options.triton_args)
+    addresses = claim_addresses(options)
+    with Workspace.create() as workspace, contextlib.closing(Guard(workspace.folder)) as guard:
+        plan = _prepare(options, addresses, workspace)
+        start_gateway = None
+        if address := addresses.get("gateway"):
+            arguments = gateway_command(options, address, plan.endpoint)
+            start_gateway = functools.partial(
+                Gateway, arguments, address.port, guard, verbose=options.verbose
+            )
+        say("starting Triton; a model may take minutes to download and load")
+        Supervisor(plan, start_gateway, guard).run(functools.partial(_announce, addresses))
+
+
+def _prepare(options: Options, addresses: dict[str, Address], workspace: Workspace) -> TritonPlan:
+    device = options.device or detect_device()
+    repository = _repository(options, device, workspace)
+    security = tls.secure(options, str(addresses["grpc"].reachable), workspace.folder)
+    workspace.endpoint_file.write_bytes(msgspec.json.encode(security.endpoint))
+    runtime = choose_runtime(options.runtime, options.vllm_wheel, device)
+    workspace.install_backend(runtime.backends, models.template_folder() / "1" / "model.py")
+    if runtime.embedded and not addresses["grpc"].is_loopback:
+        say(
+            "warning: the embedded Triton dates from 2024 and lacks later security fixes. Let only "
+            f"trusted clients reach {options.host}, or use NVIDIA's current image."
+        )
+    return TritonPlan(
+        command.triton_command(
+            options, runtime, workspace, repository, addresses, security.triton_flags
+        ),
+        command.triton_environment(options, runtime, workspace),
+        {address.port for name, address in addresses.items() if name != "gateway"},
+        security.endpoint,
+        workspace,
+        options,
+    )
+
+
+def _repository(options: Options, device: Device, workspace: Workspace) -> Path:
+    if options.model_repository is None:
+        models.write_repository(models.plan_models(options, device), workspace.repository)
+        return workspace.repository
+    models.check_repository(options.model_repository)
+    if PLAIN_PATH.fullmatch(str(options.model_repository)):
+        return options.model_repository
+    workspace.repository.symlink_to(options.model_repository)
+    return workspace.repository
+
+
+def _announce(addresses: dict[str, Address], names: list[str]) -> None:
+    places = " ".join(f"{name}={address}" for name, address in addresses.items())
+    write(f"llm-server is ready: {places} models={','.join(names)}", sys.stdout)
+
+
+def _stop_at_end_of_input() -> None:
+    """The parent holds the other end of standard input, so this is how its death shows."""
+    with contextlib.suppress(OSError):
+        while os.read(0, 4096):
+            pass
+    os.kill(os.getpid(), signal.SIGTERM)

@@ -1,0 +1,136 @@
+"""Keep Triton and the gateway running until told to stop, then let their work finish."""
+
+import signal
+import time
+from collections.abc import Callable
+from typing import Generic, TypeVar
+
+from triton_vllm_server.launcher.console import LaunchError, say
+from triton_vllm_server.launcher.gateway import Gateway
+from triton_vllm_server.launcher.processes import Guard
+from triton_vllm_server.launcher.triton import Triton, TritonPlan
+
+_TICK = 0.25
+_LONGEST_PAUSE = 60.0
+_STEADY_SECONDS = 120.0  # after serving for this long, a program's earlier faults are forgotten
+_UNLOAD_SECONDS = 15.0
+_FLUSH_SECONDS = 1.0
+
+_Program = TypeVar("_Program", Triton, Gateway)
+
+
+class Kept(Generic[_Program]):
+    """A program that is started again whenever it fails, with longer pauses in a crash loop."""
+
+    def __init__(self, start: Callable[[], _Program]) -> None:
+        self._start: Callable[[], _Program] = start
+        self.program: _Program | None = None
+        self._has_served = False
+        self._ready_since: float | None = None
+        self._pause = 0.0
+        self._next_start = 0.0
+
+    @property
+    def ready(self) -> bool:
+        return self._ready_since is not None
+
+    def tend(self) -> None:
+        if self.program is None:
+            if time.monotonic() >= self._next_start:
+                self.program = self._start()
+        elif fault := self.program.fault():
+            self._replace(self.program, fault)
+        elif self.program.ready and not self.ready:
+            if self._has_served:
+                say(f"{self.program.name} is serving again")
+            self._has_served, self._ready_since = True, time.monotonic()
+
+    def kill(self) -> None:
+        program, self.program, self._ready_since = self.program, None, None
+        if program:
+            program.kill()
+
+    def _replace(self, program: _Program, fault: str) -> None:
+        ready_since = self._ready_since
+        self.kill()
+        if not self._has_served:  # the settings are at fault, and trying again would not help
+            raise LaunchError(program.diagnosis(fault))
+        if ready_since is not None and time.monotonic() - ready_since >= _STEADY_SECONDS:
+            self._pause = 0.0
+        if ready_since is None:
+            say(program.diagnosis(fault))
+        when = f"in {self._pause:g} s" if self._pause else "now"
+        say(f"{program.name} {fault}; restarting it {when}")
+        self._next_start = time.monotonic() + self._pause
+        self._pause = min(max(1.0, 2 * self._pause), _LONGEST_PAUSE)
+
+
+class Supervisor:
+    def __init__(
+        self, plan: TritonPlan, start_gateway: Callable[[], Gateway] | None, guard: Guard
+    ) -> None:
+        self._plan, self._guard = plan, guard
+        self._triton = Kept(lambda: Triton(plan, guard))
+        self._gateway = Kept(start_gateway) if start_gateway else None
+        self._all = [self._triton, *([self._gateway] if self._gateway else [])]
+        self._signals = 0
+
+    def run(self, announce: Callable[[list[str]], None]) -> None:
+        """Serve until a signal comes. `announce` gets the models' names when all is first ready."""
+        for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
+            if number != signal.SIGHUP or signal.getsignal(number) != signal.SIG_IGN:  # nohup
+                signal.signal(number, self._count_signal)
+        announced = False
+        try:
+            while not self._signals:
+                for kept in self._all:
+                    kept.tend()
+                if not announced and self._triton.program and all(k.ready for k in self._all):
+                    announced = True
+                    announce(self._triton.program.models)
+                self._guard.tend()
+                time.sleep(_TICK)
+            if self._triton.program and self._triton.ready:
+                self._drain(self._triton.program)
+                self._unload(self._triton.program)
+        finally:
+            for kept in self._all:
+                kept.kill()
+
+    def _count_signal(self, number: int, frame: object) -> None:
+        self._signals += 1
+
+    def _drain(self, triton: Triton) -> None:
+        timeout = self._plan.options.drain_timeout
+        say(f"stopping once open requests end, or in {timeout:g} s; signal again to stop now")
+        self._plan.workspace.drain_file.touch()
+        gateway = self._gateway.program if self._gateway else None
+        if gateway:
+            gateway.terminate()
+
+        def drained() -> bool:
+            if fault := triton.fault():
+                say(f"Triton {fault}")
+                self._triton.kill()
+                return True
+            return triton.open_requests() == 0 and (gateway is None or gateway.has_exited())
+
+        if not self._wait(drained, timeout) and (left := triton.open_requests()):
+            say(f"requests cut off: {left}")
+            self._triton.kill()
+
+    def _unload(self, triton: Triton) -> None:
+        if self._triton.program is None or self._signals > 1:
+            return
+        triton.terminate()
+        self._wait(triton.has_unloaded, _UNLOAD_SECONDS)
+        # A client's idle stream would keep Triton from ever exiting.
+        self._wait(triton.has_exited, _FLUSH_SECONDS)
+
+    def _wait(self, condition: Callable[[], bool], seconds: float) -> bool:
+        deadline = time.monotonic() + seconds
+        while not condition():
+            if self._signals > 1 or time.monotonic() >= deadline:
+                return False
+            time.sleep(0.1)
+        return True

@@ -1,0 +1,110 @@
+"""One life of `tritonserver`: its start, its health and its end."""
+
+import shutil
+import time
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+
+from triton_vllm_protocol.control import ModelStatus
+from triton_vllm_server.launcher import reaper
+from triton_vllm_server.launcher.console import say
+from triton_vllm_server.launcher.log import TritonLog
+from triton_vllm_server.launcher.options import Options
+from triton_vllm_server.launcher.probe import Endpoint
+from triton_vllm_server.launcher.processes import Child, Guard
+from triton_vllm_server.launcher.watch import Prober, Stubs, Watch
+from triton_vllm_server.launcher.workspace import Workspace
+
+_PROGRESS_SECONDS = 30
+_FIRST_ANSWER_SECONDS = 30  # at least; a short --probe-timeout must not fail a slow start
+
+
+@dataclass(frozen=True)
+class TritonPlan:
+    command: Sequence[str]
+    environment: Mapping[str, str]
+    ports: set[int]
+    endpoint: Endpoint
+    workspace: Workspace
+    options: Options
+
+
+class Triton:
+    name = "Triton"
+
+    def __init__(self, plan: TritonPlan, guard: Guard) -> None:
+        self._plan = plan
+        plan.workspace.temporary.mkdir(exist_ok=True)
+        self._log = TritonLog(verbose=plan.options.verbose)
+        self._child = Child(plan.command, plan.environment, guard, self._log.add)
+        self._stubs = Stubs(self._child.info)
+        self._prober: Prober | None = None
+        self._watch: Watch | None = None
+        self._started = self._reported = self._listening_since = time.monotonic()
+
+    @property
+    def ready(self) -> bool:
+        return self._watch is not None
+
+    @property
+    def models(self) -> list[str]:
+        return sorted({name for name, _ in self._prober.loaded}) if self._prober else []
+
+    def fault(self) -> str | None:
+        if ending := self._child.how_it_ended():
+            return ending
+        if self._stubs.any_dead():
+            return "lost a model's Python process (out of memory, perhaps)"
+        return self._watch.fault() if self._watch else self._follow_start()
+
+    def diagnosis(self, fault: str) -> str:
+        return self._log.diagnosis(fault)
+
+    def open_requests(self) -> int | None:
+        """What a draining Triton still has to finish; None until its models have noticed."""
+        if self._prober is None:
+            return 0
+        self._prober.hurry()
+        statuses = [each for each in self._prober.answers.values() if isinstance(each, ModelStatus)]
+        if any(status.state != "draining" for status in statuses):
+            return None
+        return sum(max(status.open_requests, status.open_responses) for status in statuses)
+
+    def terminate(self) -> None:
+        self._stubs.refresh()
+        if self._prober:
+            self._prober.finish()
+        self._child.terminate()
+
+    def has_exited(self) -> bool:
+        return self._child.how_it_ended() is not None
+
+    def has_unloaded(self) -> bool:
+        return not self._stubs.any_running()
+
+    def kill(self) -> None:
+        self._child.kill_all()
+        if self._prober:
+            self._prober.close()
+        reaper.remove_triton_memory(self._plan.workspace.folder)
+        shutil.rmtree(self._plan.workspace.temporary, ignore_errors=True)
+
+    def _follow_start(self) -> str | None:
+        """Loading has no time limit: a download, or the wait for another node, may take hours."""
+        now, options = time.monotonic(), self._plan.options
+        self._stubs.refresh()
+        if now - self._reported >= _PROGRESS_SECONDS:
+            self._reported = now
+            say(f"still loading after {now - self._started:.0f} s")
+        if self._prober is None:
+            if self._child.listens_on(self._plan.ports):  # Triton listens once it has loaded
+                self._prober = Prober(self._plan.endpoint, options.probe_timeout)
+                self._listening_since = now
+        elif self._prober.rounds:
+            self._watch = Watch(self._child.info, self._stubs, self._prober, options)
+            self._log.serving = True
+            for failure in self._log.failures():
+                say(failure)
+        elif now - self._listening_since > max(options.probe_timeout, _FIRST_ANSWER_SECONDS):
+            return f"did not answer a probe ({self._prober.problem or 'silence'})"
+        return None

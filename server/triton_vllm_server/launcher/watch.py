@@ -1,0 +1,133 @@
+"""Judge whether a running Triton is well."""
+
+import threading
+import time
+
+import psutil
+
+from triton_vllm_server.launcher.options import Options
+from triton_vllm_server.launcher.probe import Answer, Endpoint, Probe, ProbeError
+
+_PROBE_INTERVAL = 2.0
+_LONGEST_STEP = 2.0  # a longer gap between two looks means that the launcher itself was paused
+_ZOMBIE_SECONDS = 1.0  # Triton collects a stub that it has unloaded well within this
+
+
+class Prober:
+    """Asks for every model's status, round after round, in a thread."""
+
+    def __init__(self, endpoint: Endpoint, timeout: float) -> None:
+        self.rounds = 0  # those in which every model answered
+        self.answers: dict[str, Answer] = {}
+        self.loaded: list[tuple[str, str]] = []
+        self.problem = ""
+        self.interval = min(_PROBE_INTERVAL, timeout / 4)
+        self._probe = Probe(endpoint)
+        self._wake = threading.Event()
+        self._closed = False
+        threading.Thread(target=self._run, daemon=True).start()
+
+    def hurry(self) -> None:
+        self._wake.set()
+
+    def finish(self) -> None:
+        """End the stream after this round, since an open one would keep Triton from exiting."""
+        self._closed = True
+        self._wake.set()
+
+    def close(self) -> None:
+        self.finish()
+        self._probe.close()
+
+    def _run(self) -> None:
+        while not self._closed:
+            try:
+                self.loaded = sorted(self._probe.executions())
+                self.answers = self._probe.statuses(self.loaded)
+                errors = [each for each in self.answers.values() if isinstance(each, str)]
+                self.problem = errors[0] if errors else ""
+                self.rounds += not errors
+            except ProbeError as error:
+                self.problem = str(error)
+            self._wake.wait(self.interval)
+            self._wake.clear()
+        self._probe.finish()
+
+
+class Stubs:
+    """Triton's Python processes. It neither restarts nor collects one that dies."""
+
+    def __init__(self, triton: psutil.Process) -> None:
+        self._triton = triton
+        self._known: list[psutil.Process] = []
+        self._dead_since: dict[int, float] = {}
+
+    def refresh(self) -> None:
+        """This reads every process on the machine, so it is done only when there is cause."""
+        try:
+            self._known = self._triton.children()
+        except psutil.Error:
+            self._known = []
+
+    def any_running(self) -> bool:
+        return any(_status(stub) not in (None, psutil.STATUS_ZOMBIE) for stub in self._known)
+
+    def any_dead(self) -> bool:
+        now = time.monotonic()
+        zombies = [stub.pid for stub in self._known if _status(stub) == psutil.STATUS_ZOMBIE]
+        self._dead_since = {pid: self._dead_since.get(pid, now) for pid in zombies}
+        return any(now - since >= _ZOMBIE_SECONDS for since in self._dead_since.values())
+
+
+class Watch:
+    """Looks at a Triton that has become ready."""
+
+    def __init__(
+        self, triton: psutil.Process, stubs: Stubs, prober: Prober, options: Options
+    ) -> None:
+        self._triton, self._stubs, self._prober, self._options = triton, stubs, prober, options
+        self._rounds = prober.rounds
+        self._silence = 0.0
+        self._looked = time.monotonic()
+        self._loaded = prober.loaded
+        self._baseline = self._memory()
+
+    def fault(self) -> str | None:
+        """Why this Triton must be replaced, if it must."""
+        self._note_silence()
+        if self._loaded != self._prober.loaded:  # a new model may rightly take memory
+            self._loaded, self._baseline = self._prober.loaded, self._memory()
+            self._stubs.refresh()
+        if self._silence > self._prober.interval + 1:
+            self._stubs.refresh()
+        if self._silence > self._options.probe_timeout:
+            cause = f": {self._prober.problem}" if self._prober.problem else ""
+            return f"did not answer a probe for {self._options.probe_timeout:g} s{cause}"
+        limit = self._options.max_triton_growth
+        if limit and self._memory() - self._baseline > limit * 2**30:
+            return (
+                f"grew by more than {limit:g} GiB (--max-triton-growth), most likely holding "
+                "responses for a client that sends and does not read"
+            )
+        return None
+
+    def _note_silence(self) -> None:
+        now = time.monotonic()
+        self._silence += min(now - self._looked, _LONGEST_STEP)
+        self._looked = now
+        if self._rounds != self._prober.rounds:
+            self._rounds, self._silence = self._prober.rounds, 0.0
+
+    def _memory(self) -> int:
+        try:
+            memory = self._triton.memory_info()
+        except psutil.Error:
+            return 0
+        return int(memory.rss - memory.shared)
+
+
+def _status(process: psutil.Process) -> str | None:
+    try:
+        return process.status()
+    except psutil.Error:
+        return None
