@@ -1,0 +1,51 @@
+"""An asyncio client for language models that vLLM runs on Triton Inference Server."""
+
+from triton_vllm_client._client import Client
+from triton_vllm_client._relay import HttpReply
+from triton_vllm_client._results import Choice, Chunk, Completion, Embedding, Tokenized, Usage
+from triton_vllm_client._settings import TLS, Retry
+from triton_vllm_client._stream import Stream
+from triton_vllm_client._work import Prompt
+from triton_vllm_protocol.control import ModelStatus
+from triton_vllm_protocol.errors import (
+    DeadlineExceededError,
+    FailedPreconditionError,
+    InternalError,
+    InvalidArgumentError,
+    NotFoundError,
+    PermissionDeniedError,
+    RequestCancelledError,
+    ResourceExhaustedError,
+    TritonVLLMError,
+    UnavailableError,
+)
+from triton_vllm_protocol.events import Logprob
+from triton_vllm_protocol.requests import Message
+
+__all__ = [
+    "TLS",
+    "Choice",
+    "Chunk",
+    "Client",
+    "Completion",
+    "DeadlineExceededError",
+    "Embedding",
+    "FailedPreconditionError",
+    "HttpReply",
+    "InternalError",
+    "InvalidArgumentError",
+    "Logprob",
+    "Message",
+    "ModelStatus",
+    "NotFoundError",
+    "PermissionDeniedError",
+    "Prompt",
+    "RequestCancelledError",
+    "ResourceExhaustedError",
+    "Retry",
+    "Stream",
+    "Tokenized",
+    "TritonVLLMError",
+    "UnavailableError",
+    "Usage",
+]

@@ -1,0 +1,213 @@
+"""One call, through all its tries on whichever replicas take it."""
+
+from __future__ import annotations
+
+import asyncio
+import random
+from collections import deque
+from typing import TYPE_CHECKING, Final
+
+import msgspec
+
+from triton_vllm_client._answer import Answer, can_continue
+from triton_vllm_client._work import Work, encode_request
+from triton_vllm_protocol.errors import (
+    DeadlineExceededError,
+    RequestCancelledError,
+    TritonVLLMError,
+    UnavailableError,
+)
+from triton_vllm_protocol.events import Event
+from triton_vllm_protocol.requests import Generate
+
+if TYPE_CHECKING:
+    from triton_vllm_client._replicas.pool import Pool
+    from triton_vllm_client._replicas.replica import Replica
+    from triton_vllm_client._transport.link import Link
+
+MAX_ENGINE_DEATHS: Final = 3
+"""A request that was in this many engines as they died may be the cause, and is given up."""
+
+_FIRST_PAUSE: Final = 0.05
+_LONGEST_PAUSE: Final = 2.0
+
+
+class Call:
+    """A link pushes events in and never waits; one consumer takes them out.
+
+    Only a call that must wait for a server has a task, and only one with a timeout has a timer.
+    """
+
+    def __init__(self, pool: Pool, work: Work, answer: Answer | None = None) -> None:
+        self.work = work
+        self.encoded = work.encoded
+        self.events: deque[Event] = deque()
+        self.ended = False
+        self.delivered = False  # set by the consumer once the caller has seen part of the answer
+        self.deadline: float | None = None
+        self._pool = pool
+        self._answer = answer
+        self._waiter: asyncio.Future[None] | None = None
+        self._timer: asyncio.TimerHandle | None = None
+        self._search: asyncio.Task[None] | None = None
+        self._place: tuple[Replica, Link, int] | None = None
+        self._error: TritonVLLMError | None = None
+        self._setback: TritonVLLMError | None = None
+        self._tried: set[Replica] = set()
+        self._pause = _FIRST_PAUSE
+        self._waited = 0.0
+        self._engine_deaths = 0
+
+    def start(self) -> None:
+        if (timeout := self.work.timeout) is not None:
+            if timeout == 0:
+                return self._expire()
+            self.deadline = self._pool.loop.time() + timeout
+            self._timer = self._pool.loop.call_at(self.deadline, self._expire)
+        if (replica := self._pool.group(self.work.model).choose(self.work, self._tried)) is None:
+            return self._begin_search()
+        return self._send(replica)
+
+    def news(self) -> asyncio.Future[None]:
+        """Resolves at the next event, or at the end."""
+        if self._waiter is not None and not self._waiter.done():
+            raise RuntimeError("another task is already reading this stream")
+        self._waiter = waiter = self._pool.loop.create_future()
+        return waiter
+
+    def raise_if_failed(self) -> None:
+        if (error := self._error) is not None:
+            # A copy, since many calls can end with one error and each needs its own traceback.
+            raise type(error)(error.message) from error.__cause__
+
+    async def run(self) -> deque[Event]:
+        """All the events of a call whose caller wants only the whole answer."""
+        try:
+            self.start()
+            while not self.ended:
+                await self.news()
+        finally:
+            self.abort()
+        self.raise_if_failed()
+        return self.events
+
+    def abort(self, reason: str = "the request was aborted") -> None:
+        if not self.ended and not self._pool.loop.is_closed():
+            self.events.clear()
+            self._end(RequestCancelledError(reason))
+
+    def abort_soon(self) -> None:
+        """For the garbage collector, which may run on any thread and between any two lines."""
+        if not self._pool.loop.is_closed():
+            self._pool.loop.call_soon_threadsafe(self.abort)
+
+    def receive(self, event: Event) -> None:
+        self.events.append(event)
+        if (waiter := self._waiter) is not None:
+            self._waiter = None
+            if not waiter.done():
+                waiter.set_result(None)
+
+    def finish(self, error: TritonVLLMError | None) -> None:
+        """The link is through with this try."""
+        place, self._place = self._place, None
+        if error is None or place is None or not error.retryable:
+            return self._end(error)
+        replica, link, _ = place
+        replica.report(error)
+        if self._answer is not None and self._answer.is_whole_with(self.events):
+            return self._end(None)
+        if error.message.startswith("the engine stopped"):
+            self._engine_deaths += 1
+            if self._engine_deaths == MAX_ENGINE_DEATHS:
+                note = f"given up, since {MAX_ENGINE_DEATHS} engines stopped under this request"
+                return self._end(UnavailableError(f"{error.message} ({note})"))
+        if self._waited >= self._pool.retry.max_wait or not self._prepare_next_try(link):
+            return self._end(error)
+        self._tried.add(replica)
+        self._setback = error
+        return self._begin_search()
+
+    def _prepare_next_try(self, link: Link) -> bool:
+        """Start over if the caller has seen nothing, else go on from what has arrived."""
+        if not self.delivered:
+            self.events.clear()
+            return True
+        request = self.work.request
+        if self._answer is None or not isinstance(request, Generate):
+            return False
+        allowed = self._pool.retry.continue_streams and link.can_resume
+        if not allowed or not can_continue(request.sampling):
+            return False
+        resume = self._answer.resume_point(self.events)
+        try:
+            self.encoded = encode_request(msgspec.structs.replace(request, resume=resume))
+        except TritonVLLMError:  # too large, or the caller has since changed its messages
+            return False
+        return True
+
+    def _begin_search(self) -> None:
+        self._pool.searching.add(self)
+        self._search = self._pool.spawn(self._search_and_send())
+
+    async def _search_and_send(self) -> None:
+        began = self._pool.loop.time()
+        outcome = await self._find_replica(began)
+        self._search = None
+        self._pool.searching.discard(self)
+        if self._setback is not None:
+            self._waited += self._pool.loop.time() - began
+        if isinstance(outcome, TritonVLLMError):
+            self._end(outcome)
+        else:
+            self._send(outcome)
+
+    async def _find_replica(self, began: float) -> Replica | TritonVLLMError:
+        pool, work = self._pool, self.work
+        if self._tried:
+            if (untried := pool.group(work.model).choose(work, self._tried)) is not None:
+                return untried
+            pause = self._pause * random.uniform(0.5, 1.5)
+            await asyncio.sleep(min(pause, pool.retry.max_wait - self._waited))
+            self._pause = min(2 * self._pause, _LONGEST_PAUSE)
+            self._tried.clear()
+        while (replica := (group := pool.group(work.model)).choose(work, ())) is None:
+            patience = None
+            if (obstacle := group.obstacle()) is not None:
+                self._setback = obstacle
+                patience = began + pool.patience() - self._waited - pool.loop.time()
+                if not obstacle.retryable or patience <= 0:
+                    return obstacle
+            await group.change(patience)
+        return replica
+
+    def _send(self, replica: Replica) -> None:
+        link = replica.link
+        assert link is not None  # only a connected replica is chosen
+        try:
+            self._place = (replica, link, link.submit(self))
+        except TritonVLLMError as error:
+            self._end(error)
+
+    def _expire(self) -> None:
+        message = f"no complete answer within {self.work.timeout:g} s"
+        if self._setback is not None:
+            message += f"; the last try met: {self._setback.message}"
+        self._end(DeadlineExceededError(message))
+
+    def _end(self, error: TritonVLLMError | None) -> None:
+        self.ended = True
+        self._error = error
+        if self._timer is not None:
+            self._timer.cancel()
+            self._timer = None
+        if self._search is not None:
+            self._search.cancel()
+            self._search = None
+            self._pool.searching.discard(self)
+        if self._place is not None:
+            _, link, number = self._place
+            self._place = None
+            link.abort(number)
+        if self._waiter is not None and not self._waiter.done():
+            self._waiter.set_result(None)

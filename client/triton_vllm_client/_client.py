@@ -1,0 +1,204 @@
+"""The client's public calls."""
+
+from __future__ import annotations
+
+import asyncio
+from collections.abc import Iterable, Mapping, Sequence
+from contextlib import AbstractAsyncContextManager
+from typing import TYPE_CHECKING, Any, Self, TypeVar
+
+from triton_vllm_client import _work
+from triton_vllm_client._answer import Answer
+from triton_vllm_client._call import Call
+from triton_vllm_client._relay import HttpReply, open_reply
+from triton_vllm_client._replicas.addresses import parse_addresses
+from triton_vllm_client._results import Completion, Embedding, Tokenized
+from triton_vllm_client._settings import TLS, Retry, check_metadata
+from triton_vllm_client._stream import Stream
+from triton_vllm_client._work import Prompt, Work
+from triton_vllm_protocol.control import ModelStatus
+from triton_vllm_protocol.errors import InternalError, RequestCancelledError, TritonVLLMError
+from triton_vllm_protocol.events import Event, Tokens, Vector
+from triton_vllm_protocol.requests import Message
+from triton_vllm_protocol.values import refusal
+
+if TYPE_CHECKING:
+    from triton_vllm_client._replicas.pool import Pool
+
+_E = TypeVar("_E", bound=Event)
+
+
+class Client:
+    """Talks to one Triton server or to several replicas. Share one among all of a loop's tasks.
+
+    `url` is `host:port`, several of them (a list, or joined by commas), or a DNS name with many
+    addresses. Nothing connects until the first call. Every failure is a `TritonVLLMError`.
+    """
+
+    def __init__(
+        self,
+        url: str | Sequence[str] = "localhost:8001",
+        *,
+        model: str = "vllm_model",
+        retry: Retry = Retry(),  # noqa: B008 (frozen)
+        tls: TLS | None = None,
+        metadata: Mapping[str, str] | None = None,
+    ) -> None:
+        if not isinstance(retry, Retry):
+            raise refusal("retry", "a Retry", retry)
+        if not isinstance(tls, TLS | None):
+            raise refusal("tls", "a TLS or None", tls)
+        addresses = parse_addresses(url)
+        pairs = check_metadata({} if metadata is None else metadata)
+        self._model = _work.check_model(model)
+
+        # Imported only now, so that a command's --help does not wait for gRPC.
+        from triton_vllm_client._replicas.pool import Pool
+
+        self._make_pool = lambda: Pool(addresses, retry, tls, pairs)
+        self._pool: Pool | None = None
+        self._closed = False
+
+    async def __aenter__(self) -> Self:
+        return self
+
+    async def __aexit__(self, *_: object) -> None:
+        await self.aclose()
+
+    async def aclose(self) -> None:
+        """Abort the open requests, which end as `RequestCancelledError`, and disconnect."""
+        self._closed = True
+        if self._pool is not None and not self._pool.loop.is_closed():
+            await self._pool.close()
+
+    async def generate(
+        self,
+        prompt: Prompt,
+        *,
+        model: str | None = None,
+        lora: str | None = None,
+        images: Sequence[bytes] = (),
+        timeout: float | None = None,
+        request_id: str | None = None,
+        trace: Mapping[str, str] | None = None,
+        sampling: Mapping[str, Any] | None = None,
+        **fields: Any,
+    ) -> Completion:
+        """Generate a whole answer. Without `max_tokens` it runs until the model stops.
+
+        `fields` are sampling fields, such as `temperature`. Pass fields that come from outside
+        as `sampling`, where a key such as "model" is refused instead of obeyed. `lora=None` is
+        the model's default adapter and `lora=""` the base model. `timeout` covers all tries.
+        """
+        request = _work.generate_request(prompt, images, lora, sampling, fields, stream=False)
+        work = Work(request, self._name(model), timeout, request_id, trace)
+        answer = Answer(request.sampling.get("n", 1))
+        for event in await Call(self._open_pool(), work, answer).run():
+            answer.add(event)
+        return answer.completion()
+
+    def stream(
+        self,
+        prompt: Prompt,
+        *,
+        model: str | None = None,
+        lora: str | None = None,
+        images: Sequence[bytes] = (),
+        timeout: float | None = None,
+        request_id: str | None = None,
+        trace: Mapping[str, str] | None = None,
+        sampling: Mapping[str, Any] | None = None,
+        **fields: Any,
+    ) -> Stream:
+        """Like `generate`, but the answer comes in chunks as it is made."""
+        request = _work.generate_request(prompt, images, lora, sampling, fields, stream=True)
+        work = Work(request, self._name(model), timeout, request_id, trace)
+        answer = Answer(request.sampling.get("n", 1))
+        return Stream(answer, lambda: Call(self._open_pool(), work, answer))
+
+    async def embed(
+        self,
+        input: str | Sequence[int],
+        *,
+        model: str | None = None,
+        lora: str | None = None,
+        dimensions: int | None = None,
+        timeout: float | None = None,
+        request_id: str | None = None,
+        trace: Mapping[str, str] | None = None,
+    ) -> Embedding:
+        """Embed one text, or one list of token ids. Concurrent calls are batched."""
+        request = _work.embed_request(input, dimensions, lora)
+        work = Work(request, self._name(model), timeout, request_id, trace)
+        vector = _only(Vector, await Call(self._open_pool(), work).run())
+        return Embedding(vector.values, vector.prompt_tokens)
+
+    async def tokenize(
+        self,
+        prompt: str | Sequence[Message],
+        *,
+        model: str | None = None,
+        add_generation_prompt: bool = True,
+        timeout: float | None = None,
+    ) -> Tokenized:
+        """The tokens that `generate` would give the model for this prompt."""
+        request = _work.tokenize_request(prompt, add_generation_prompt)
+        work = Work(request, self._name(model), timeout)
+        tokens = _only(Tokens, await Call(self._open_pool(), work).run())
+        return Tokenized(tokens.token_ids, tokens.text)
+
+    def relay(
+        self,
+        path: str,
+        body: bytes,
+        *,
+        reply_model: str | None = None,
+        model: str | None = None,
+        lora: str | None = None,
+        timeout: float | None = None,
+        request_id: str | None = None,
+        trace: Mapping[str, str] | None = None,
+    ) -> AbstractAsyncContextManager[HttpReply]:
+        """POST `body` to one of vLLM's HTTP routes, such as `/v1/chat/completions`.
+
+        The body's own `model` is ignored. The reply names `reply_model`, which defaults to the
+        adapter or else the model. Leaving the `async with` block early aborts the request.
+        """
+        name = self._name(model)
+        shown = (lora or name) if reply_model is None else reply_model
+        work = Work(_work.http_request(path, body, shown, lora), name, timeout, request_id, trace)
+        return open_reply(Call(self._open_pool(), work))
+
+    async def status(self, model: str | None = None) -> ModelStatus:
+        """Ask what a model is and how it is doing. Counts are summed over the replicas."""
+        return await self._open_pool().group(_work.check_model(self._name(model))).status()
+
+    async def is_healthy(self, model: str | None = None) -> bool:
+        """Whether some replica serves the model now."""
+        try:
+            return (await self.status(model)).healthy
+        except TritonVLLMError:
+            return False
+
+    async def models(self) -> list[str]:
+        """The names of the models that any replica has loaded, sorted."""
+        return await self._open_pool().models()
+
+    def _name(self, model: str | None) -> str:
+        return self._model if model is None else model
+
+    def _open_pool(self) -> Pool:
+        if self._closed:
+            raise RequestCancelledError("the client is closed")
+        if self._pool is None or self._pool.loop.is_closed():
+            self._pool = self._make_pool()
+        elif self._pool.loop is not asyncio.get_running_loop():
+            raise RuntimeError("this Client is in use on another event loop; make one per loop")
+        return self._pool
+
+
+def _only(kind: type[_E], events: Iterable[Event]) -> _E:
+    for event in events:
+        if isinstance(event, kind):
+            return event
+    raise InternalError("the server ended the request without a result")

@@ -1,0 +1,81 @@
+"""Makes one answer out of what several replicas say."""
+
+import asyncio
+from collections.abc import Callable, Sequence
+from typing import Final, TypeVar
+
+import msgspec
+
+from triton_vllm_protocol.control import ModelStatus
+from triton_vllm_protocol.errors import TritonVLLMError
+
+STRAGGLER_WAIT: Final = 1.0
+_MAX_REASONS: Final = 4
+_STATES_BEST_FIRST: Final = ("serving", "recovering", "draining")
+_COUNTS: Final = (
+    "open_requests",
+    "open_responses",
+    "running",
+    "waiting",
+    "prompt_tokens",
+    "generated_tokens",
+    "prefix_cache_queries",
+    "prefix_cache_hits",
+    "engine_restarts",
+)
+
+_T = TypeVar("_T")
+
+
+async def collect(
+    questions: Sequence[asyncio.Future[_T | TritonVLLMError]], suffices: Callable[[_T], bool]
+) -> list[_T]:
+    """The answers, without waiting long for the rest once one suffices. Raises if there is none."""
+    answers: list[_T] = []
+    errors: list[TritonVLLMError] = []
+    pending = set(questions)
+    while pending:
+        enough = any(map(suffices, answers))
+        done, pending = await asyncio.wait(
+            pending,
+            timeout=STRAGGLER_WAIT if enough else None,
+            return_when=asyncio.ALL_COMPLETED if enough else asyncio.FIRST_COMPLETED,
+        )
+        for finding in (question.result() for question in questions if question in done):
+            if isinstance(finding, TritonVLLMError):
+                errors.append(finding)
+            else:
+                answers.append(finding)
+        if enough:
+            break
+    if not answers:
+        raise merge_errors([error for error in errors if not error.retryable] or errors)
+    return answers
+
+
+def merge_errors(errors: Sequence[TritonVLLMError]) -> TritonVLLMError:
+    """A new error of the first one's kind, with the reasons of all."""
+    reasons = list(dict.fromkeys(error.message for error in errors))
+    if len(reasons) > _MAX_REASONS:
+        reasons[_MAX_REASONS:] = [f"and {len(reasons) - _MAX_REASONS} more"]
+    merged = type(errors[0])("; ".join(reasons))
+    merged.__cause__ = errors[0].__cause__
+    return merged
+
+
+def merge_statuses(statuses: Sequence[ModelStatus]) -> ModelStatus:
+    """Describe the model as the replicas in the best state do, and add up the counts of all."""
+    if len(statuses) == 1:
+        return statuses[0]
+    best = min(statuses, key=lambda status: _STATES_BEST_FIRST.index(status.state))
+    peers = [status for status in statuses if status.state == best.state]
+    adapters = {name for status in peers for name in status.adapters}
+    broken = {name for status in peers for name in status.broken_adapters} - adapters
+    return msgspec.structs.replace(
+        best,
+        context_length=min(status.context_length for status in peers),
+        adapters=tuple(sorted(adapters)),
+        broken_adapters=tuple(sorted(broken)),
+        kv_cache_usage=sum(status.kv_cache_usage for status in peers) / len(peers),
+        **{count: sum(getattr(status, count) for status in statuses) for count in _COUNTS},
+    )

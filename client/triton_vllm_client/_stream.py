@@ -1,0 +1,81 @@
+"""An answer that is read while it is being generated."""
+
+from collections.abc import AsyncIterator, Callable
+from typing import Self
+
+from triton_vllm_client._answer import Answer
+from triton_vllm_client._call import Call
+from triton_vllm_client._results import Chunk, Completion, Usage
+
+
+class Stream:
+    """The chunks of one answer. The request is sent by `async with`, or else by the first read.
+
+    Leaving the `async with` block or an `async for` loop early aborts the request.
+    """
+
+    __slots__ = ("_answer", "_call", "_make_call")
+
+    def __init__(self, answer: Answer, make_call: Callable[[], Call]) -> None:
+        self._call: Call | None = None
+        self._answer = answer
+        self._make_call = make_call
+
+    @property
+    def usage(self) -> Usage:
+        """The tokens of the prompt, and of the chunks read so far."""
+        return self._answer.usage()
+
+    def completion(self) -> Completion:
+        """The chunks read so far, joined."""
+        return self._answer.completion()
+
+    async def aclose(self) -> None:
+        """Abort the request, unless it has ended."""
+        if self._call is None:
+            self._call = self._make_call()
+        self._call.abort()
+
+    async def __aenter__(self) -> Self:
+        self._started_call()
+        return self
+
+    async def __aexit__(self, *_: object) -> None:
+        await self.aclose()
+
+    async def __aiter__(self) -> AsyncIterator[Chunk]:
+        # A generator that only the loop holds, so that `break` reaches the `finally`.
+        call = self._started_call()
+        events, add = call.events, self._answer.add
+        try:
+            while events or not call.ended:
+                if not events:
+                    await call.news()
+                elif (chunk := add(events.popleft())) is not None:
+                    call.delivered = True
+                    yield chunk
+        finally:
+            call.abort()
+        call.raise_if_failed()
+
+    async def __anext__(self) -> Chunk:
+        """Read one chunk. Cancelling this, as `asyncio.wait_for` does, loses nothing."""
+        call = self._started_call()
+        while call.events or not call.ended:
+            if not call.events:
+                await call.news()
+            elif (chunk := self._answer.add(call.events.popleft())) is not None:
+                call.delivered = True
+                return chunk
+        call.raise_if_failed()
+        raise StopAsyncIteration
+
+    def __del__(self) -> None:
+        if self._call is not None and not self._call.ended:
+            self._call.abort_soon()
+
+    def _started_call(self) -> Call:
+        if self._call is None:
+            self._call = self._make_call()
+            self._call.start()
+        return self._call

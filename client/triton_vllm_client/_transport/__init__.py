@@ -1,0 +1,1 @@
+"""gRPC connections to one model on one server."""

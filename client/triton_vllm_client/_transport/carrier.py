@@ -1,0 +1,120 @@
+"""The client's half of the carrier: batches out, frames in."""
+
+import secrets
+from typing import Any, Final
+
+import msgspec
+
+from triton_vllm_client._transport.errors import TurnedAwayError
+from triton_vllm_client._transport.link import Link
+from triton_vllm_client._transport.messages import single_tensor_payload, single_tensor_request
+from triton_vllm_protocol import tensors
+from triton_vllm_protocol.carrier import (
+    RENEW_AFTER_BYTES,
+    RENEW_AFTER_FRAMES,
+    Batch,
+    Frame,
+    Submission,
+)
+from triton_vllm_protocol.errors import TritonVLLMError, parse_error
+from triton_vllm_protocol.events import Done, Failed
+
+MAX_BATCH_REQUESTS: Final = 256
+MAX_BATCH_BYTES: Final = 1 << 20  # a larger request travels alone
+
+_encode: Final = msgspec.msgpack.Encoder().encode
+_decode_frame: Final = msgspec.msgpack.Decoder(Frame).decode
+
+
+class FrameOrder:
+    """Puts each run's frames back in order: those of a new leg can overtake the old leg's."""
+
+    def __init__(self) -> None:
+        self._expected: dict[int, int] = {}
+        self._early: dict[tuple[int, int], Frame] = {}
+
+    def release(self, frame: Frame) -> list[Frame]:
+        """The frames whose turn has come, now that this one is here."""
+        run = frame.run
+        self._early[run, frame.number] = frame
+        number = self._expected.pop(run, 0)
+        due = []
+        while (following := self._early.pop((run, number), None)) is not None:
+            due.append(following)
+            number += 1
+        if not (due and due[-1].last):
+            self._expected[run] = number
+        return due
+
+
+class CarrierLink(Link):
+    can_resume = True
+
+    def _set_up(self) -> None:
+        self._session = secrets.token_hex(16)
+        self._order = FrameOrder()
+        self._last_sent = 0
+        self._leg_frames = 0
+        self._leg_bytes = 0
+        self._renewal_due = False
+
+    def _next_request(self) -> Any | None:
+        if not (self._unsent or self._aborted or self._renewal_due):
+            return None
+        batch = Batch(self._session, self._take_submissions(), self._aborted)
+        self._aborted = []
+        self._leg_frames = self._leg_bytes = 0
+        self._renewal_due = False
+        # Calls leave in the order of their numbers, so a range tells which this batch holds.
+        first = self._last_sent + 1
+        if batch.submit:
+            self._last_sent = batch.submit[-1].id
+        return single_tensor_request(
+            self._signature.model,
+            f"{first}-{self._last_sent}",
+            tensors.CARRIER,
+            _encode(batch),
+            tensors.NEWS,
+        )
+
+    def _take_submissions(self) -> list[Submission]:
+        submissions: list[Submission] = []
+        size = 0
+        for number, call in self._unsent.items():
+            size += len(call.encoded)
+            if submissions and (size > MAX_BATCH_BYTES or len(submissions) == MAX_BATCH_REQUESTS):
+                break
+            request, work = msgspec.Raw(call.encoded), call.work
+            submissions.append(
+                Submission(number, request, self._time_left(call), work.label, work.trace)
+            )
+        for submission in submissions:
+            del self._unsent[submission.id]
+        return submissions
+
+    def _take_response(self, response: Any) -> None:
+        if not response.raw_output_contents:
+            return
+        payload = single_tensor_payload(response)
+        self._leg_frames += 1
+        self._leg_bytes += len(payload)
+        if self._leg_frames >= RENEW_AFTER_FRAMES or self._leg_bytes >= RENEW_AFTER_BYTES:
+            self._renewal_due = True
+            self._has_mail.set()
+        find_call = self.calls.get
+        for frame in self._order.release(_decode_frame(payload)):
+            for event in frame.events:
+                if type(event) is Done:
+                    self._finish(event.id, None)
+                elif type(event) is Failed:
+                    self._finish(event.id, parse_error(event.error))
+                elif (call := find_call(event.id)) is not None:
+                    call.receive(event)
+
+    def _take_error(self, request_id: str, error: TritonVLLMError) -> None:
+        if not isinstance(error, TurnedAwayError):
+            return self.close(error)  # the session is gone
+        first, last = map(int, request_id.split("-"))
+        for number in range(first, last + 1):
+            self._finish(number, error)
+        return None

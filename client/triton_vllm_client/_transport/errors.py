@@ -1,0 +1,83 @@
+"""Translates gRPC's and Triton's own failures into the error tree."""
+
+import re
+from typing import Final
+
+import grpc
+
+from triton_vllm_protocol.errors import (
+    ERRORS_BY_CODE,
+    FailedPreconditionError,
+    InternalError,
+    InvalidArgumentError,
+    PermissionDeniedError,
+    ResourceExhaustedError,
+    TritonVLLMError,
+    UnavailableError,
+)
+
+_CODED: Final = re.compile(rf"(?:in ensemble '[^']*', )*({'|'.join(ERRORS_BY_CODE)}): (.*)", re.S)
+_NOT_LOADED: Final = re.compile(
+    r"unknown model|no available versions|not at ready state|Server (is )?(not ready|stopping)"
+)
+_STUB_LOST: Final = re.compile(r"[Ss]tub process|shared memory pool")
+_WRONG_TENSORS: Final = re.compile(r"unexpected (inference|shape)|expected \d+ inputs|data-type")
+_DIAL_NOISE: Final = re.compile(r"failed to connect to all addresses; last error: (\w+: )?")
+_TLS_TROUBLE: Final = re.compile(r"handshake|ssl|tls|certificate|peer name", re.I)
+_HUNG_UP: Final = re.compile(r"socket closed|reset by peer|end of tcp|broken pipe", re.I)
+
+
+class TurnedAwayError(UnavailableError):
+    """Triton is stopping or loading, and did not pass the request on. Older ones still run."""
+
+
+def from_response(text: str, server: object) -> TritonVLLMError:
+    """For the error text of a response on a stream."""
+    if coded := _CODED.fullmatch(text):
+        return ERRORS_BY_CODE[coded[1]](coded[2])
+    if _NOT_LOADED.search(text):
+        return TurnedAwayError(f"{server} is stopping, or loading the model: {text}")
+    if _STUB_LOST.search(text):
+        return UnavailableError(f"{server}: {text}")
+    if "maximum queue size" in text:
+        return ResourceExhaustedError(text)
+    if _WRONG_TENSORS.search(text):
+        return InvalidArgumentError(text)
+    return InternalError(text)
+
+
+def names_missing_model(error: grpc.aio.AioRpcError) -> bool:
+    return bool(re.search(r"unknown model: .* is not found", error.details() or "", re.S))
+
+
+def from_rpc(error: grpc.aio.AioRpcError, server: object, *, connected: bool) -> TritonVLLMError:
+    """For the status of a whole gRPC call."""
+    translated = _translate(error.code(), error.details() or "", server, connected)
+    translated.__cause__ = error
+    return translated
+
+
+def _translate(
+    code: grpc.StatusCode, details: str, server: object, connected: bool
+) -> TritonVLLMError:
+    codes = grpc.StatusCode
+    if code in (codes.UNAUTHENTICATED, codes.PERMISSION_DENIED) or "is restricted" in details:
+        return PermissionDeniedError(f"{server} refused the call: {details}")
+    if code is codes.UNIMPLEMENTED:
+        return FailedPreconditionError(f"{server} is not Triton's gRPC service: {details}")
+    if code is codes.RESOURCE_EXHAUSTED:
+        return ResourceExhaustedError(f"{server}: {details}")
+    if _NOT_LOADED.search(details):
+        return UnavailableError(f"{server} is stopping, or loading the model: {details}")
+    if connected:
+        return UnavailableError(f"lost the connection to {server}: {details}")
+    if code is codes.DEADLINE_EXCEEDED:
+        return UnavailableError(f"cannot reach {server}: it does not answer")
+    reason = _DIAL_NOISE.sub("", details)
+    if _TLS_TROUBLE.search(reason):
+        reason += " (check the TLS settings and certificates on both sides)"
+    elif "http1" in reason or "HTTP/1" in reason or "SETTINGS" in reason:
+        reason += " (this may be Triton's HTTP port, not its gRPC port)"
+    elif _HUNG_UP.search(reason):
+        reason += " (it may want TLS or a client certificate, or not be a gRPC port)"
+    return UnavailableError(f"cannot reach {server}: {reason}")

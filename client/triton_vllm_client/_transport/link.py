@@ -1,0 +1,208 @@
+"""One long-lived gRPC stream to one model, shared by all the calls to it.
+
+A cancelled gRPC call can crash Triton. So a link aborts its requests in-band and half-closes,
+and cuts the connection only if the server then fails to end the stream.
+"""
+
+from __future__ import annotations
+
+import asyncio
+import contextlib
+import itertools
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Coroutine
+from typing import TYPE_CHECKING, Any, ClassVar, Final
+
+import grpc
+import msgspec
+
+from triton_vllm_client._transport import errors
+from triton_vllm_client._transport.channel import Channel
+from triton_vllm_client._transport.messages import single_tensor_payload, single_tensor_request
+from triton_vllm_client._transport.plain_request import Signature
+from triton_vllm_protocol import tensors
+from triton_vllm_protocol.control import Control, GetStatus, ModelStatus
+from triton_vllm_protocol.errors import InternalError, TritonVLLMError, UnavailableError
+
+if TYPE_CHECKING:
+    from triton_vllm_client._call import Call
+
+Spawn = Callable[[Coroutine[Any, Any, None]], asyncio.Task[None]]
+
+CLOSE_TIMEOUT: Final = 5.0
+_TICK: Final = 0.5
+_PROBE: Final = "status"
+_ORDER: Final = "order"
+
+_decode_status: Final = msgspec.json.Decoder(ModelStatus).decode
+
+
+class Link(ABC):
+    can_resume: ClassVar[bool]
+
+    def __init__(
+        self,
+        channel: Channel,
+        signature: Signature,
+        max_silence: float,
+        spawn: Spawn,
+        on_close: Callable[[TritonVLLMError], None],
+    ) -> None:
+        self.calls: dict[int, Call] = {}
+        self.error: TritonVLLMError | None = None  # set once it is closed
+        self.silent_for = 0.0
+        self._channel = channel
+        self._signature = signature
+        self._max_silence = max_silence
+        self._spawn = spawn
+        self._on_close = on_close
+        self._loop = asyncio.get_running_loop()
+        self._numbers = itertools.count(1)
+        self._unsent: dict[int, Call] = {}
+        self._aborted: list[int] = []
+        self._probe: asyncio.Future[ModelStatus | TritonVLLMError] | None = None
+        self._probe_due = False
+        self._has_mail = asyncio.Event()
+        self._stream = channel.open_stream()
+        self._reader = spawn(self._read())
+        self._writer = spawn(self._write())
+        self._watchdog = self._loop.call_later(_TICK, self._count_silence)
+        self._set_up()
+
+    @abstractmethod
+    def _set_up(self) -> None: ...
+
+    @abstractmethod
+    def _next_request(self) -> Any | None:
+        """Take from the unsent and aborted calls what the next Triton request will hold."""
+
+    @abstractmethod
+    def _take_response(self, response: Any) -> None: ...
+
+    @abstractmethod
+    def _take_error(self, request_id: str, error: TritonVLLMError) -> None: ...
+
+    def submit(self, call: Call) -> int:
+        """Queue the call, to leave with the others of this turn of the event loop."""
+        number = next(self._numbers)
+        self.calls[number] = self._unsent[number] = call
+        self._has_mail.set()
+        return number
+
+    def abort(self, number: int) -> None:
+        if self.calls.pop(number, None) is not None and self._unsent.pop(number, None) is None:
+            self._aborted.append(number)
+            self._has_mail.set()
+
+    async def status(self) -> ModelStatus:
+        """Probe the model over this very stream, so that the answer vouches for all of the path."""
+        if self.error is not None:
+            raise self.error
+        self._probe = self._loop.create_future()
+        self._probe_due = True
+        self._has_mail.set()
+        if isinstance(finding := await self._probe, TritonVLLMError):
+            raise finding
+        return finding
+
+    def close(self, error: TritonVLLMError) -> None:
+        """Fail the open calls with `error`, and disconnect in the background."""
+        if self.error is not None:
+            return
+        self.error = error
+        self._watchdog.cancel()
+        self._on_close(error)
+        self._end_probe(error)
+        for number, call in list(self.calls.items()):
+            self.abort(number)
+            call.finish(error)
+        self._has_mail.set()
+        self._spawn(self._hang_up())
+
+    def _finish(self, number: int, error: TritonVLLMError | None) -> None:
+        if (call := self.calls.pop(number, None)) is not None:
+            call.finish(error)
+
+    def _time_left(self, call: Call) -> float | None:
+        return None if call.deadline is None else max(call.deadline - self._loop.time(), 0.001)
+
+    def _control_request(self, control: Control) -> Any:
+        return single_tensor_request(
+            self._signature.model,
+            _PROBE if isinstance(control, GetStatus) else _ORDER,
+            tensors.CONTROL,
+            msgspec.json.encode(control),
+            tensors.CONTROL_REPLY,
+        )
+
+    async def _write(self) -> None:
+        # A failed write also fails the reader, which has the reason.
+        with contextlib.suppress(grpc.RpcError, grpc.aio.InternalError, asyncio.InvalidStateError):
+            while True:
+                if self._probe_due and self.error is None:
+                    self._probe_due = False
+                    await self._stream.write(self._control_request(GetStatus()))
+                elif (request := self._next_request()) is not None:
+                    await self._stream.write(request)
+                    del request
+                elif self.error is None:
+                    self._has_mail.clear()
+                    await self._has_mail.wait()
+                else:
+                    return await self._stream.done_writing()
+
+    async def _read(self) -> None:
+        server = self._channel.endpoint
+        try:
+            while (message := await self._stream.read()) is not grpc.aio.EOF:  # type: ignore[attr-defined]
+                if self.error is None:
+                    self._dispatch(message)
+        except grpc.aio.AioRpcError as error:
+            self.close(errors.from_rpc(error, server, connected=True))
+        else:
+            self.close(UnavailableError(f"{server} ended the stream"))
+
+    def _dispatch(self, message: Any) -> None:
+        try:
+            response = message.infer_response
+            if message.error_message:
+                text = message.error_message.decode(errors="replace")
+                self._route_error(response.id, errors.from_response(text, self._channel.endpoint))
+            elif response.id not in (_PROBE, _ORDER):
+                self.silent_for = 0.0
+                self._take_response(response)
+            elif response.id == _PROBE and response.raw_output_contents:
+                self.silent_for = 0.0
+                self._end_probe(_decode_status(single_tensor_payload(response)))
+        except Exception as cause:  # whatever it is, the calls must not be left waiting
+            error = InternalError(f"cannot read the reply of {self._channel.endpoint}: {cause!r}")
+            error.__cause__ = cause
+            self.close(error)
+
+    def _route_error(self, request_id: str, error: TritonVLLMError) -> None:
+        if request_id == _PROBE and isinstance(error, errors.TurnedAwayError):
+            self._end_probe(error)
+        elif request_id in (_PROBE, ""):
+            self.close(UnavailableError(error.message))
+        elif request_id != _ORDER:
+            self._take_error(request_id, error)
+
+    def _end_probe(self, finding: ModelStatus | TritonVLLMError) -> None:
+        if self._probe is not None and not self._probe.done():
+            self._probe.set_result(finding)
+
+    def _count_silence(self) -> None:
+        # Ticks, not the clock: a blocked or suspended client must not blame the server.
+        self.silent_for += _TICK
+        if self.silent_for > self._max_silence:
+            server = self._channel.endpoint
+            self.close(UnavailableError(f"{server} has been silent for {self._max_silence:g} s"))
+        else:
+            self._watchdog = self._loop.call_later(_TICK, self._count_silence)
+
+    async def _hang_up(self) -> None:
+        try:
+            await asyncio.wait([self._reader], timeout=CLOSE_TIMEOUT)
+        finally:
+            await self._channel.close()
+            self._writer.cancel()

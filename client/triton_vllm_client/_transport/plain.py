@@ -1,0 +1,98 @@
+"""The fallback link: one Triton request for each call, still all on one stream."""
+
+from __future__ import annotations
+
+import secrets
+from typing import TYPE_CHECKING, Any
+
+from triton_vllm_client._transport.link import Link
+from triton_vllm_client._transport.plain_reply import PlainReply
+from triton_vllm_client._transport.plain_request import Inputs
+from triton_vllm_protocol import tensors
+from triton_vllm_protocol.control import Abort, ModelStatus
+from triton_vllm_protocol.errors import TritonVLLMError, UnavailableError
+
+if TYPE_CHECKING:
+    from triton_vllm_client._call import Call
+
+
+class PlainLink(Link):
+    can_resume = False
+
+    def _set_up(self) -> None:
+        inputs = self._signature.inputs
+        self._has_control = tensors.CONTROL in inputs
+        self._can_abort = self._has_control and tensors.ABORT_TOKEN in inputs
+        self._secret = secrets.token_hex(16)
+        self._inputs: dict[int, Inputs] = {}
+        self._replies: dict[int, PlainReply] = {}
+
+    def submit(self, call: Call) -> int:
+        if call.delivered:
+            raise UnavailableError(f"{self._channel.endpoint} cannot continue a broken stream")
+        inputs = self._signature.inputs_for(call.work.request)
+        number = super().submit(call)
+        self._inputs[number] = inputs
+        self._replies[number] = PlainReply(call.work.request, inputs)
+        return number
+
+    def abort(self, number: int) -> None:
+        self._inputs.pop(number, None)
+        self._replies.pop(number, None)
+        super().abort(number)
+
+    async def status(self) -> ModelStatus:
+        if self._has_control:
+            return await super().status()
+        model = self._signature.model
+        if not await self._channel.is_ready(model):
+            raise UnavailableError(f"{model!r} on {self._channel.endpoint} is not ready")
+        self.silent_for = 0.0
+        return ModelStatus(
+            name=model, state="serving", task="generate", source="", context_length=0
+        )
+
+    def _next_request(self) -> Any | None:
+        aborted, self._aborted = self._aborted, []
+        if aborted and self._can_abort:
+            return self._control_request(Abort([f"{self._secret}{number}" for number in aborted]))
+        if not self._unsent:
+            return None
+        number = next(iter(self._unsent))
+        call, inputs = self._unsent.pop(number), self._inputs.pop(number)
+        if self._can_abort:
+            inputs[tensors.ABORT_TOKEN] = [f"{self._secret}{number}".encode()]
+        if call.deadline is not None and tensors.TIMEOUT_SECONDS in self._signature.inputs:
+            inputs[tensors.TIMEOUT_SECONDS] = [self._time_left(call)]
+        # NVIDIA's backend gives this id to vLLM, so it must differ from other clients' too.
+        return self._signature.build(f"{number}-{secrets.token_hex(4)}-{call.work.label}", inputs)
+
+    def _take_response(self, response: Any) -> None:
+        number = _number(response.id)
+        if (reply := self._replies.get(number)) is None:
+            return None
+        call = self.calls[number]
+        try:
+            events = reply.read(response)
+        except TritonVLLMError as error:
+            self.abort(number)
+            return call.finish(error)
+        final = any(
+            parameter.key == "triton_final_response" and parameter.value.bool_param
+            for parameter in response.parameters
+        )
+        for event in events + reply.endings() if final else events:
+            call.receive(event)
+        if final or reply.complete:  # the flag can come late, so do not wait for it
+            del self._replies[number]
+            self._finish(number, None)
+        return None
+
+    def _take_error(self, request_id: str, error: TritonVLLMError) -> None:
+        number = _number(request_id)
+        self._replies.pop(number, None)
+        self._finish(number, error)
+
+
+def _number(request_id: str) -> int:
+    return int(request_id.partition("-")[0])

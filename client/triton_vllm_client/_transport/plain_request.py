@@ -1,0 +1,130 @@
+"""A request as plain tensors, for a model without a carrier: NVIDIA's backend, or an ensemble."""
+
+import base64
+import struct
+from typing import Any, Final
+
+import msgspec
+
+from triton_vllm_client._transport.messages import MESSAGES, pack_strings
+from triton_vllm_protocol import tensors
+from triton_vllm_protocol.errors import FailedPreconditionError
+from triton_vllm_protocol.requests import Embed, Generate, Request, Tokenize
+
+UNCAPPED: Final = 2**31 - 1
+"""NVIDIA's backend cannot take a null `max_tokens`. vLLM stops at the end of the context."""
+
+_FORMATS: Final = {"BOOL": "?", "INT32": "i", "FP32": "f"}
+_ENTRANCES: Final = (tensors.CARRIER, tensors.TEXT_INPUT, tensors.EMBEDDING_REQUEST)
+
+Inputs = dict[str, list[Any]]
+
+
+class Signature:
+    """The tensors that a model's metadata lists."""
+
+    def __init__(self, model: str, metadata: Any) -> None:
+        self.model = model
+        self.is_ensemble = metadata.platform == "ensemble"
+        self.inputs = {tensor.name: len(tensor.shape) for tensor in metadata.inputs}  # to ranks
+        self.outputs = {tensor.name for tensor in metadata.outputs}
+        if not any(name in self.inputs for name in _ENTRANCES):
+            raise FailedPreconditionError(
+                f"{model!r} is not a language model: it has no {tensors.TEXT_INPUT!r} input"
+            )
+
+    def inputs_for(self, request: Request) -> Inputs:
+        """Raises if the model lacks a tensor that the request cannot do without."""
+        if isinstance(request, Generate):
+            inputs = self._generation(request)
+        elif isinstance(request, Embed):
+            inputs = self._embedding(request)
+        else:
+            action = "tokenize" if isinstance(request, Tokenize) else "relay HTTP requests"
+            raise self._lacks(tensors.CARRIER, action)
+        if tensors.TEXT_INPUT in self.inputs and isinstance(request, Embed):
+            inputs[tensors.TEXT_INPUT] = [b""]  # ignored, but NVIDIA's backend requires it
+        for output, flag in tensors.RETURN_FLAGS.items():
+            if flag in self.inputs:
+                inputs[flag] = [output in self.outputs and _is_wanted(output, request)]
+        return inputs
+
+    def build(self, id: str, inputs: Inputs) -> Any:
+        request = MESSAGES["ModelInferRequest"](model_name=self.model, id=id)
+        request.parameters.add(key="triton_enable_empty_final_response").value.bool_param = True
+        for name, values in inputs.items():
+            datatype = tensors.INPUTS[name].datatype
+            shape = [1] * (self.inputs[name] - 1) + [len(values)]  # a batch of one, if it batches
+            request.inputs.add(name=name, datatype=datatype, shape=shape)
+            request.raw_input_contents.append(
+                pack_strings(values)
+                if datatype == "BYTES"
+                else struct.pack(f"<{len(values)}{_FORMATS[datatype]}", *values)
+            )
+        return request
+
+    def _generation(self, request: Generate) -> Inputs:
+        inputs: Inputs = {}
+        if request.text is not None:
+            self._put(inputs, tensors.TEXT_INPUT, [request.text.encode()], "take text")
+        elif request.token_ids is not None:
+            self._put(inputs, tensors.INPUT_TOKEN_IDS, request.token_ids, "take token ids")
+        else:
+            messages = [msgspec.json.encode(request.messages)]
+            self._put(inputs, tensors.MESSAGES, messages, "take chat messages")
+        if request.images:
+            images = [base64.b64encode(image) for image in request.images]
+            self._put(inputs, tensors.IMAGE, images, "take pictures")
+        for field in (tensors.LOGPROBS, tensors.PROMPT_LOGPROBS):
+            if field in request.sampling and field not in self.outputs:
+                raise self._lacks(field, f"return {field}")
+        if tensors.SAMPLING_PARAMETERS in self.inputs or request.sampling != {"max_tokens": None}:
+            sampling = [self._sampling(request.sampling)]
+            self._put(inputs, tensors.SAMPLING_PARAMETERS, sampling, "take sampling fields")
+        if tensors.STREAM in self.inputs:
+            inputs[tensors.STREAM] = [request.stream]
+        if tensors.EXCLUDE_INPUT_IN_OUTPUT in self.inputs:
+            inputs[tensors.EXCLUDE_INPUT_IN_OUTPUT] = [True]
+        return inputs
+
+    def _embedding(self, request: Embed) -> Inputs:
+        inputs: Inputs = {}
+        pooling = {} if request.dimensions is None else {"dimensions": [request.dimensions]}
+        body = msgspec.json.encode({"input": request.input, "pooling_params": pooling})
+        self._put(inputs, tensors.EMBEDDING_REQUEST, [body], "embed")
+        if request.lora_name is not None:
+            sampling = [self._sampling({"lora_name": request.lora_name})]
+            self._put(inputs, tensors.SAMPLING_PARAMETERS, sampling, "take an adapter")
+        return inputs
+
+    def _sampling(self, sampling: dict[str, Any]) -> bytes:
+        """The fields in the form that both NVIDIA's backend and ours accept."""
+        fields = dict(sampling)
+        if fields.get("max_tokens", 0) is None:
+            fields["max_tokens"] = UNCAPPED
+        if "structured_outputs" in fields:
+            fields["structured_outputs"] = msgspec.json.encode(
+                fields["structured_outputs"]
+            ).decode()
+        if fields.get("lora_name") == "" and not self.is_ensemble:
+            del fields["lora_name"]  # NVIDIA's backend has no default adapter to turn off
+        return msgspec.json.encode(fields)
+
+    def _put(self, inputs: Inputs, name: str, values: list[Any], action: str) -> None:
+        if name not in self.inputs:
+            raise self._lacks(name, action)
+        inputs[name] = values
+
+    def _lacks(self, tensor: str, action: str) -> FailedPreconditionError:
+        return FailedPreconditionError(
+            f"{self.model!r} cannot {action}: it has no {tensor!r} tensor. "
+            "Call a model that runs directly on the triton-vllm backend"
+        )
+
+
+def _is_wanted(output: str, request: Generate | Embed) -> bool:
+    if isinstance(request, Embed):
+        return output == tensors.NUM_INPUT_TOKENS
+    if output in (tensors.LOGPROBS, tensors.CUMULATIVE_LOGPROB):
+        return "logprobs" in request.sampling
+    return output != tensors.PROMPT_LOGPROBS or "prompt_logprobs" in request.sampling

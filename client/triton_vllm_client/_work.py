@@ -1,0 +1,219 @@
+"""Turns a call's arguments into a checked, encoded request.
+
+Requests travel in shared batches, so whatever cannot be encoded must fail here, alone.
+"""
+
+import math
+import operator
+import sys
+from collections.abc import Iterable, Mapping, Sequence, Set
+from typing import Any, Final
+
+import msgspec
+
+from triton_vllm_protocol.errors import InvalidArgumentError
+from triton_vllm_protocol.requests import Embed, Generate, Http, Message, Request, Tokenize
+from triton_vllm_protocol.sampling import FIELDS, check_sampling
+from triton_vllm_protocol.values import boolean, check_json, integer, refusal
+
+Prompt = str | Sequence[int] | Sequence[Message]
+"""Text, token ids, or chat messages in OpenAI's form."""
+
+MAX_REQUEST_BYTES: Final = 256 << 20
+_MAX_NAME_LENGTH: Final = 1024
+_INT32: Final = 2**31 - 1
+_TRACE_KEYS: Final = ("traceparent", "tracestate")
+_UNENCODABLE: Final = (TypeError, ValueError, OverflowError, RecursionError)
+
+_encode: Final = msgspec.msgpack.Encoder().encode
+_dimensions: Final = integer(1, _INT32)
+
+
+class Work:
+    """One request with all that goes with it."""
+
+    __slots__ = ("encoded", "label", "model", "request", "timeout", "trace")
+
+    def __init__(
+        self,
+        request: Request,
+        model: str,
+        timeout: float | None,
+        request_id: str | None = None,
+        trace: Mapping[str, str] | None = None,
+    ) -> None:
+        self.request = request
+        self.encoded = encode_request(request)
+        self.model = check_model(model)
+        self.timeout = _seconds(timeout)
+        self.label = "" if request_id is None else _name("request_id", request_id)
+        self.trace = _trace_headers(_current_trace() if trace is None else trace)
+
+    @property
+    def adapter(self) -> str | None:
+        if isinstance(self.request, Generate):
+            return self.request.sampling.get("lora_name")
+        return None if isinstance(self.request, Tokenize) else self.request.lora_name
+
+
+def generate_request(
+    prompt: Prompt,
+    images: Sequence[bytes],
+    lora: str | None,
+    sampling: Mapping[str, Any] | None,
+    fields: Mapping[str, Any],
+    *,
+    stream: bool,
+) -> Generate:
+    if sampling is not None and not isinstance(sampling, Mapping):
+        raise refusal("sampling", "a mapping", sampling)
+    try:
+        checked = check_sampling({"max_tokens": None, **(sampling or {}), **fields}, "sampling")
+    except ValueError as error:  # an integer too long even to be shown
+        raise InvalidArgumentError(f"sampling cannot be sent: {error}") from None
+    if lora is not None:
+        checked["lora_name"] = _adapter(lora)
+    request = Generate(images=_images(images), sampling=checked, stream=stream)
+    if isinstance(prompt, str):
+        request.text = str.__str__(prompt)
+        return request
+    items = _items("prompt", prompt, "text, token ids or chat messages")
+    if isinstance(items[0], Mapping):
+        request.messages = _messages(items)
+    else:
+        request.token_ids = _token_ids("prompt", items)
+    return request
+
+
+def embed_request(source: str | Sequence[int], dimensions: int | None, lora: str | None) -> Embed:
+    return Embed(
+        str.__str__(source)
+        if isinstance(source, str)
+        else _token_ids("input", _items("input", source, "text or token ids")),
+        None if dimensions is None else _dimensions("dimensions", dimensions),
+        _adapter(lora),
+    )
+
+
+def tokenize_request(prompt: str | Sequence[Message], add_generation_prompt: bool) -> Tokenize:
+    opens_answer = boolean("add_generation_prompt", add_generation_prompt)
+    if isinstance(prompt, str):
+        return Tokenize(text=str.__str__(prompt), add_generation_prompt=opens_answer)
+    messages = _messages(_items("prompt", prompt, "text or chat messages"))
+    return Tokenize(messages=messages, add_generation_prompt=opens_answer)
+
+
+def http_request(path: str, body: bytes, reply_model: str, lora: str | None) -> Http:
+    if not isinstance(body, bytes | bytearray | memoryview):
+        raise refusal("body", "bytes", body)
+    return Http(_name("path", path), bytes(body), _name("reply_model", reply_model), _adapter(lora))
+
+
+def encode_request(request: Request) -> bytes:
+    try:
+        encoded = _encode(request)
+    except _UNENCODABLE:
+        raise _blame_field(request) from None
+    if len(encoded) > MAX_REQUEST_BYTES:
+        raise InvalidArgumentError(
+            f"the request has {len(encoded)} bytes; the limit is {MAX_REQUEST_BYTES}"
+        )
+    return encoded
+
+
+def check_model(model: str) -> str:
+    if model == "":
+        raise refusal("model", "a model's name", model)
+    return _name("model", model)
+
+
+def _blame_field(request: Request) -> InvalidArgumentError:
+    fields = msgspec.structs.asdict(request)
+    for name, value in {**fields.pop("sampling", {}), **fields}.items():
+        try:
+            _encode(value)
+        except _UNENCODABLE as error:
+            argument = "prompt" if name == "text" else name
+            return InvalidArgumentError(f"{argument} cannot be sent: {error}")
+    return InvalidArgumentError("the request cannot be sent")
+
+
+def _items(name: str, value: Any, allowed: str) -> list[Any]:
+    if not isinstance(value, Iterable) or isinstance(value, bytes | bytearray | Mapping | Set):
+        raise refusal(name, allowed, value)
+    items = list(value)
+    if not items:
+        raise InvalidArgumentError(f"{name} is an empty list; it must be {allowed}")
+    return items
+
+
+def _token_ids(name: str, items: list[Any]) -> list[int]:
+    for position, item in enumerate(items):
+        if type(item) is not int:
+            if isinstance(item, bool) or not hasattr(item, "__index__"):
+                raise refusal(f"{name}[{position}]", "a token id", item)
+            try:
+                items[position] = item = operator.index(item)  # such as NumPy's integers
+            except TypeError:
+                raise refusal(f"{name}[{position}]", "a token id", item) from None
+        if not 0 <= item <= _INT32:
+            raise InvalidArgumentError(f"{name}[{position}] must be a token id from 0 to {_INT32}")
+    return items
+
+
+def _messages(items: list[Any]) -> list[Message]:
+    for position, item in enumerate(items):
+        if not isinstance(item, Mapping):
+            raise refusal(f"messages[{position}]", "a chat message", item)
+    messages = [dict(item) for item in items]
+    check_json("messages", messages)
+    return messages
+
+
+def _images(images: Sequence[bytes]) -> list[bytes]:
+    if not isinstance(images, list | tuple):
+        raise refusal("images", "a list with the bytes of each picture file", images)
+    for position, image in enumerate(images):
+        if not isinstance(image, bytes | bytearray | memoryview):
+            raise refusal(f"images[{position}]", "the bytes of a picture file", image)
+    return [bytes(image) for image in images]
+
+
+def _adapter(lora: str | None) -> str | None:
+    return None if lora is None else str(FIELDS["lora_name"]("lora", lora))
+
+
+def _name(field: str, value: Any) -> str:
+    if not isinstance(value, str) or len(value) > _MAX_NAME_LENGTH:
+        raise refusal(field, f"a string of at most {_MAX_NAME_LENGTH} characters", value)
+    try:
+        return value.encode().decode()
+    except UnicodeError:
+        raise refusal(field, "valid Unicode", value) from None
+
+
+def _seconds(timeout: float | None) -> float | None:
+    if timeout is None or timeout == math.inf:
+        return None
+    if isinstance(timeout, bool) or not isinstance(timeout, int | float) or timeout != timeout:
+        raise refusal("timeout", "a number of seconds", timeout)
+    return float(max(0, min(timeout, _INT32)))
+
+
+def _trace_headers(trace: Mapping[str, str]) -> dict[str, str] | None:
+    if not isinstance(trace, Mapping):
+        raise refusal("trace", "a mapping with a W3C traceparent", trace)
+    return {key: _name(key, trace[key]) for key in _TRACE_KEYS if key in trace} or None
+
+
+def _current_trace() -> dict[str, str]:
+    """The application's current OpenTelemetry span, if it uses OpenTelemetry at all."""
+    if (tracing := sys.modules.get("opentelemetry.trace")) is None:
+        return {}
+    span = tracing.get_current_span().get_span_context()
+    if not span.is_valid:
+        return {}
+    headers = {"traceparent": f"00-{span.trace_id:032x}-{span.span_id:016x}-{span.trace_flags:02x}"}
+    if 0 < len(state := span.trace_state.to_header()) <= _MAX_NAME_LENGTH:
+        headers["tracestate"] = state
+    return headers
