@@ -3,19 +3,18 @@
 from __future__ import annotations
 
 import asyncio
-import random
 from collections import deque
-from typing import TYPE_CHECKING, Final
+from typing import TYPE_CHECKING
 
 import msgspec
 
 from triton_vllm_client._answer import Answer, can_continue
+from triton_vllm_client._search import Search
 from triton_vllm_client._work import Work, encode_request
 from triton_vllm_protocol.errors import (
     DeadlineExceededError,
     RequestCancelledError,
     TritonVLLMError,
-    UnavailableError,
 )
 from triton_vllm_protocol.events import Event
 from triton_vllm_protocol.requests import Generate
@@ -24,12 +23,6 @@ if TYPE_CHECKING:
     from triton_vllm_client._replicas.pool import Pool
     from triton_vllm_client._replicas.replica import Replica
     from triton_vllm_client._transport.link import Link
-
-MAX_ENGINE_DEATHS: Final = 3
-"""A request that was in this many engines as they died may be the cause, and is given up."""
-
-_FIRST_PAUSE: Final = 0.05
-_LONGEST_PAUSE: Final = 2.0
 
 
 class Call:
@@ -49,14 +42,10 @@ class Call:
         self._answer = answer
         self._waiter: asyncio.Future[None] | None = None
         self._timer: asyncio.TimerHandle | None = None
-        self._search: asyncio.Task[None] | None = None
+        self._search: Search | None = None
+        self._searcher: asyncio.Task[None] | None = None
         self._place: tuple[Replica, Link, int] | None = None
         self._error: TritonVLLMError | None = None
-        self._setback: TritonVLLMError | None = None
-        self._tried: set[Replica] = set()
-        self._pause = _FIRST_PAUSE
-        self._waited = 0.0
-        self._engine_deaths = 0
 
     def start(self) -> None:
         if (timeout := self.work.timeout) is not None:
@@ -64,7 +53,7 @@ class Call:
                 return self._expire()
             self.deadline = self._pool.loop.time() + timeout
             self._timer = self._pool.loop.call_at(self.deadline, self._expire)
-        if (replica := self._pool.group(self.work.model).choose(self.work, self._tried)) is None:
+        if (replica := self._pool.group(self.work.model).choose(self.work, ())) is None:
             return self._begin_search()
         return self._send(replica)
 
@@ -117,16 +106,10 @@ class Call:
         replica.report(error)
         if self._answer is not None and self._answer.is_whole_with(self.events):
             return self._end(None)
-        if error.message.startswith("the engine stopped"):
-            self._engine_deaths += 1
-            if self._engine_deaths == MAX_ENGINE_DEATHS:
-                note = f"given up, since {MAX_ENGINE_DEATHS} engines stopped under this request"
-                return self._end(UnavailableError(f"{error.message} ({note})"))
-        if self._waited >= self._pool.retry.max_wait or not self._prepare_next_try(link):
-            return self._end(error)
-        self._tried.add(replica)
-        self._setback = error
-        return self._begin_search()
+        self._search = self._search or Search(self._pool, self.work)
+        if verdict := self._search.note_failure(replica, error, resuming=self.delivered):
+            return self._end(verdict)
+        return self._begin_search() if self._prepare_next_try(link) else self._end(error)
 
     def _prepare_next_try(self, link: Link) -> bool:
         """Start over if the caller has seen nothing, else go on from what has arrived."""
@@ -147,39 +130,18 @@ class Call:
         return True
 
     def _begin_search(self) -> None:
+        self._search = self._search or Search(self._pool, self.work)
         self._pool.searching.add(self)
-        self._search = self._pool.spawn(self._search_and_send())
+        self._searcher = self._pool.spawn(self._search_and_send(self._search))
 
-    async def _search_and_send(self) -> None:
-        began = self._pool.loop.time()
-        outcome = await self._find_replica(began)
-        self._search = None
+    async def _search_and_send(self, search: Search) -> None:
+        outcome = await search.find(resuming=self.delivered)
+        self._searcher = None
         self._pool.searching.discard(self)
-        if self._setback is not None:
-            self._waited += self._pool.loop.time() - began
         if isinstance(outcome, TritonVLLMError):
             self._end(outcome)
         else:
             self._send(outcome)
-
-    async def _find_replica(self, began: float) -> Replica | TritonVLLMError:
-        pool, work = self._pool, self.work
-        if self._tried:
-            if (untried := pool.group(work.model).choose(work, self._tried)) is not None:
-                return untried
-            pause = self._pause * random.uniform(0.5, 1.5)
-            await asyncio.sleep(min(pause, pool.retry.max_wait - self._waited))
-            self._pause = min(2 * self._pause, _LONGEST_PAUSE)
-            self._tried.clear()
-        while (replica := (group := pool.group(work.model)).choose(work, ())) is None:
-            patience = None
-            if (obstacle := group.obstacle()) is not None:
-                self._setback = obstacle
-                patience = began + pool.patience() - self._waited - pool.loop.time()
-                if not obstacle.retryable or patience <= 0:
-                    return obstacle
-            await group.change(patience)
-        return replica
 
     def _send(self, replica: Replica) -> None:
         link = replica.link
@@ -191,8 +153,8 @@ class Call:
 
     def _expire(self) -> None:
         message = f"no complete answer within {self.work.timeout:g} s"
-        if self._setback is not None:
-            message += f"; the last try met: {self._setback.message}"
+        if self._search is not None and self._search.setback is not None:
+            message += f"; the last try met: {self._search.setback.message}"
         self._end(DeadlineExceededError(message))
 
     def _end(self, error: TritonVLLMError | None) -> None:
@@ -202,8 +164,10 @@ class Call:
             self._timer.cancel()
             self._timer = None
         if self._search is not None:
-            self._search.cancel()
-            self._search = None
+            self._search.release()
+        if self._searcher is not None:
+            self._searcher.cancel()
+            self._searcher = None
             self._pool.searching.discard(self)
         if self._place is not None:
             _, link, number = self._place

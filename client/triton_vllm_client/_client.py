@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import asyncio
+import functools
 from collections.abc import Iterable, Mapping, Sequence
 from contextlib import AbstractAsyncContextManager
 from typing import TYPE_CHECKING, Any, Self, TypeVar
@@ -23,6 +24,7 @@ from triton_vllm_protocol.requests import Message
 from triton_vllm_protocol.values import refusal
 
 if TYPE_CHECKING:
+    from triton_vllm_client._replicas.group import Group
     from triton_vllm_client._replicas.pool import Pool
 
 _E = TypeVar("_E", bound=Event)
@@ -55,7 +57,7 @@ class Client:
         # Imported only now, so that a command's --help does not wait for gRPC.
         from triton_vllm_client._replicas.pool import Pool
 
-        self._make_pool = lambda: Pool(addresses, retry, tls, pairs)
+        self._make_pool = functools.partial(Pool, addresses, retry, tls, pairs)
         self._pool: Pool | None = None
         self._closed = False
 
@@ -171,7 +173,11 @@ class Client:
 
     async def status(self, model: str | None = None) -> ModelStatus:
         """Ask what a model is and how it is doing. Counts are summed over the replicas."""
-        return await self._open_pool().group(_work.check_model(self._name(model))).status()
+        return await self._group(model).status()
+
+    async def replicas(self, model: str | None = None) -> dict[str, ModelStatus | None]:
+        """Each replica's own status, by address, or None where it gives none."""
+        return await self._group(model).statuses()
 
     async def is_healthy(self, model: str | None = None) -> bool:
         """Whether some replica serves the model now."""
@@ -186,6 +192,9 @@ class Client:
 
     def _name(self, model: str | None) -> str:
         return self._model if model is None else model
+
+    def _group(self, model: str | None) -> Group:
+        return self._open_pool().group(_work.check_model(self._name(model)))
 
     def _open_pool(self) -> Pool:
         if self._closed:

@@ -25,6 +25,9 @@ class Retry:
     continue_streams: bool = True
     """Go on with a broken stream from the tokens already received, where that is exact."""
 
+    resume_wait: float | None = None
+    """If set, takes the place of `max_wait` for a stream that has delivered text."""
+
     connect_wait: float = 2.0
     """Takes the place of `max_wait` until some server has answered this client."""
 
@@ -32,8 +35,10 @@ class Retry:
     """A server that answers no status probe for this long is taken for dead."""
 
     def __post_init__(self) -> None:
-        for name, least in (("max_wait", 0), ("connect_wait", 0), ("max_silence", 2)):
-            value = getattr(self, name)
+        times = {"max_wait": 0, "resume_wait": 0, "connect_wait": 0, "max_silence": 2}
+        for name, least in times.items():
+            if (value := getattr(self, name)) is None and name == "resume_wait":
+                continue
             if type(value) not in (int, float) or not value >= least:
                 raise refusal(name, f"a number of seconds, at least {least}", value)
         if type(self.continue_streams) is not bool:

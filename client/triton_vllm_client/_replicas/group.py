@@ -8,11 +8,11 @@ from typing import Final
 from triton_vllm_client._replicas.addresses import Endpoint, Resolver
 from triton_vllm_client._replicas.affinity import Affinity
 from triton_vllm_client._replicas.findings import collect, merge_errors, merge_statuses
-from triton_vllm_client._replicas.replica import Replica
+from triton_vllm_client._replicas.replica import Finding, Replica
 from triton_vllm_client._transport.dialler import Dialler
 from triton_vllm_client._work import Work
 from triton_vllm_protocol.control import ModelStatus
-from triton_vllm_protocol.errors import TritonVLLMError
+from triton_vllm_protocol.errors import TritonVLLMError, UnavailableError
 
 LOOKUP_INTERVAL: Final = 5.0
 IDLE_AFTER: Final = 30.0
@@ -75,16 +75,24 @@ class Group:
             self._waiters -= 1
 
     async def status(self) -> ModelStatus:
+        questions = list((await self._ask_all()).values())
+        return merge_statuses(await collect(questions, lambda status: status.healthy))
+
+    async def statuses(self) -> dict[str, ModelStatus | None]:
+        questions = await self._ask_all()
+        with contextlib.suppress(TritonVLLMError):
+            await collect(list(questions.values()), lambda status: status.healthy)
+        findings = {
+            name: asked.result() if asked.done() else None for name, asked in questions.items()
+        }
+        return {name: f if isinstance(f, ModelStatus) else None for name, f in findings.items()}
+
+    async def _ask_all(self) -> dict[str, asyncio.Future[Finding]]:
         while not self._replicas and self._closed_with is None:
             await self.change(None)
         if self._closed_with is not None:
             raise merge_errors([self._closed_with])
-        questions = [replica.ask() for replica in self._replicas.values()]
-        self._waiters += 1
-        try:
-            return merge_statuses(await collect(questions, lambda status: status.healthy))
-        finally:
-            self._waiters -= 1
+        return {replica.name: replica.ask() for replica in self._replicas.values()}
 
     def close(self, error: TritonVLLMError) -> None:
         if self._closed_with is None:
@@ -121,11 +129,11 @@ class Group:
         if all(replica.probed for replica in replicas):
             self._settled = True
         now = self._loop.time()
-        if self._waiters or any(r.own_requests for r in (*replicas, *self._retiring)):
+        if self._waiters or any(r.in_use for r in (*replicas, *self._retiring)):
             self.last_used = now
         # A name that no server knows is forgotten sooner: callers may pass on anyone's typos.
         elif now - self.last_used > (IDLE_AFTER if self._found else IDLE_AFTER / 30):
-            self.close(TritonVLLMError("the connection was idle"))
+            self.close(UnavailableError("the connection was idle"))
         self._announce()
 
     def _settle(self) -> None:

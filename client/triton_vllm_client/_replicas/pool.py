@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Any, TypeVar
 from triton_vllm_client._replicas.addresses import Address, Endpoint, Resolver
 from triton_vllm_client._replicas.findings import collect
 from triton_vllm_client._replicas.group import Group
+from triton_vllm_client._search import QUARANTINE_PLACES
 from triton_vllm_client._settings import TLS, Metadata, Retry
 from triton_vllm_client._transport.dialler import Dialler
 from triton_vllm_protocol.errors import RequestCancelledError, TritonVLLMError
@@ -27,6 +28,7 @@ class Pool:
         self.loop = asyncio.get_running_loop()
         self.retry = retry
         self.searching: set[Call] = set()  # the calls that are on no link
+        self.quarantines = {deaths: asyncio.Semaphore(n) for deaths, n in QUARANTINE_PLACES.items()}
         self._resolver = Resolver(addresses)
         self._dialler = Dialler(tls, metadata, retry.max_silence, self.spawn)
         self._groups: dict[str, Group] = {}
@@ -42,8 +44,10 @@ class Pool:
         group.last_used = self.loop.time()
         return group
 
-    def patience(self) -> float:
+    def patience(self, *, resuming: bool) -> float:
         """How long a call may wait in all. A wrong address should not take minutes to show."""
+        if resuming and self.retry.resume_wait is not None:
+            return self.retry.resume_wait
         if self._dialler.has_reached_a_server or self.retry.max_wait == 0:
             return self.retry.max_wait
         return self.retry.connect_wait

@@ -10,9 +10,15 @@ from triton_vllm_client._replicas.addresses import Endpoint
 from triton_vllm_client._transport.dialler import Dialler
 from triton_vllm_client._transport.link import Link
 from triton_vllm_protocol.control import ModelStatus
-from triton_vllm_protocol.errors import TritonVLLMError, UnavailableError
+from triton_vllm_protocol.errors import (
+    InternalError,
+    RequestCancelledError,
+    TritonVLLMError,
+    UnavailableError,
+)
 
 PROBE_INTERVAL: Final = 1.0
+STATUS_TIMEOUT: Final = 10.0
 _FIRST_RECONNECT: Final = 0.05
 _SUSPECT_AFTER: Final = 3.0
 
@@ -57,6 +63,10 @@ class Replica:
         return 0 if self.link is None else len(self.link.calls)
 
     @property
+    def in_use(self) -> bool:
+        return bool(self.own_requests or self._askers)
+
+    @property
     def load(self) -> int:
         return self.own_requests + self._others_requests
 
@@ -67,7 +77,11 @@ class Replica:
 
     def ask(self) -> asyncio.Future[Finding]:
         """The finding of a probe that starts after now."""
-        self._askers.append(finding := asyncio.get_running_loop().create_future())
+        loop = asyncio.get_running_loop()
+        self._askers.append(finding := loop.create_future())
+        late = UnavailableError(f"{self._endpoint} gave no status within {STATUS_TIMEOUT:g} s")
+        timer = loop.call_later(STATUS_TIMEOUT, self._answer, [finding], late)
+        finding.add_done_callback(lambda _: timer.cancel())
         self._hurry.set()
         return finding
 
@@ -108,8 +122,10 @@ class Replica:
                 with contextlib.suppress(TimeoutError):
                     async with asyncio.timeout(pause):
                         await self._hurry.wait()
-        finally:
-            self._disconnect(UnavailableError(f"{self._endpoint} is no longer in use"))
+        except asyncio.CancelledError:
+            self._disconnect(RequestCancelledError("the client is shutting down"))
+            raise
+        self._disconnect(UnavailableError(f"{self._endpoint} is no longer in use"))
 
     async def _probe(self) -> Finding:
         finding: Finding
@@ -120,6 +136,9 @@ class Replica:
             finding = await self.link.status()
         except TritonVLLMError as error:
             finding = self.error = error
+        except Exception as cause:  # calls wait on this task, so it must outlive any surprise
+            finding = self.error = InternalError(f"cannot probe {self._endpoint}: {cause!r}")
+            finding.__cause__ = cause
         else:
             own = max(own_before, self.own_requests)
             self._others_requests = max(0, finding.open_requests - own)

@@ -117,7 +117,8 @@ class Link(ABC):
             self.abort(number)
             call.finish(error)
         self._has_mail.set()
-        self._spawn(self._hang_up())
+        if not self._reader.cancelling():  # or else the event loop is shutting down
+            self._spawn(self._hang_up())
 
     def _finish(self, number: int, error: TritonVLLMError | None) -> None:
         if (call := self.calls.pop(number, None)) is not None:
@@ -154,7 +155,7 @@ class Link(ABC):
     async def _read(self) -> None:
         server = self._channel.endpoint
         try:
-            while (message := await self._stream.read()) is not grpc.aio.EOF:  # type: ignore[attr-defined]
+            while (message := await self._stream.read()) is not grpc.aio.EOF:
                 if self.error is None:
                     self._dispatch(message)
         except grpc.aio.AioRpcError as error:
