@@ -39,7 +39,7 @@ def _ask(endpoint: Endpoint, options: Options) -> dict[str, Answer]:
 
     def ask() -> None:
         try:
-            answers = probe.statuses(list(probe.executions()))
+            answers = probe.statuses(list(probe.loaded()))
             if not (options.live or options.model or probe.is_ready()):
                 answers["Triton"] = "not ready: a model is loading, or failed to"
             probe.finish()
@@ -62,10 +62,11 @@ def _ask(endpoint: Endpoint, options: Options) -> dict[str, Answer]:
 
 def _endpoint(options: Options) -> Endpoint:
     url = options.url or str(Address(options.host.strip("[]"), options.grpc_port).reachable)
-    if options.tls_ca or options.tls_cert or options.tls_server_name:
+    metadata = tuple(options.metadata)
+    if options.tls or options.tls_ca or options.tls_cert or options.tls_server_name:
         ca, cert, key = map(_text, (options.tls_ca, options.tls_cert, options.tls_key))
-        return Endpoint(url, True, ca, cert, key, options.tls_server_name)
-    return _launchers_own(url) or Endpoint(url)
+        return Endpoint(url, True, ca, cert, key, options.tls_server_name, metadata)
+    return (None if metadata else _launchers_own(url)) or Endpoint(url, metadata=metadata)
 
 
 def _launchers_own(url: str) -> Endpoint | None:

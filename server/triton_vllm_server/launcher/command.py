@@ -1,6 +1,7 @@
 """The command line and environment of `tritonserver`."""
 
 import os
+import re
 import secrets
 from collections.abc import Sequence
 from pathlib import Path
@@ -12,7 +13,8 @@ from triton_vllm_server.launcher.ports import Address
 from triton_vllm_server.launcher.runtime.choose import Runtime
 from triton_vllm_server.launcher.workspace import Workspace
 
-_ADMINISTRATION = "shared-memory,model-repository,logging,trace"
+_ADMINISTRATION = ("shared-memory", "model-repository", "logging", "trace")
+_HTTP_RULE, _GRPC_RULE = "--http-restricted-api", "--grpc-restricted-protocol"
 
 # The supervisor must know these, so each is set through a flag of the launcher.
 _OWN_FLAGS = {
@@ -62,11 +64,22 @@ def triton_command(
             command += [f"--{name}-address={scheme}{host}", f"--{name}-port={address.port}"]
         else:
             command.append(f"--allow-{name}=false")
-    if not options.allow_admin:
-        # Triton cannot turn these off, only demand a key. Nobody is given this one.
-        rule = f"{_ADMINISTRATION}:admin-key={secrets.token_hex(16)}"
-        command += [f"--http-restricted-api={rule}", f"--grpc-restricted-protocol={rule}"]
+    for flag in () if options.allow_admin else (_HTTP_RULE, _GRPC_RULE):
+        keyed = {api for apis, _, _ in _rules(flag, options) for api in apis.split(",")}
+        if closed := ",".join(api for api in _ADMINISTRATION if api not in keyed):
+            # Triton cannot turn these off, only demand a key. `ps` shows this one, but no header
+            # can hold its line break.
+            command.append(f"{flag}={closed}:admin-key={secrets.token_hex(8)}\n.")
     return [*command, *options.triton_args]
+
+
+def grpc_keys(options: Options) -> tuple[tuple[str, str], ...]:
+    """The metadata that gets the probe and the gateway past the operator's own restrictions."""
+    return tuple(
+        (f"triton-grpc-protocol-{key}".lower(), value)
+        for apis, key, value in _rules(_GRPC_RULE, options)
+        if set(apis.split(",")).difference(_ADMINISTRATION)
+    )
 
 
 def triton_environment(options: Options, runtime: Runtime, workspace: Workspace) -> dict[str, str]:
@@ -81,3 +94,9 @@ def triton_environment(options: Options, runtime: Runtime, workspace: Workspace)
     if options.model_repository:
         environment["PYTHONDONTWRITEBYTECODE"] = "1"  # no __pycache__ in the user's repository
     return environment
+
+
+def _rules(flag: str, options: Options) -> list[tuple[str, str, str]]:
+    """The APIs, key and value of each use of a restricting flag after `--`."""
+    rule = rf"(?:^|\0){flag}[=\0]([^:\0]+):([^=\0]+)=([^\0]*)"
+    return re.findall(rule, "\0".join(options.triton_args))

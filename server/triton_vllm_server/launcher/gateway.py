@@ -27,6 +27,7 @@ def gateway_command(options: Options, address: Address, triton: Endpoint) -> lis
         *(sys.executable, "-P", "-m", "triton_vllm_gateway"),
         *(["--tls"] if triton.tls else []),
         *(f"{flag}={value}" for flag, value in flags.items() if value),
+        *(f"--metadata={key}={value}" for key, value in triton.metadata),
         *options.gateway_args,
     ]
 

@@ -16,7 +16,7 @@ _KEPT_LOGS = 20
 _OURS = "[triton-vllm]"
 _COLOUR = re.compile(r"\x1b\[[0-9;]*m")
 _TRITON_LINE = re.compile(r"(?:([IWE])\d{4} \S+|\S+Z ([IWE])) \d+ \S+:\d+\] ?(.*)")
-_CHATTER = re.compile(r"(\(.*\) )?(INFO|DEBUG) |\+-|\| |$")
+_CHATTER = re.compile(r"(\(.*\) )?(INFO|DEBUG) |Signal \(15\)|\+-|\| |$")
 _LOAD_FAILURE = re.compile(
     r"(?:failed to load|Poll failed for model directory) '(?P<model>[^']+)'(?: version \d+)?: "
     r"(?:(?:Internal|Invalid argument|Unavailable|Not found|Unknown): )?(?:\w+Error: )?(?P<why>.*)"

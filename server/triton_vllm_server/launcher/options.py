@@ -2,6 +2,7 @@
 
 import argparse
 import os
+import re
 import shlex
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -46,6 +47,8 @@ class Options:
     check: bool
     live: bool
     url: str | None
+    tls: bool
+    metadata: Sequence[tuple[str, str]]
     check_timeout: float
     verbose: bool
     stop_on_stdin_eof: bool
@@ -85,8 +88,9 @@ def _conflict(options: Options) -> str | None:
         return "--tls-client-ca needs --tls-cert and --tls-key"
     if options.gateway_args and options.gateway_port is None:
         return "--gateway-args needs --gateway-port"
-    if not options.check and (options.url or options.live or options.tls_server_name):
-        return "--url, --live and --tls-server-name need --check"
+    for flag in ("live", "url", "tls", "tls_server_name", "metadata"):
+        if getattr(options, flag) and not options.check:
+            return f"--{flag.replace('_', '-')} needs --check"
     if options.tls_ca and not (options.check or options.tls_cert):
         return "--tls-ca needs --check, or --tls-cert and --tls-key"
     return None
@@ -144,7 +148,6 @@ def _tls(parser: argparse.ArgumentParser) -> None:
         ("--tls-ca", "the authority behind the server's certificate"),
     ):
         add(flag, type=_path, metavar="FILE", help=meaning)
-    add("--tls-server-name", metavar="NAME", help="with --check, the name on that certificate")
 
 
 def _supervision(parser: argparse.ArgumentParser) -> None:
@@ -172,6 +175,16 @@ def _health(parser: argparse.ArgumentParser) -> None:
     add("--check", action="store_true", help="exit 0 if a running server's models serve, else 1")
     add("--live", action="store_true", help="pass also while they recover or drain")
     add("--url", metavar="HOST:PORT", help="the server to check (--host and --grpc-port)")
+    add("--tls", action="store_true", help="use TLS, trusting the system's authorities")
+    add("--tls-server-name", metavar="NAME", help="the name on the server's certificate")
+    add(
+        "--metadata",
+        type=_metadata,
+        action="append",
+        default=[],
+        metavar="KEY=VALUE",
+        help="send this to an authenticating proxy (repeatable)",
+    )
     add(
         "--check-timeout",
         type=_typed(number(0, _DAY, above_low=True)),
@@ -196,6 +209,13 @@ _PORT = _typed(integer(0, 65535))
 
 def _port_or_off(text: str) -> int | None:
     return None if text == "off" else _PORT(text)
+
+
+def _metadata(text: str) -> tuple[str, str]:
+    parts = re.fullmatch(r"([\w.-]+)=([ -~]*)", text, re.ASCII)
+    if parts is None:  # the value may be a secret, so it is not repeated
+        raise argparse.ArgumentTypeError("it must be KEY=VALUE, in printable ASCII")
+    return parts[1].lower(), parts[2]
 
 
 def _path(text: str) -> Path:

@@ -5,8 +5,9 @@ The caller just stops waiting.
 """
 
 import queue
+import time
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import grpc
 import msgspec
@@ -15,12 +16,15 @@ from tritonclient.grpc import service_pb2, service_pb2_grpc
 from triton_vllm_protocol import tensors
 from triton_vllm_protocol.control import GetStatus, ModelStatus
 
+ModelKey = tuple[str, str]
+"""A name and a version."""
+
 Answer = ModelStatus | str
 """A status, or the error that came in its place."""
 
 
 class Endpoint(msgspec.Struct, frozen=True):
-    """A gRPC port, and the PEM files that a client needs for it."""
+    """A gRPC port, and the PEM files and metadata that a client needs for it."""
 
     url: str
     tls: bool = False
@@ -28,6 +32,14 @@ class Endpoint(msgspec.Struct, frozen=True):
     cert: str | None = None
     key: str | None = None
     server_name: str | None = None
+    metadata: tuple[tuple[str, str], ...] = ()
+
+
+class Queueing(NamedTuple):
+    """The requests that have left Triton's queue for a model, and their time in it together."""
+
+    requests: int
+    seconds: float
 
 
 class ProbeError(Exception):
@@ -38,28 +50,36 @@ class Probe:
     """Every method but `close` blocks until Triton answers, so call them in a thread."""
 
     def __init__(self, endpoint: Endpoint) -> None:
+        self.asking: tuple[ModelKey, float] | None = None  # whom, and since when
         self._channel = _connect(endpoint)
         self._stub = service_pb2_grpc.GRPCInferenceServiceStub(self._channel)
-        self._ours: dict[tuple[str, str], bool] = {}
+        self._metadata = endpoint.metadata
+        self._ours: dict[ModelKey, bool] = {}
         self._requests: queue.SimpleQueue[Any] = queue.SimpleQueue()
         self._responses: Any = None
 
     def is_ready(self) -> bool:
-        return bool(_call(self._stub.ServerReady, service_pb2.ServerReadyRequest()).ready)
+        return bool(self._call(self._stub.ServerReady, service_pb2.ServerReadyRequest()).ready)
 
-    def executions(self) -> dict[tuple[str, str], int]:
-        """For each loaded model's name and version, the work that Triton has handed to it."""
+    def loaded(self) -> dict[ModelKey, Queueing]:
         # Unlike the repository index, statistics stay open when administration is closed.
-        reply = _call(self._stub.ModelStatistics, service_pb2.ModelStatisticsRequest())
-        return {(each.name, each.version): each.execution_count for each in reply.model_stats}
+        reply = self._call(self._stub.ModelStatistics, service_pb2.ModelStatisticsRequest())
+        queues = {(m.name, m.version): m.inference_stats.queue for m in reply.model_stats}
+        return {model: Queueing(each.count, each.ns / 1e9) for model, each in queues.items()}
 
-    def statuses(self, models: list[tuple[str, str]]) -> dict[str, Answer]:
+    def statuses(self, models: list[ModelKey]) -> dict[str, Answer]:
         """The answers of those of `models` that run on our backend."""
         self._ours = {model: self._is_ours(model) for model in models}
         asked = [model for model in models if self._ours[model]]
         answers: dict[str, Answer] = {}
         for name, version in asked:
-            answer = self._ask(name, version)
+            self.asking = ((name, version), time.monotonic())
+            try:
+                answer = self._ask(name, version)
+            finally:
+                self.asking = None
+            if isinstance(answer, str):  # it may have been replaced by another kind of model
+                del self._ours[name, version]
             several = sum(other == name for other, _ in asked) > 1
             answers[f"{name} version {version}" if several else name] = answer
         return answers
@@ -80,14 +100,20 @@ class Probe:
         self._requests.put(None)
         self._channel.close()
 
-    def _is_ours(self, model: tuple[str, str]) -> bool:
+    def _is_ours(self, model: ModelKey) -> bool:
         if model in self._ours:
             return self._ours[model]
         request = service_pb2.ModelMetadataRequest(name=model[0], version=model[1])
-        metadata = _call(self._stub.ModelMetadata, request)
+        metadata = self._call(self._stub.ModelMetadata, request)
         inputs = {each.name for each in metadata.inputs}
         outputs = {each.name for each in metadata.outputs}
         return tensors.CONTROL in inputs and tensors.CONTROL_REPLY in outputs
+
+    def _call(self, method: Any, request: Any) -> Any:
+        try:
+            return method(request, metadata=self._metadata)
+        except (grpc.RpcError, ValueError) as error:  # ValueError: the channel was closed
+            raise ProbeError(_describe(error)) from None
 
     def _ask(self, name: str, version: str) -> Answer:
         request = service_pb2.ModelInferRequest(model_name=name, model_version=version)
@@ -96,7 +122,8 @@ class Probe:
         request.outputs.add(name=tensors.CONTROL_REPLY)
         try:
             if self._responses is None:
-                self._responses = self._stub.ModelStreamInfer(iter(self._requests.get, None))
+                requests = iter(self._requests.get, None)
+                self._responses = self._stub.ModelStreamInfer(requests, metadata=self._metadata)
             self._requests.put(request)
             for response in self._responses:
                 if response.error_message:
@@ -115,13 +142,6 @@ def _decode(reply: bytes) -> Answer:
         return msgspec.json.decode(reply, type=ModelStatus)
     except msgspec.DecodeError as error:
         return f"its status cannot be read: {error}"
-
-
-def _call(method: Any, request: Any) -> Any:
-    try:
-        return method(request)
-    except (grpc.RpcError, ValueError) as error:  # ValueError: the channel was closed
-        raise ProbeError(_describe(error)) from None
 
 
 def _describe(error: Exception) -> str:

@@ -51,10 +51,6 @@ class Guard:
                 os.waitpid(ended.si_pid, 0)
 
     def close(self) -> None:
-        for stray in psutil.Process().children(recursive=True):
-            if stray.pid != self._reaper.pid:  # it left its group, and came to us as an orphan
-                with contextlib.suppress(psutil.Error):
-                    stray.kill()
         self._reaper.communicate()
 
     def _start_reaper(self) -> subprocess.Popen[bytes]:

@@ -12,8 +12,8 @@ import shutil
 import signal
 import sys
 import time
-from collections.abc import Iterator
 from pathlib import Path
+from typing import NamedTuple
 
 SHARED_MEMORY = Path("/dev/shm")
 # What Python and OpenMP leave there when killed. Any other mapped file may be the user's.
@@ -21,13 +21,23 @@ _SCRATCH = re.compile(r"/dev/shm/(psm_[0-9a-f]+|__KMP_REGISTERED_LIB_[0-9_]+)$",
 _PATIENCE_SECONDS = 30  # a process may take long to give back a GPU
 
 
+class _Process(NamedTuple):
+    parent: int
+    group: int
+
+
 def end_group(group: int) -> None:
-    """Kill a process group, wait until it is gone, and remove its shared memory."""
-    scratch = {name for pid in _members(group) for name in _SCRATCH.findall(_read(pid, "maps"))}
-    with contextlib.suppress(ProcessLookupError):
-        os.killpg(group, signal.SIGKILL)
+    """Kill a process group and its descendants, wait for their end, and remove their scratch."""
+    living = _living()
+    doomed = found = {pid for pid, process in living.items() if process.group == group}
+    while found := {pid for pid, each in living.items() if each.parent in found} - doomed:
+        doomed = doomed | found
+    scratch = {name for pid in doomed for name in _SCRATCH.findall(_read(pid, "maps"))}
+    for target in (-group, *doomed):
+        with contextlib.suppress(ProcessLookupError, PermissionError):
+            os.kill(target, signal.SIGKILL)
     deadline = time.monotonic() + _PATIENCE_SECONDS
-    while any(_members(group)) and time.monotonic() < deadline:
+    while doomed & _living().keys() and time.monotonic() < deadline:
         time.sleep(0.05)
     for name in scratch:
         _unlink(SHARED_MEMORY / name)
@@ -44,12 +54,14 @@ def remove_workspace(workspace: Path) -> None:
     shutil.rmtree(workspace, ignore_errors=True)
 
 
-def _members(group: int) -> Iterator[int]:
+def _living() -> dict[int, _Process]:
+    living = {}
     for pid in map(int, filter(str.isdigit, os.listdir("/proc"))):
         fields = _read(pid, "stat").rpartition(")")[2].split()
         # A process shows as a zombie while its other threads still hold its ports and memory.
-        if fields and int(fields[2]) == group and (fields[0] != "Z" or int(fields[17]) > 1):
-            yield pid
+        if fields and (fields[0] != "Z" or int(fields[17]) > 1):
+            living[pid] = _Process(parent=int(fields[1]), group=int(fields[2]))
+    return living
 
 
 def _read(pid: int, name: str) -> str:

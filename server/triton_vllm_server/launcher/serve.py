@@ -45,7 +45,8 @@ def _prepare(options: Options, addresses: dict[str, Address], workspace: Workspa
     device = options.device or detect_device()
     repository = _repository(options, device, workspace)
     security = tls.secure(options, str(addresses["grpc"].reachable), workspace.folder)
-    workspace.endpoint_file.write_bytes(msgspec.json.encode(security.endpoint))
+    endpoint = msgspec.structs.replace(security.endpoint, metadata=command.grpc_keys(options))
+    workspace.endpoint_file.write_bytes(msgspec.json.encode(endpoint))
     runtime = choose_runtime(options.runtime, options.vllm_wheel, device)
     workspace.install_backend(runtime.backends, models.template_folder() / "1" / "model.py")
     if runtime.embedded and not addresses["grpc"].is_loopback:
@@ -59,7 +60,7 @@ def _prepare(options: Options, addresses: dict[str, Address], workspace: Workspa
         ),
         command.triton_environment(options, runtime, workspace),
         {address.port for name, address in addresses.items() if name != "gateway"},
-        security.endpoint,
+        endpoint,
         workspace,
         options,
     )

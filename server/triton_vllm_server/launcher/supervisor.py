@@ -72,7 +72,9 @@ class Supervisor:
         self._plan, self._guard = plan, guard
         self._triton = Kept(lambda: Triton(plan, guard))
         self._gateway = Kept(start_gateway) if start_gateway else None
-        self._all = [self._triton, *([self._gateway] if self._gateway else [])]
+        self._all: list[Kept[Triton] | Kept[Gateway]] = [self._triton]
+        if self._gateway:
+            self._all.append(self._gateway)
         self._signals = 0
 
     def run(self, announce: Callable[[list[str]], None]) -> None:
@@ -115,12 +117,13 @@ class Supervisor:
                 return True
             return triton.open_requests() == 0 and (gateway is None or gateway.has_exited())
 
-        if not self._wait(drained, timeout) and (left := triton.open_requests()):
-            say(f"requests cut off: {left}")
+        if not self._wait(drained, timeout):
+            if left := triton.open_requests():
+                say(f"open requests that were cut off: {left}")
             self._triton.kill()
 
     def _unload(self, triton: Triton) -> None:
-        if self._triton.program is None or self._signals > 1:
+        if self._triton.program is None:
             return
         triton.terminate()
         self._wait(triton.has_unloaded, _UNLOAD_SECONDS)

@@ -11,8 +11,9 @@ from triton_vllm_server.launcher.console import say
 from triton_vllm_server.launcher.log import TritonLog
 from triton_vllm_server.launcher.options import Options
 from triton_vllm_server.launcher.probe import Endpoint
+from triton_vllm_server.launcher.prober import Prober
 from triton_vllm_server.launcher.processes import Child, Guard
-from triton_vllm_server.launcher.watch import Prober, Stubs, Watch
+from triton_vllm_server.launcher.watch import Stubs, Watch
 from triton_vllm_server.launcher.workspace import Workspace
 
 _PROGRESS_SECONDS = 30
@@ -62,8 +63,8 @@ class Triton:
 
     def open_requests(self) -> int | None:
         """What a draining Triton still has to finish; None until its models have noticed."""
-        if self._prober is None:
-            return 0
+        if self._prober is None or self._prober.answers is None:
+            return None
         self._prober.hurry()
         statuses = [each for each in self._prober.answers.values() if isinstance(each, ModelStatus)]
         if any(status.state != "draining" for status in statuses):
@@ -100,7 +101,7 @@ class Triton:
             if self._child.listens_on(self._plan.ports):  # Triton listens once it has loaded
                 self._prober = Prober(self._plan.endpoint, options.probe_timeout)
                 self._listening_since = now
-        elif self._prober.rounds:
+        elif self._prober.answers is not None and not self._prober.problem:
             self._watch = Watch(self._child.info, self._stubs, self._prober, options)
             self._log.serving = True
             for failure in self._log.failures():

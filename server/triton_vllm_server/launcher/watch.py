@@ -1,57 +1,14 @@
 """Judge whether a running Triton is well."""
 
-import threading
 import time
 
 import psutil
 
 from triton_vllm_server.launcher.options import Options
-from triton_vllm_server.launcher.probe import Answer, Endpoint, Probe, ProbeError
+from triton_vllm_server.launcher.prober import Prober
 
-_PROBE_INTERVAL = 2.0
 _LONGEST_STEP = 2.0  # a longer gap between two looks means that the launcher itself was paused
 _ZOMBIE_SECONDS = 1.0  # Triton collects a stub that it has unloaded well within this
-
-
-class Prober:
-    """Asks for every model's status, round after round, in a thread."""
-
-    def __init__(self, endpoint: Endpoint, timeout: float) -> None:
-        self.rounds = 0  # those in which every model answered
-        self.answers: dict[str, Answer] = {}
-        self.loaded: list[tuple[str, str]] = []
-        self.problem = ""
-        self.interval = min(_PROBE_INTERVAL, timeout / 4)
-        self._probe = Probe(endpoint)
-        self._wake = threading.Event()
-        self._closed = False
-        threading.Thread(target=self._run, daemon=True).start()
-
-    def hurry(self) -> None:
-        self._wake.set()
-
-    def finish(self) -> None:
-        """End the stream after this round, since an open one would keep Triton from exiting."""
-        self._closed = True
-        self._wake.set()
-
-    def close(self) -> None:
-        self.finish()
-        self._probe.close()
-
-    def _run(self) -> None:
-        while not self._closed:
-            try:
-                self.loaded = sorted(self._probe.executions())
-                self.answers = self._probe.statuses(self.loaded)
-                errors = [each for each in self.answers.values() if isinstance(each, str)]
-                self.problem = errors[0] if errors else ""
-                self.rounds += not errors
-            except ProbeError as error:
-                self.problem = str(error)
-            self._wake.wait(self.interval)
-            self._wake.clear()
-        self._probe.finish()
 
 
 class Stubs:
@@ -86,7 +43,7 @@ class Watch:
         self, triton: psutil.Process, stubs: Stubs, prober: Prober, options: Options
     ) -> None:
         self._triton, self._stubs, self._prober, self._options = triton, stubs, prober, options
-        self._rounds = prober.rounds
+        self._signs = prober.signs_of_life
         self._silence = 0.0
         self._looked = time.monotonic()
         self._loaded = prober.loaded
@@ -115,8 +72,8 @@ class Watch:
         now = time.monotonic()
         self._silence += min(now - self._looked, _LONGEST_STEP)
         self._looked = now
-        if self._rounds != self._prober.rounds:
-            self._rounds, self._silence = self._prober.rounds, 0.0
+        if self._signs != self._prober.signs_of_life:
+            self._signs, self._silence = self._prober.signs_of_life, 0.0
 
     def _memory(self) -> int:
         try:

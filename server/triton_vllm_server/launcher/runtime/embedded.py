@@ -5,21 +5,25 @@ import shlex
 import shutil
 from pathlib import Path
 
-from filelock import FileLock
-
 from triton_vllm_server.launcher.console import LaunchError
 from triton_vllm_server.launcher.runtime.interpreter import Interpreter, missing_libpython
+from triton_vllm_server.launcher.runtime.locking import exclusively
 
 WRAPPER = "bin/tritonserver"
 BACKENDS = "libexec/triton-backends"
 _STUB = "triton_python_backend_stub"
 
 _SCRIPT = """#!/bin/sh
-# Written by llm-server. Triton's stub embeds the first Python on PATH.
+# Written by llm-server. Triton's Python stub embeds the first Python on PATH.
 export PATH={bin}:"$PATH"
 export LD_LIBRARY_PATH={libraries}"${{LD_LIBRARY_PATH:+:$LD_LIBRARY_PATH}}"
 exec {tritonserver} --backend-directory={backends} "$@"
 """
+
+# The stub ignores Python's variables, and would leave __pycache__ in the user's repository.
+_HONOUR_BYTECODE_SETTING = (
+    "import os, sys; sys.dont_write_bytecode |= bool(os.environ.get('PYTHONDONTWRITEBYTECODE'))\n"
+)
 
 
 def prepare(python: Interpreter, root: Path) -> None:
@@ -44,13 +48,14 @@ def prepare(python: Interpreter, root: Path) -> None:
     wrapper, backend = root / WRAPPER, root / BACKENDS / "python"
     if _holds(wrapper, script):
         return
-    backend.mkdir(parents=True, exist_ok=True)
-    with FileLock(backend.parent / ".lock"):
+    with exclusively(backend.parent / ".lock"):
         if _holds(wrapper, script):
             return
         shutil.copytree(triton / "backends" / "python", backend, dirs_exist_ok=True)
         shutil.copyfile(stub, backend / _STUB)
         (backend / _STUB).chmod(0o755)
+        if root == Path(python.prefix):
+            (package.parent / "triton_stub_bytecode.pth").write_text(_HONOUR_BYTECODE_SETTING)
         # The wrapper comes last and at once, so that its presence vouches for the rest.
         draft = backend.parent / ".tritonserver"
         draft.write_text(script)
