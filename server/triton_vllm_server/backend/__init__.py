@@ -1,0 +1,1 @@
+"""The code that runs inside Triton's Python stub. `model.py` is its entry point."""
