@@ -1,0 +1,1 @@
+"""`llm-client`: run a model over a file of prompts, and lose nothing."""

@@ -1,0 +1,71 @@
+"""The entry point: flags, signals, the verdict and the exit status."""
+
+import signal
+import sys
+from argparse import Namespace
+from types import FrameType
+from typing import Final
+
+from triton_vllm_client.batch.errors import JobError
+from triton_vllm_client.batch.flags import parse_flags
+from triton_vllm_client.batch.terminal import prepare_streams, say, write
+
+_STOP_SIGNALS: Final = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
+
+
+def main(argv: list[str] | None = None) -> int:
+    prepare_streams()
+    args = parse_flags(argv)
+    signals: list[int] = []
+    status = 1
+    try:
+        status = 0 if _run(args, signals) else 1
+    except JobError as error:
+        say(f"llm-client: {error}")
+    except BrokenPipeError:  # whoever read the results has seen enough
+        return 128 + signal.SIGPIPE
+    except KeyboardInterrupt:
+        status = 128 + (signals[0] if signals else signal.SIGINT)
+    verdict = "FAIL: vLLM example\n" if status else "PASS: vLLM example\n"
+    write(sys.stderr if _prints_data(args) else sys.stdout, verdict)
+    return status
+
+
+def _prints_data(args: Namespace) -> bool:
+    from triton_vllm_client.batch.writing.results_file import standard_stream
+
+    on_stdout = args.results_file and standard_stream(args.results_file) == 1
+    return bool(on_stdout or args.prompt is not None)
+
+
+def _run(args: Namespace, signals: list[int]) -> bool:
+    import asyncio
+
+    from triton_vllm_client.batch.job import open_job
+
+    work: asyncio.Task[bool] | None = None
+
+    def stop(number: int, _: FrameType | None) -> None:
+        signals.append(number)
+        # A second Ctrl-C ends the process where it stands, which the ledger survives too.
+        signal.signal(signal.SIGINT, signal.SIG_DFL)
+        if work is None:
+            raise KeyboardInterrupt
+        if len(signals) == 1 and not work.done():
+            work.get_loop().call_soon_threadsafe(work.cancel)
+
+    for number in _STOP_SIGNALS:
+        if signal.getsignal(number) != signal.SIG_IGN:  # as under nohup
+            signal.signal(number, stop)
+    try:
+        from uvloop import new_event_loop
+    except ImportError:
+        from asyncio import new_event_loop  # type: ignore[assignment]
+
+    with open_job(args) as job, asyncio.Runner(loop_factory=new_event_loop) as runner:
+        loop = runner.get_loop()
+        work = loop.create_task(job.run())
+        try:
+            return loop.run_until_complete(work)
+        except asyncio.CancelledError:
+            raise KeyboardInterrupt from None

@@ -1,0 +1,160 @@
+"""The command line. Nothing slow is imported here, so that `--help` appears at once."""
+
+import argparse
+import io
+import math
+import shlex
+from collections.abc import Callable
+from typing import Final
+
+from triton_vllm_client.connection_flags import add_connection_flags
+
+CONCURRENCY_PER_ADDRESS: Final = 512
+_EXAMPLES: Final = """\
+examples:
+  llm-client --local --chat --prompt 'Why is the sky blue?'
+  llm-client --input-prompts prompts.txt --results-file results.txt
+  llm-client --input-prompts reviews.csv --results-file labels.csv --chat \\
+      --template 'Classify this review: {body}' --json-schema schema.json --resume
+  llm-client --input-prompts reviews.csv --results-file labels.csv \\
+      --retry-failed --max-tokens 400
+  llm-client -u gpu1:8001,gpu2:8001 -l sql -l legal --results-file compared.jsonl
+
+exit status: 0 every row succeeded, 1 a row or the job failed, 2 bad flags, 128+N signal N
+"""
+
+
+def parse_flags(argv: list[str] | None) -> argparse.Namespace:
+    """A flag that shapes answers is None unless given: `Settings` holds its default."""
+    parser = argparse.ArgumentParser(
+        prog="llm-client",
+        usage="%(prog)s [--input-prompts FILE | --prompt TEXT] [--results-file FILE] [options]",
+        description="Run a model over a file of prompts. An interrupted job can be resumed.",
+        epilog=_EXAMPLES,
+        formatter_class=argparse.RawDescriptionHelpFormatter,
+    )
+    for add_group in (_input, _prompts, _answers, _results, _running, _server):
+        add_group(parser)
+    add_connection_flags(parser)
+    args = parser.parse_args(argv)
+    if args.local is None and args.local_args:
+        parser.error("--local-args needs --local")
+    if args.local is not None and args.url:
+        parser.error("--local starts its own server, so it takes no --url")
+    if args.prompt is not None and not args.prompt.strip():
+        parser.error("--prompt is empty")
+    return args
+
+
+# fmt: off
+def _input(parser: argparse.ArgumentParser) -> None:
+    group = parser.add_argument_group("input")
+    source = group.add_mutually_exclusive_group()
+    source.add_argument("--input-prompts", metavar="FILE", default="prompts.txt",
+        help="text, .jsonl, .csv, .tsv or .parquet; - is standard input (default: prompts.txt)")
+    source.add_argument("--prompt", metavar="TEXT", help="ask one question and print the answer")
+    group.add_argument("--input-format", choices=("text", "jsonl", "csv", "tsv", "parquet"),
+        help="(default: by the extension, else text)")
+    group.add_argument("--encoding", metavar="NAME", type=_encoding,
+        help="(default: UTF-8, UTF-16 or Windows-1252, by the content)")
+    group.add_argument("--limit", metavar="N", type=_integer(1, 2**62),
+        help="read only the first N rows")
+
+
+def _prompts(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument_group("prompts").add_argument
+    add("--template", metavar="TEXT",
+        help="build each prompt from columns, as in 'Summarise: {body}' (default: {prompt})")
+    add("--chat", action="store_true", default=None, help="use the model's chat template")
+    add("--system", metavar="TEXT", help="a system message; implies --chat")
+    add("--image-column", metavar="NAME",
+        help="the column with a row's picture; '' for none (default: image)")
+    add("--iterations", metavar="N", type=_integer(1, 10**9),
+        help="go through the input N times (default: 1)")
+
+
+def _answers(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument_group("answers").add_argument
+    add("-m", "--model", metavar="NAME", help="the model's name in Triton (default: vllm_model)")
+    add("-l", "--lora-name", metavar="NAME", action="append",
+        help="an adapter; repeat it to compare several with the base model")
+    add("--temperature", metavar="X", help="(default: 0.1)")
+    add("--top-p", metavar="X", help="(default: 0.95)")
+    add("--max-tokens", metavar="N", help="(default: 100)")
+    add("--sampling-parameters", metavar="JSON", help='any other field, as in \'{"seed": 7}\'')
+    add("--json-schema", metavar="FILE", help="constrain and validate each answer")
+    add("--embed", action="store_true", default=None, help="write vectors instead of text")
+
+
+def _results(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument_group("results").add_argument
+    add("--results-file", metavar="FILE",
+        help="text, .jsonl or .csv; - is standard output (default: results.txt)")
+    add("--results-format", choices=("text", "jsonl", "csv"),
+        help="(default: by the extension, else text)")
+    add("--exclude-inputs-in-outputs", action="store_true", default=None,
+        help="leave the prompts out of the text format")
+    add("--offset", metavar="N", type=_integer(-(2**53), 2**53),
+        help="added to row and request ids (default: 0)")
+    add("--resume", action="store_true", help="continue an interrupted job, or else start it")
+    add("--retry-failed", action="store_true",
+        help="redo the failed rows, with the recorded settings and any new ones")
+
+
+def _running(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument_group("running").add_argument
+    add("--dry-run", action="store_true", help="show the prompts and their token counts, and stop")
+    add("-s", "--streaming-mode", action="store_true",
+        help="receive every token at once, and show live text on a terminal")
+    add("-v", "--verbose", action="store_true", help="print each result as it completes")
+    add("--concurrency", metavar="N", type=_integer(1, 65_536),
+        help=f"rows open at a time (default: {CONCURRENCY_PER_ADDRESS} for each address)")
+    add("-t", "--stream-timeout", metavar="SECONDS", type=_seconds,
+        help="for the whole run; rows unfinished by then fail (default: none)")
+    add("--max-wait", metavar="SECONDS", type=_seconds, default=300.0,
+        help="how long to wait out a restart or overload (default: 300)")
+
+
+def _server(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument_group("server").add_argument
+    add("-u", "--url", metavar="HOST:PORT",
+        help="Triton's gRPC address, or several with commas (default: localhost:8001)")
+    add("--local", metavar="MODEL", nargs="?", const="",
+        help="start a private server for this job, with a Hugging Face id or folder "
+        "(default: llm-server's)")
+    add("--local-args", metavar="'ARGS'", type=_words, default=[],
+        help="more flags for that llm-server, as in --local-args='--lora sql=./sql'")
+# fmt: on
+
+
+def _integer(low: int, high: int) -> Callable[[str], int]:
+    def integer(text: str) -> int:
+        if not low <= (value := int(text)) <= high:
+            raise argparse.ArgumentTypeError(f"must be from {low:,} to {high:,}")
+        return value
+
+    return integer
+
+
+def _seconds(text: str) -> float:
+    try:
+        if 0 <= (value := float(text)) < math.inf:
+            return value
+    except ValueError:
+        pass
+    raise argparse.ArgumentTypeError(f"{text!r} is not a number of seconds")
+
+
+def _encoding(name: str) -> str:
+    try:
+        io.TextIOWrapper(io.BytesIO(), name)
+    except LookupError:
+        raise argparse.ArgumentTypeError(f"{name!r} is not a text encoding") from None
+    return name
+
+
+def _words(text: str) -> list[str]:
+    try:
+        return shlex.split(text)
+    except ValueError as error:
+        raise argparse.ArgumentTypeError(str(error)) from None

@@ -1,0 +1,136 @@
+"""CSV and TSV. The header is the first row that names the columns which the job needs."""
+
+import csv
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import suppress
+from dataclasses import dataclass
+from itertools import chain, islice
+from typing import Final
+
+from triton_vllm_client.batch.errors import JobError
+from triton_vllm_client.batch.reading.records import MAX_ROW_CHARACTERS, Record, column_key
+
+HEADER_SEARCH_LINES: Final = 30
+_SEPARATORS: Final = ",;\t|"
+_NO_SEPARATOR: Final = "\udfff"  # decoded text never holds it
+
+
+@dataclass(frozen=True)
+class _Header:
+    start: int  # lines above it
+    end: int  # lines up to the first row of data
+    names: list[str]
+    separator: str
+    padded: bool  # a space follows each separator
+
+    @property
+    def is_single(self) -> bool:
+        return sum(map(bool, self.names)) == 1
+
+
+def read_table(
+    lines: Iterator[str],
+    usual_separator: str,
+    why_unfit: Callable[[Sequence[str]], str | None],
+    note: Callable[[str], None],
+) -> Iterator[Record]:
+    """`why_unfit` says what a header with these names would lack, or None."""
+    csv.field_size_limit(MAX_ROW_CHARACTERS)
+    head = list(islice(lines, HEADER_SEARCH_LINES))
+    if not any(line.strip() for line in head):
+        return
+    header = _find_header(head, usual_separator, why_unfit)
+    if any(line.strip() and not line.startswith("sep=") for line in head[: header.start]):
+        note(f"the header is on line {header.start + 1}; what is above it is skipped")
+    names = _distinct_names(header)
+    noted = False
+    for number, cells in _rows(chain(head[header.end :], lines), header):
+        if isinstance(cells, str):
+            yield Record(number, {}, cells)
+        elif any(map(str.strip, cells)):
+            if len(cells) < len(names) and not noted:
+                note(f"line {number} has {len(cells)} of {len(names)} cells; the rest are empty")
+                noted = True
+            yield _record(number, names, cells)
+
+
+def _record(number: int, names: list[str], cells: list[str]) -> Record:
+    fields = dict(zip(names, chain(cells, [""] * len(names)), strict=False))
+    if any(map(str.strip, cells[len(names) :])):
+        fault = f"{len(cells)} cells under {len(names)} columns; quote cells that hold a separator"
+        return Record(number, fields, fault)
+    return Record(number, fields)
+
+
+def _find_header(
+    head: list[str], usual_separator: str, why_unfit: Callable[[Sequence[str]], str | None]
+) -> _Header:
+    separators = dict.fromkeys(usual_separator + _SEPARATORS)
+    readings = [
+        max((_read_header(head, start, each) for each in separators), key=lambda h: len(h.names))
+        for start, line in enumerate(head)
+        if line.strip()
+    ]
+    for reading, following in zip(readings, [*readings[1:], None], strict=True):
+        if not why_unfit(reading.names):
+            # A title may be the very name of a column.
+            titled = reading.is_single and following and not why_unfit(following.names)
+            return following if titled and following and not following.is_single else reading
+    likeliest = next((each for each in readings if not each.is_single), readings[0])
+    raise JobError(f"line {likeliest.start + 1}: {why_unfit(likeliest.names)}")
+
+
+def _read_header(head: list[str], start: int, separator: str) -> _Header:
+    reader = csv.reader(head[start:], delimiter=separator, skipinitialspace=True)
+    names = [name.strip() for name in next(reader)]
+    padded = len(names) > 1 and head[start].count(separator + " ") >= len(names) - 1
+    # Spreadsheets leave another locale's separator unquoted in a table of one column.
+    separator = separator if len(names) > 1 else _NO_SEPARATOR
+    while names and not names[-1]:
+        names.pop()
+    return _Header(start, start + reader.line_num, names, separator, padded)
+
+
+def _distinct_names(header: _Header) -> list[str]:
+    names = [name or f"column_{index + 1}" for index, name in enumerate(header.names)]
+    seen = set()
+    for name in names:
+        if column_key(name) in seen:
+            raise JobError(f"line {header.start + 1}: two columns are named {name!r}; rename one")
+        seen.add(column_key(name))
+    return names
+
+
+def _rows(lines: Iterable[str], header: _Header) -> Iterator[tuple[int, list[str] | str]]:
+    """Each row's first line, and its cells or why they cannot be read."""
+    latest = ""
+
+    def remembered() -> Iterator[str]:
+        nonlocal latest
+        for line in lines:
+            latest = line
+            yield line
+
+    reader = csv.reader(
+        remembered(), delimiter=header.separator, skipinitialspace=header.padded, strict=True
+    )
+    with suppress(StopIteration):
+        while True:
+            number = header.end + reader.line_num + 1
+            try:
+                yield number, next(reader)
+            except csv.Error as error:
+                if header.end + reader.line_num > number or "expected after" not in str(error):
+                    # Where this row ends, and so every later row, would be a guess.
+                    raise JobError(
+                        f"line {number}: a quote opens a cell and is not closed at its end; "
+                        'quote the whole cell and write each quote inside it as ""'
+                    ) from error
+                yield number, _unquoted(latest, header)
+
+
+def _unquoted(line: str, header: _Header) -> list[str] | str:
+    """Read a line such as `"Hi," she said` from a writer that does no quoting."""
+    if header.separator in ("\t", _NO_SEPARATOR):
+        return line.removesuffix("\n").split(header.separator)
+    return 'text follows a closing quote; write each quote inside a quoted cell as ""'

@@ -1,0 +1,71 @@
+"""`--json-schema`: reading the schema, and holding each answer to it."""
+
+import json
+from typing import Any, Final
+
+from triton_vllm_client.batch.errors import JobError, RowError
+from triton_vllm_client.batch.reading.lines import read_lines
+from triton_vllm_protocol.errors import InvalidArgumentError
+from triton_vllm_protocol.values import brief, check_json, parse_json
+
+MAX_SCHEMA_CHARACTERS: Final = 1 << 20
+
+
+def read_schema(path: str) -> dict[str, Any]:
+    from jsonschema import SchemaError
+    from jsonschema.validators import validator_for
+
+    try:
+        text = ""
+        with open(path, "rb") as file:
+            for line in read_lines(file, None, lambda _: None):
+                if len(text := text + line) > MAX_SCHEMA_CHARACTERS:
+                    raise JobError(f"longer than {MAX_SCHEMA_CHARACTERS:,} characters")
+        schema = json.loads(text)
+        check_json("the schema", schema)
+        if not isinstance(schema, dict):
+            raise JobError(f"a schema must be a JSON object, not {brief(schema)}")
+        validator = validator_for({"$schema": str(schema.get("$schema", ""))})
+        validator.check_schema(schema)
+        if not schema.keys() & validator.VALIDATORS.keys():
+            raise JobError("no keyword such as 'type' at the top, so it would allow any answer")
+        return schema
+    except OSError as error:
+        cause = error.strerror
+    except SchemaError as error:
+        cause = f"not a valid schema at {error.json_path}: {error.message[:200]}"
+    except InvalidArgumentError as error:
+        cause = error.message
+    except (ValueError, RecursionError) as error:
+        cause = f"not valid JSON: {error}"
+    except JobError as error:
+        cause = str(error)
+    raise JobError(f"--json-schema {path}: {cause}")
+
+
+class AnswerChecker:
+    """The engine enforces only part of JSON Schema, so every answer is validated too."""
+
+    def __init__(self, schema: dict[str, Any]) -> None:
+        from jsonschema.validators import validator_for
+        from referencing import Registry
+
+        # With an empty registry, a `$ref` to a URL is an error and not a download.
+        self._validator = validator_for(schema)(schema, registry=Registry())
+
+    def parse(self, text: str, finish_reason: str | None) -> Any:
+        from jsonschema.exceptions import best_match
+        from referencing.exceptions import Unresolvable
+
+        if finish_reason == "length":
+            raise RowError("the answer was cut off; raise --max-tokens")
+        try:
+            answer = parse_json("the answer", text)
+            fault = best_match(self._validator.iter_errors(answer))
+        except InvalidArgumentError as error:
+            raise RowError(error.message) from error
+        except (Unresolvable, RecursionError) as error:
+            raise RowError(f"a $ref in the schema cannot be followed: {error}") from error
+        if fault:
+            raise RowError(f"the answer breaks the schema at {fault.json_path}: {fault.message}")
+        return answer

@@ -1,0 +1,89 @@
+"""The job's running figures, in constant memory."""
+
+import math
+import time
+from collections import Counter
+from dataclasses import dataclass, field
+from typing import Final
+
+from triton_vllm_client.batch.outcome import Outcome
+
+_BUCKET_RATIO: Final = 1.02
+
+
+class Latencies:
+    """A histogram whose percentiles are within 1% of the true ones."""
+
+    def __init__(self) -> None:
+        self._buckets: Counter[int] = Counter()
+
+    def __bool__(self) -> bool:
+        return bool(self._buckets)
+
+    def add(self, seconds: float | None) -> None:
+        if seconds is not None:
+            self._buckets[round(math.log(max(seconds, 1e-6), _BUCKET_RATIO))] += 1
+
+    def percentile(self, percent: int) -> float:
+        rank = math.ceil(self._buckets.total() * percent / 100)
+        for bucket in sorted(self._buckets):
+            rank -= self._buckets[bucket]
+            if rank <= 0:
+                return _BUCKET_RATIO**bucket
+        raise ValueError("no latency was added")
+
+
+@dataclass
+class Tally:
+    total: int  # rows of the job
+    kept: int  # finished by earlier runs, and not redone by this one
+    due: int  # rows for this run
+    done: int = 0
+    failed: int = 0
+    cut_off: int = 0
+    prompt_tokens: int = 0
+    completion_tokens: int = 0
+    first_token: Latencies = field(default_factory=Latencies)
+    whole_row: Latencies = field(default_factory=Latencies)
+    started: float = field(default_factory=time.monotonic)
+
+    @property
+    def seconds(self) -> float:
+        return max(time.monotonic() - self.started, 1e-9)
+
+    def add(self, outcome: Outcome) -> None:
+        self.done += 1
+        self.failed += outcome.error is not None
+        self.cut_off += any(choice.finish_reason == "length" for choice in outcome.choices)
+        self.prompt_tokens += outcome.prompt_tokens
+        self.completion_tokens += outcome.completion_tokens
+        self.first_token.add(outcome.first_token_seconds)
+        self.whole_row.add(outcome.total_seconds)
+
+    def summary(self) -> list[str]:
+        tokens = f"Tokens: {self.prompt_tokens:,} read"
+        if self.completion_tokens:
+            rate = self.completion_tokens / self.seconds
+            tokens += f", {self.completion_tokens:,} generated ({rate:,.0f} tokens/s)"
+        if self.cut_off:
+            tokens += f"; {rows(self.cut_off)} reached the token limit"
+        lines = [f"{rows(self.done)} in {duration(self.seconds)}, {self.failed:,} failed", tokens]
+        for name, latencies in (("First token", self.first_token), ("Whole row", self.whole_row)):
+            if latencies:
+                figures = (f"p{p} {duration(latencies.percentile(p))}" for p in (50, 90, 99))
+                lines.append(f"{name}: {', '.join(figures)}")
+        return lines
+
+
+def rows(count: int) -> str:
+    return "1 row" if count == 1 else f"{count:,} rows"
+
+
+def duration(seconds: float) -> str:
+    if seconds < 1:
+        return f"{seconds * 1000:.0f} ms"
+    if seconds < 60:
+        return f"{seconds:.1f} s"
+    minutes, seconds = divmod(round(seconds), 60)
+    hours, minutes = divmod(minutes, 60)
+    return f"{hours} h {minutes} min" if hours else f"{minutes} min {seconds} s"

@@ -1,0 +1,1 @@
+"""From finished rows to a results file that survives any interruption."""
