@@ -39,12 +39,13 @@ class Server(Endpoints):
     """Leaving the `with` block checks that no process is left and that nothing crashed.
 
     `models` maps names to `Model`s; `flags` and `env` go to `llm-server`. `may_crash` waives the
-    second check, and the kill methods set it.
+    second check, and the kill methods set it. `verbose` puts all of Triton's lines in the log,
+    since it reports some crashes only as information.
     """
 
-    def __init__(self, models, *, flags=(), env=None, ports=None, may_crash=False):
+    def __init__(self, models, *, flags=(), env=None, ports=None, may_crash=False, verbose=True):
         super().__init__(models, ports)
-        self.flags = list(flags)
+        self.flags = ["--verbose"] * verbose + list(flags)
         self.env = dict(env or {})
         self.may_crash = may_crash
         self.folder = Path(tempfile.mkdtemp(prefix="triton-vllm-test-"))
@@ -126,6 +127,10 @@ class Server(Endpoints):
 
     def crashes(self):
         return [match[0] for match in CRASH.finditer(self.log)]
+
+    def restarts(self):
+        """The launcher's reason for each time that it has replaced Triton or the gateway."""
+        return re.findall(r"^llm-server: (.*); restarting it", self.log, re.MULTILINE)
 
     def processes(self):
         """The launcher and its descendants, with any seen earlier that are now orphans."""
