@@ -1,0 +1,154 @@
+"""The names that callers use, and the model and adapter behind each."""
+
+import asyncio
+import math
+import time
+from collections import Counter
+from collections.abc import Awaitable, Mapping
+from dataclasses import dataclass
+from typing import Any, Final, TypeVar
+
+from triton_vllm_client import Client
+from triton_vllm_gateway.settings import Naming
+from triton_vllm_protocol.control import ModelStatus
+from triton_vllm_protocol.errors import NotFoundError, TritonVLLMError, UnavailableError
+from triton_vllm_protocol.values import brief, refusal, suggest
+
+_USUAL_MODEL: Final = "vllm_model"
+_STALE_SECONDS: Final = 5
+_FALLBACK_STALE_SECONDS: Final = 0.5
+_ANSWER_SECONDS: Final = 10
+_T = TypeVar("_T")
+
+
+@dataclass(frozen=True)
+class Target:
+    name: str  # what replies call it
+    status: ModelStatus
+    lora: str | None = None
+    listed: bool = True
+
+    @property
+    def address(self) -> dict[str, Any]:
+        """The SDK arguments that reach it."""
+        return {"model": self.status.name, "lora": self.lora}
+
+
+def name_targets(
+    models: Mapping[str, ModelStatus], aliases: Mapping[str, str]
+) -> dict[str, Target]:
+    """An alias outranks a model's name, and that outranks an adapter's.
+
+    `MODEL:ADAPTER` always works, and is listed where the bare name could mean several things.
+    """
+    targets = {name: Target(name, status) for name, status in models.items()}
+    adapters = [
+        (status, adapter)
+        for status in models.values()
+        for adapter in dict.fromkeys(status.adapters + status.broken_adapters)
+    ]
+    uses = Counter([*models, *(adapter for _, adapter in adapters)])
+    for status, adapter in adapters:
+        works, unique = adapter not in status.broken_adapters, uses[adapter] == 1
+        full_name = f"{status.name}:{adapter}"
+        targets.setdefault(full_name, Target(full_name, status, adapter, works and not unique))
+        if unique:
+            targets[adapter] = Target(adapter, status, adapter, works)
+    return targets | {
+        alias: Target(alias, target.status, target.lora)
+        for alias, name in aliases.items()
+        if (target := targets.get(name))
+    }
+
+
+class Catalog:
+    """Asks the server when a name is new, and in the background when its knowledge is old."""
+
+    def __init__(self, client: Client, naming: Naming) -> None:
+        self._client = client
+        self._naming = naming
+        self._survey: asyncio.Task[None] | None = None
+        self._surveyed_at = -math.inf
+        self._targets: dict[str, Target] = {}
+        self._fault: TritonVLLMError | None = None
+        self.models: dict[str, ModelStatus] = {}
+
+    @property
+    def listed(self) -> list[Target]:
+        return [target for target in self._targets.values() if target.listed]
+
+    async def resolve(self, name: object, task: str = "generate") -> Target:
+        """`task` picks the model for a request that names none."""
+        if name is not None and type(name) is not str:
+            raise refusal("model", "a string", name)
+        age = time.monotonic() - self._surveyed_at
+        if target := self._find(name, task):
+            if age > _STALE_SECONDS:
+                self._start_survey()
+            return target
+        fallback = self._naming.fallback_model
+        if not fallback or self._fault or age > _FALLBACK_STALE_SECONDS:
+            await asyncio.shield(self._start_survey())
+        if target := self._find(name, task):
+            return target
+        self._raise_if_unsure()
+        if fallback and (target := self._find(fallback, task)):
+            return target
+        raise self._unknown(name or self._naming.default_model)
+
+    async def refresh(self) -> None:
+        """Learn what the server has now, or raise why that is not known."""
+        await asyncio.shield(self._start_survey())
+        self._raise_if_unsure()
+
+    def _raise_if_unsure(self) -> None:
+        if self._fault:
+            raise type(self._fault)(self._fault.message)
+
+    def _find(self, name: str | None, task: str) -> Target | None:
+        if name := name or self._naming.default_model:
+            return self._targets.get(name)
+        ranked = sorted(
+            self.models.values(), key=lambda each: (each.task != task, each.name != _USUAL_MODEL)
+        )
+        return Target(ranked[0].name, ranked[0]) if ranked else None
+
+    def _unknown(self, name: str | None) -> NotFoundError:
+        meanings = [full for full in self._targets if full.endswith(f":{name}")]
+        if meanings:
+            return NotFoundError(f"model {brief(name)} is ambiguous; use {' or '.join(meanings)}")
+        hint = suggest(name, (target.name for target in self.listed)) or "; see /v1/models"
+        return NotFoundError(f"there is no model or adapter {brief(name)}{hint}")
+
+    def _start_survey(self) -> asyncio.Task[None]:
+        if self._survey is None or self._survey.done():
+            self._survey = asyncio.create_task(self._run_survey())
+        return self._survey
+
+    async def _run_survey(self) -> None:
+        """What cannot be asked now keeps its names, so that its requests wait for the server."""
+        self._fault = await self._learn()
+        self._targets = name_targets(self.models, self._naming.aliases)
+        self._surveyed_at = time.monotonic()
+
+    async def _learn(self) -> TritonVLLMError | None:
+        names = await _outcome(self._client.models())
+        if isinstance(names, TritonVLLMError):
+            return names
+        if not names:
+            return UnavailableError("Triton has no model loaded")
+        answers = await asyncio.gather(*(_outcome(self._client.status(name)) for name in names))
+        known = self.models | {a.name: a for a in answers if isinstance(a, ModelStatus)}
+        self.models = {name: known[name] for name in names if name in known}
+        return next((answer for answer in answers if isinstance(answer, TritonVLLMError)), None)
+
+
+async def _outcome(question: Awaitable[_T]) -> _T | TritonVLLMError:
+    try:
+        return await asyncio.wait_for(question, _ANSWER_SECONDS)
+    except TimeoutError:
+        return UnavailableError(f"Triton gave no answer in {_ANSWER_SECONDS} seconds")
+    except NotFoundError as error:  # a Triton that starts or stops calls its own models unknown
+        return UnavailableError(error.message)
+    except TritonVLLMError as error:
+        return error

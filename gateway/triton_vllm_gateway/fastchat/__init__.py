@@ -1,0 +1,1 @@
+"""A FastChat model worker for every model and adapter."""

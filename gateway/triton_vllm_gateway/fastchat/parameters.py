@@ -1,0 +1,99 @@
+"""FastChat's request bodies, and their meaning in vLLM's terms."""
+
+from typing import Any, Final, Literal, TypeVar
+
+import msgspec
+
+from triton_vllm_gateway.exchange import Exchange
+from triton_vllm_gateway.fastchat.codes import BadTypeError
+from triton_vllm_protocol.errors import InvalidArgumentError
+from triton_vllm_protocol.sampling import check_sampling
+from triton_vllm_protocol.values import integer
+
+_GREEDY_BELOW: Final = 1e-5
+_NEUTRAL: Final = {
+    "top_p": 1.0,
+    "top_k": -1,
+    "repetition_penalty": 1.0,
+    "presence_penalty": 0.0,
+    "frequency_penalty": 0.0,
+}
+_new_tokens = integer(0, 2**31 - 1)
+
+
+class Named(msgspec.Struct):
+    model: str | None = None
+
+
+class Counting(Named):
+    prompt: str = ""
+
+
+class Embedding(Named):
+    input: list[str] | str = []
+    encoding_format: Literal["float", "base64"] = "float"
+
+
+class Generation(Named):
+    prompt: str = ""
+    temperature: float = 1.0
+    top_p: float = 1.0
+    top_k: int = -1
+    repetition_penalty: float = 1.0
+    presence_penalty: float = 0.0
+    frequency_penalty: float = 0.0
+    max_new_tokens: int | None = None
+    stop: list[str] | str = []
+    stop_token_ids: list[int] = []
+    logprobs: int | None = None
+    echo: bool = True
+    seed: int | None = None
+    best_of: int = 1
+    use_beam_search: bool = False
+    images: list[Any] = []
+
+    @property
+    def stops(self) -> list[str]:
+        return [stop for stop in ([self.stop] if type(self.stop) is str else self.stop) if stop]
+
+    def sampling(self, default_max_tokens: int) -> dict[str, Any]:
+        if self.images:
+            raise InvalidArgumentError("images is not supported; use /v1/chat/completions")
+        if self.best_of != 1 and not self.use_beam_search:
+            raise InvalidArgumentError("best_of needs use_beam_search, where it is the beam width")
+        length = default_max_tokens if self.max_new_tokens is None else self.max_new_tokens
+        fields: dict[str, Any] = {name: getattr(self, name) for name in _NEUTRAL}
+        fields |= {
+            "temperature": self.temperature,
+            "max_tokens": _new_tokens("max_new_tokens", length) or 1,  # vLLM cannot make none
+            "stop": self.stops or None,
+            "stop_token_ids": self.stop_token_ids or None,
+            "logprobs": self.logprobs,
+            "prompt_logprobs": self.logprobs if self.echo else None,
+            "seed": self.seed,
+        }
+        if self.top_p == 0 or 0 <= self.temperature < _GREEDY_BELOW:
+            fields |= {"temperature": 0.0, "top_p": self.top_p or 1.0}
+        if self.use_beam_search:
+            fields = {"n": self.best_of, "use_beam_search": True} | fields
+        # FastChat sends every penalty. Unset, a neutral one does not bar a replica's hand-over.
+        return check_sampling(
+            {
+                name: value
+                for name, value in fields.items()
+                if value is not None and value != _NEUTRAL.get(name)
+            }
+        )
+
+
+_Body = TypeVar("_Body", bound=Named)
+
+
+def read_body(exchange: Exchange, kind: type[_Body]) -> _Body:
+    """Unknown fields pass, since FastChat's front ends each add their own."""
+    try:
+        return msgspec.convert(exchange.json() if exchange.body else {}, kind, strict=False)
+    except InvalidArgumentError as error:
+        raise BadTypeError(error.message) from None
+    except msgspec.ValidationError as error:
+        raise BadTypeError(str(error).replace("`$.", "`")) from None
