@@ -1,0 +1,1 @@
+"""Measurements. Each module or package here runs with `python -m benchmarks.NAME`."""

@@ -1,0 +1,51 @@
+"""What the benchmarks share: flag types, statistics, tables and a description of the machine."""
+
+import argparse
+import math
+import os
+import platform
+import resource
+import signal
+import sys
+from pathlib import Path
+
+import psutil
+
+
+def positive(kind):
+    """An argparse type for a finite `kind` above zero."""
+
+    def read(text):
+        value = kind(text)
+        if not 0 < value < math.inf:
+            raise argparse.ArgumentTypeError(f"must be above zero, not {text}")
+        return value
+
+    read.__name__ = kind.__name__
+    return read
+
+
+def prepare_process():
+    """Allow thousands of connections, and let SIGTERM stop the servers as Ctrl-C does."""
+    most = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
+    resource.setrlimit(resource.RLIMIT_NOFILE, (most, most))
+    for ending in (signal.SIGTERM, signal.SIGHUP):
+        signal.signal(ending, signal.default_int_handler)
+
+
+def say(text):
+    """Progress, on standard error so that standard output holds only results."""
+    print(text, file=sys.stderr, flush=True)
+
+
+def markdown_table(header, rows):
+    lines = [header, ["---"] * len(header), *rows]
+    return "\n".join(f"| {' | '.join(map(str, line))} |" for line in lines)
+
+
+def describe_machine():
+    lines = Path("/proc/cpuinfo").read_text().splitlines()
+    names = (line.partition(":")[2].strip() for line in lines if line.startswith("model name"))
+    processor = next(names, platform.machine())
+    memory = psutil.virtual_memory().total / 2**30
+    return f"{len(os.sched_getaffinity(0))} cores of {processor}, {memory:.0f} GiB"

@@ -1,0 +1,1 @@
+"""Compare our serving path with the bare engine and `vllm serve`, in one run."""

@@ -1,0 +1,151 @@
+"""Starts a suite's servers and load generators, and gives each contender its turn."""
+
+import contextlib
+import json
+import re
+import sys
+import time
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass, field
+
+import psutil
+
+from benchmarks.serving.child import HttpServer, Worker
+from benchmarks.serving.meter import Meter
+from benchmarks.serving.suites import OURS
+from tests.support.endpoints import free_port
+from tests.support.runtime import command, runtime_python
+from tests.support.server import Model, Server
+
+MODEL_NAME = "vllm_model"
+_PRIVATE = {"VLLM_NO_USAGE_STATS": "1", "VLLM_HOST_IP": "127.0.0.1"}
+_CLIENTS = {"sdk": "sdk", "llm-client": "command", "plain": "plain"}
+_SETTLE_SECONDS = 0.25
+
+
+@dataclass
+class Contender:
+    worker: Worker
+    servers: dict = field(default_factory=dict)  # the processes to meter, by name
+    sleeper: object = None  # what to pause between turns
+
+
+def our_server(suite):
+    return Server({MODEL_NAME: Model(suite.settings, suite.adapters or None)}, env=suite.env)
+
+
+class Arena(contextlib.ExitStack):
+    """Servers stay up for the whole suite. vLLM's own are paused between their turns, because some
+    executors spin when idle. Ours are not, since their supervisors would take that for a fault."""
+
+    def __init__(self, suite, device):
+        super().__init__()
+        self.suite, self.device = suite, device
+        self.contenders = {}
+        self.ready_seconds = {}
+        self.dtypes = {}
+
+    def start(self):
+        starts = [self._start_ours] if set(OURS) & set(self.suite.contenders) else []
+        starts += [
+            start
+            for name, start in (
+                ("bare", self._start_bare),
+                ("vllm-serve", lambda: self._start_vllm_serve("vllm-serve")),
+                ("vllm-serve-8", lambda: self._start_vllm_serve("vllm-serve-8", stream_interval=8)),
+            )
+            if name in self.suite.contenders
+        ]
+        # One at a time when the start is timed, and on a GPU, where each engine gauges its memory.
+        is_alone = self.suite.tuning == "untuned" or self.device == "gpu"
+        with ThreadPoolExecutor(1 if is_alone else len(starts)) as pool:
+            list(pool.map(lambda start: start(), starts))
+
+    def attach(self, url, model, gateway_port):
+        self._start_our_clients(url, model, _listener(url.rpartition(":")[2]), gateway_port)
+
+    def play(self, name, cell):
+        contender = self.contenders[name]
+        if contender.sleeper:
+            contender.sleeper.resume()
+        time.sleep(_SETTLE_SECONDS)
+        with Meter({"client": contender.worker.process, **contender.servers}) as meter:
+            result = contender.worker.run(cell)
+        if contender.sleeper:
+            contender.sleeper.pause()
+        return result | {"cpu_seconds": meter.cpu_seconds, "peak_mib": dict(meter.peak_mib)}
+
+    def _start_ours(self):
+        began = time.perf_counter()
+        server = self.enter_context(our_server(self.suite))
+        self._note_start("llm-server", began, server.log)
+        self._start_our_clients(server.grpc, MODEL_NAME, psutil.Process(server.process.pid))
+
+    def _start_our_clients(self, url, model, root, gateway_port=None):
+        servers = {"launcher": root} if root else {}
+        for name in _CLIENTS.keys() & self.suite.contenders:
+            worker = self._worker(name, _CLIENTS[name], url=url, model=model)
+            self.contenders[name] = Contender(worker, servers)
+        if "gateway" not in self.suite.contenders:
+            return
+        if gateway_port is None:
+            line = [command("llm-gateway"), "--url", url, "--model", model]
+            gateway_port = self._ready(HttpServer("llm-gateway", line, free_port())).port
+        if gateway := _listener(gateway_port):
+            servers = servers | {"gateway": gateway}
+        worker = self._worker("gateway", "completions", port=gateway_port, model=model)
+        self.contenders["gateway"] = Contender(worker, servers)
+
+    def _start_bare(self):
+        options = {"settings": self.suite.settings, "adapters": self.suite.adapters}
+        worker = self._ready(Worker("bare", runtime_python(), "bare", options, self._vllm_env()))
+        worker.pause()
+        self.contenders["bare"] = Contender(worker, sleeper=worker)
+
+    def _start_vllm_serve(self, name, **more):
+        settings = self.suite.settings | more
+        line = [runtime_python(), "-m", "vllm.entrypoints.cli.main", "serve", settings.pop("model")]
+        line += ["--served-model-name", MODEL_NAME, *_as_flags(settings)]
+        if adapters := self.suite.adapters:
+            line += ["--lora-modules", *(f"{name}={path}" for name, path in adapters.items())]
+        began = time.perf_counter()
+        server = self._ready(HttpServer(name, line, free_port(), self._vllm_env()))
+        self._note_start(name, began, server.log)
+        server.pause()
+        worker = self._worker(name, "completions", port=server.port, model=MODEL_NAME)
+        self.contenders[name] = Contender(worker, {"api server": server.process}, server)
+
+    def _vllm_env(self):
+        # Without a cache size, vLLM on a CPU wants nearly all the memory and refuses to start.
+        needs_size = self.device == "cpu" and "kv_cache_memory_bytes" not in self.suite.settings
+        return _PRIVATE | self.suite.env | ({"VLLM_CPU_KVCACHE_SPACE": "4"} if needs_size else {})
+
+    def _note_start(self, name, began, log):
+        if self.suite.tuning == "untuned":
+            self.ready_seconds[name] = time.perf_counter() - began
+        logged = re.search(r"\bdtype=torch\.(\w+)", log)
+        self.dtypes[name] = logged[1] if logged else self.suite.settings.get("dtype")
+
+    def _worker(self, name, client, **options):
+        return self._ready(Worker(f"{name}'s load generator", sys.executable, client, options))
+
+    def _ready(self, child):
+        self.enter_context(child).wait_until_ready()
+        return child
+
+
+def _as_flags(settings):
+    for key, value in settings.items():
+        flag = key.replace("_", "-")
+        if isinstance(value, bool):
+            yield f"--{flag}" if value else f"--no-{flag}"
+        else:
+            yield f"--{flag}={value if isinstance(value, str) else json.dumps(value)}"
+
+
+def _listener(port):
+    """The process on this machine that listens on a port, if we may see it."""
+    for socket in psutil.net_connections("tcp"):
+        if socket.status == psutil.CONN_LISTEN and str(socket.laddr.port) == str(port):
+            return socket.pid and psutil.Process(socket.pid)
+    return None
