@@ -1,0 +1,77 @@
+"""Clients that do to Triton what ours avoids: gRPC cancels, gRPC deadlines and dying mid-stream."""
+
+import asyncio
+import contextlib
+import itertools
+import os
+import random
+import sys
+
+import grpc
+import uvloop
+from tritonclient.grpc import service_pb2_grpc
+
+from tests.support.plain import CHANNEL_OPTIONS, build_request
+from tests.support.runtime import ROOT
+
+_LENGTHS = (1, 2, 4, 8, 20, 500)  # short ones, so that cancels race with final flags
+
+
+async def run_and_kill(url, *, callers, seconds, seed, prompt="Hello"):
+    """Let a careless process work for `seconds`, kill it, and return the streams it opened."""
+    line = [sys.executable, "-m", "benchmarks.careless", url, str(callers), str(seed), prompt]
+    process = await asyncio.create_subprocess_exec(*line, cwd=ROOT, stdout=asyncio.subprocess.PIPE)
+    try:
+        first = await process.stdout.read(1)
+        await asyncio.sleep(seconds)
+        if not first or process.returncode is not None:
+            raise RuntimeError("the careless client ended by itself")
+    finally:
+        with contextlib.suppress(ProcessLookupError):
+            process.kill()
+        rest, _ = await process.communicate()
+    return len(first + rest)
+
+
+async def _abandon_streams(stub, dice, prompt):
+    while True:
+        requests = [
+            build_request(
+                "vllm_model",
+                str(id),
+                text_input=prompt,
+                stream=dice.random() < 0.8,
+                sampling_parameters={"max_tokens": dice.choice(_LENGTHS)},
+            )
+            for id in range(dice.randint(1, 6))
+        ]
+        way = dice.choice(("deadline", "cancel after a time", "cancel at a response"))
+        deadline = dice.uniform(0.005, 0.15) if way == "deadline" else None
+        stream = stub.ModelStreamInfer(iter(requests), timeout=deadline)
+        os.write(1, b".")
+        if way == "cancel after a time":
+            await asyncio.sleep(dice.uniform(0, 0.15))
+        else:
+            await _read(stream, dice.randint(1, 12) if deadline is None else None)
+        stream.cancel()
+
+
+async def _read(stream, most):
+    try:
+        for count in itertools.count(1):
+            if await stream.read() is grpc.aio.EOF or count == most:
+                return
+    except grpc.aio.AioRpcError as error:
+        if error.code() != grpc.StatusCode.DEADLINE_EXCEEDED:
+            await asyncio.sleep(0.1)  # the server is down: do not spin
+
+
+async def _main(url, callers, seed, prompt):
+    dice = random.Random(seed)
+    channel = grpc.aio.insecure_channel(url, CHANNEL_OPTIONS)
+    stub = service_pb2_grpc.GRPCInferenceServiceStub(channel)
+    await asyncio.gather(*(_abandon_streams(stub, dice, prompt) for _ in range(int(callers))))
+
+
+if __name__ == "__main__":
+    uvloop.run(_main(*sys.argv[1:]))

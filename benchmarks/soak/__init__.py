@@ -1,0 +1,1 @@
+"""A long run of mixed load, bad input and kills against the real engine."""

@@ -1,0 +1,109 @@
+"""Mixed load, bad input, cancels and kills against the one-layer model under llm-server.
+
+Exits with 1 unless every request gets exactly one ending and only its own text (by transformers),
+the server holds nothing afterwards, nothing restarts unasked, and memory levels off.
+"""
+
+import argparse
+import sys
+import time
+
+import httpx
+import uvloop
+
+from benchmarks.common import describe_machine, markdown_table, positive, prepare_process, say
+from benchmarks.soak.ledger import ADAPTERS, ANSWERED, Ledger, make_cases
+from benchmarks.soak.memory import is_level
+from benchmarks.soak.run import Soak
+from tests.support.endpoints import free_port
+from tests.support.reference import Reference
+from tests.support.server import Server, tiny
+
+
+def parse_options():
+    parser = argparse.ArgumentParser(
+        "python -m benchmarks.soak",
+        description=__doc__,
+        formatter_class=argparse.ArgumentDefaultsHelpFormatter,
+    )
+    add = parser.add_argument
+    add("--seconds", type=positive(float), default=600, help="slow recoveries add to it")
+    add("--callers", type=positive(int), default=32, help="callers at once")
+    add(
+        "--kills",
+        nargs="*",
+        choices=["engine", "stub", "triton"],
+        default=["triton", "engine", "stub", "triton", "engine", "engine"],
+        help="what to kill, in this order, during the first 45%% of the time",
+    )
+    add("--seed", type=int, default=0, help="for the choice of requests")
+    return parser.parse_args()
+
+
+def audit(soak):
+    """The checks that need the load to be over."""
+    server, ledger = soak.server, soak.ledger
+    try:
+        server.assert_idle()
+    except (AssertionError, httpx.HTTPError) as error:
+        ledger.violate("the server still holds requests", str(error))
+    planned = sum(victim != "engine" for victim, _ in soak.recoveries)
+    if len(server.restarts()) != planned:
+        ledger.violate(f"restarts other than the {planned} planned", str(server.restarts()))
+    if not any(endings[ANSWERED] for endings in ledger.ended.values()):
+        ledger.violate("no request was answered")
+    for name, thirds in soak.memory.thirds().items():
+        if not is_level(thirds):
+            ledger.violate(f"memory still grows: {name}", str(thirds))
+
+
+def print_figures(soak, seconds):
+    ledger = soak.ledger
+    endings = sorted({ending for counts in ledger.ended.values() for ending in counts})
+    requests = [
+        [kind, f"{sent:,}", *(f"{ledger.ended[kind][ending]:,}" for ending in endings)]
+        for kind, sent in sorted(ledger.sent.items())
+    ]
+    memory = [
+        [name, *(f"{size:,.1f}" for size in thirds), "yes" if is_level(thirds) else "**no**"]
+        for name, thirds in soak.memory.thirds().items()
+    ]
+    recoveries = [[victim, f"{time:.1f}"] for victim, time in soak.recoveries]
+    violations = [f"- {what} ({count:,})" for what, count in ledger.violations.items()]
+    print(
+        f"{ledger.sent.total():,} requests and {soak.killed_clients} killed clients in "
+        f"{seconds:.0f} s, on {describe_machine()}.",
+        markdown_table(["Requests", "Sent", *endings], requests),
+        markdown_table(["Killed", "Seconds until serving"], recoveries),
+        markdown_table(["MiB after the kills", "First third", "Second", "Last", "Level"], memory),
+        "\n".join(["FAIL", *violations]) if violations else "PASS",
+        sep="\n\n",
+    )
+
+
+def main():
+    options = parse_options()
+    prepare_process()
+    say("Asking transformers for the answers, then starting the server")
+    with Reference() as reference:
+        cases = make_cases(reference)
+    port, ledger = free_port(), Ledger()
+    model = tiny(ADAPTERS, max_loras=len(ADAPTERS))
+    # One engine thread leaves a core for the serving layer, which is what the soak is to strain.
+    flags, env = ["--gateway-port", port], {"OMP_NUM_THREADS": "1"}
+    with Server({"vllm_model": model}, flags=flags, env=env) as server:
+        soak = Soak(server, f"http://127.0.0.1:{port}", ledger, cases, options)
+        began = time.monotonic()
+        uvloop.run(soak.run())
+        audit(soak)
+        print_figures(soak, time.monotonic() - began)
+        if ledger.violations:
+            say(f"The end of the server's log:\n{server.log[-4000:]}")
+    return 1 if ledger.violations else 0
+
+
+if __name__ == "__main__":
+    try:
+        sys.exit(main())
+    except KeyboardInterrupt:
+        sys.exit(130)

@@ -1,0 +1,101 @@
+"""What each request should answer, and the judgement of how it ended."""
+
+import collections
+import contextlib
+import math
+import time
+from dataclasses import dataclass
+
+from benchmarks.common import say
+
+MAX_TOKENS = 48
+ADAPTERS = ("gamma", "delta")
+ANSWERED, LEFT = "answered", "left early"
+UNAVAILABLE = "UNAVAILABLE"
+
+_PROMPTS = 40
+_LEAST_MARGIN = 1e-3
+_SHOWN = 20
+
+
+@dataclass(frozen=True)
+class Case:
+    prompt: str
+    adapter: str | None
+    text: str
+
+    @property
+    def sampling(self):
+        lora = {"lora_name": self.adapter} if self.adapter else {}
+        return {"temperature": 0, "max_tokens": MAX_TOKENS, **lora}
+
+
+def make_cases(reference):
+    """Transformers' answers: all different, and none with a tie that rounding could turn."""
+    by_text = {}
+    for index in range(_PROMPTS):
+        for adapter in (None, *ADAPTERS):
+            prompt = f"Soak test, case {index}:"
+            answer = reference.greedy(prompt, MAX_TOKENS, model="tiny", lora=adapter)
+            if answer.margin > _LEAST_MARGIN:
+                by_text[answer.text] = Case(prompt, adapter, answer.text)
+    return list(by_text.values())
+
+
+@dataclass
+class Entry:
+    """One request. Its sender adds all the text and every ending that arrive for it."""
+
+    kind: str
+    case: Case
+    allowed: tuple[str, ...]
+    began: float
+    endings: list[str]
+    text: str = ""
+    detail: str = ""
+
+
+class Ledger:
+    def __init__(self):
+        self.sent = collections.Counter()
+        self.ended = collections.defaultdict(collections.Counter)
+        self.violations = collections.Counter()
+        self._served_since = 0.0
+
+    def begin_outage(self):
+        self._served_since = math.inf
+
+    def end_outage(self, grace):
+        self._served_since = time.monotonic() + grace
+
+    @property
+    def is_outage(self):
+        return self._served_since == math.inf
+
+    @contextlib.contextmanager
+    def request(self, kind, case, *allowed):
+        """Judges the entry when the block ends, however it ends."""
+        entry = Entry(kind, case, allowed or (ANSWERED,), time.monotonic(), [])
+        self.sent[kind] += 1
+        try:
+            yield entry
+        finally:
+            self._judge(entry)
+
+    def violate(self, what, detail=""):
+        self.violations[what] += 1
+        if self.violations.total() <= _SHOWN:
+            say(f"VIOLATION: {what}. {detail}")
+
+    def _judge(self, entry):
+        if len(entry.endings) != 1:
+            self.violate(f"{entry.kind}: {len(entry.endings)} endings", repr(entry))
+            return
+        [ending] = entry.endings
+        self.ended[entry.kind][ending] += 1
+        is_excused = ending == UNAVAILABLE and entry.began < self._served_since
+        if ending not in entry.allowed and not is_excused:
+            self.violate(f"{entry.kind}: ended as {ending}", repr(entry))
+        expected = entry.case.text if ending == ANSWERED else entry.case.text[: len(entry.text)]
+        if entry.text != expected:
+            self.violate(f"{entry.kind}: wrong text", repr(entry))
