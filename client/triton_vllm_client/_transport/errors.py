@@ -23,7 +23,7 @@ _NOT_LOADED: Final = re.compile(
 _STUB_LOST: Final = re.compile(r"[Ss]tub process|shared memory pool")
 _WRONG_TENSORS: Final = re.compile(r"unexpected (inference|shape)|expected \d+ inputs|data-type")
 _DIAL_NOISE: Final = re.compile(r"failed to connect to all addresses; last error: (\w+: )?")
-_TLS_TROUBLE: Final = re.compile(r"handshake|ssl|tls|certificate|peer name", re.I)
+_TLS_TROUBLE: Final = re.compile(r"handshake|ssl|tls|certificate|peer name|verification", re.I)
 _HUNG_UP: Final = re.compile(r"socket closed|reset by peer|end of tcp|broken pipe", re.I)
 
 
@@ -53,7 +53,8 @@ def names_missing_model(error: grpc.aio.AioRpcError) -> bool:
 def from_rpc(error: grpc.aio.AioRpcError, server: object, *, connected: bool) -> TritonVLLMError:
     """For the status of a whole gRPC call."""
     translated = _translate(error.code(), error.details() or "", server, connected)
-    translated.__cause__ = error
+    # Its traceback holds the gRPC call, and the call holds its socket open.
+    translated.__cause__ = error.with_traceback(None)
     return translated
 
 

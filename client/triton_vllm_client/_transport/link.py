@@ -206,4 +206,6 @@ class Link(ABC):
             await asyncio.wait([self._reader], timeout=CLOSE_TIMEOUT)
         finally:
             await self._channel.close()
+            self._reader.cancel()
             self._writer.cancel()
+            del self._stream, self._reader, self._writer  # gRPC keeps the socket for as long

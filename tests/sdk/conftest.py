@@ -1,0 +1,36 @@
+import pytest
+
+from tests.support.server import Server, scripted
+from triton_vllm_client import Client
+from triton_vllm_client._answer import Answer
+
+
+@pytest.fixture
+async def client(stack):
+    async with Client(stack.grpc) as opened:
+        yield opened
+
+
+@pytest.fixture(scope="package")
+def scripted_server():
+    """For tests that leave it as they found it."""
+    models = {
+        "vllm_model": scripted(["gamma"], max_unread_bytes=16 << 20),
+        "small": scripted(max_num_queued_reqs=4),
+    }
+    with Server(models) as server:
+        yield server
+
+
+@pytest.fixture
+def hand_overs(monkeypatch):
+    """Each point from which a stream was continued, to prove that a fault struck mid-stream."""
+    points = []
+    resume_point = Answer.resume_point
+
+    def record(answer, unread):
+        points.append(resume_point(answer, unread))
+        return points[-1]
+
+    monkeypatch.setattr(Answer, "resume_point", record)
+    return points

@@ -1,0 +1,88 @@
+import asyncio
+import contextlib
+from concurrent.futures import ThreadPoolExecutor
+
+
+async def read_all(stream):
+    return [chunk async for chunk in stream]
+
+
+def joined(chunks):
+    return "".join(chunk.text for chunk in chunks)
+
+
+async def until_idle(server, model=None):
+    await asyncio.to_thread(server.assert_idle, model)
+
+
+async def until_serving(client, count):
+    """Wait until the client itself has seen this many healthy replicas."""
+    async with asyncio.timeout(300):
+        while sum(bool(s and s.healthy) for s in (await client.replicas()).values()) != count:
+            await asyncio.sleep(0.05)
+
+
+@contextlib.contextmanager
+def started_together(*servers):
+    with contextlib.ExitStack() as stack:
+        with ThreadPoolExecutor() as threads:
+            list(threads.map(stack.enter_context, servers))
+        yield servers
+
+
+class Cable:
+    """A TCP relay to a real server, to count connections, cut them or let them go dead."""
+
+    def __init__(self, server, host="127.0.0.1", port=0):
+        self.connections = 0
+        self.cut_after = None  # bytes from the server, on each connection
+        self._target = server.grpc_port
+        self._listen_on = (host, port)
+        self._writers = set()
+        self._dead = set()
+        self._relays = []
+
+    async def __aenter__(self):
+        self._listener = await asyncio.start_server(self._connect, *self._listen_on)
+        host, self.port = self._listener.sockets[0].getsockname()
+        self.address = f"{host}:{self.port}"
+        return self
+
+    async def __aexit__(self, *_):
+        self._listener.close()
+        self.cut()
+        await asyncio.gather(*self._relays)
+
+    @property
+    def is_in_use(self):
+        return bool(self._writers)
+
+    def cut(self):
+        for writer in self._writers:
+            writer.transport.abort()
+
+    def go_dead(self):
+        """The open connections drop every byte from now on, and tell neither side."""
+        self._dead |= self._writers
+
+    async def _connect(self, from_client, to_client):
+        self.connections += 1
+        self._relays.append(asyncio.current_task())
+        from_server, to_server = await asyncio.open_connection("127.0.0.1", self._target)
+        self._writers |= {to_client, to_server}
+        if not self._listener.is_serving():
+            self.cut()
+        await asyncio.gather(
+            self._pass_on(from_client, to_server, None),
+            self._pass_on(from_server, to_client, self.cut_after),
+        )
+
+    async def _pass_on(self, reader, writer, allowance):
+        with contextlib.suppress(OSError):
+            while allowance != 0 and (data := await reader.read(allowance or 1 << 16)):
+                if writer not in self._dead:
+                    writer.write(data)
+                    await writer.drain()
+                allowance = allowance and allowance - len(data)
+        self._writers.discard(writer)
+        writer.close()
