@@ -12,7 +12,7 @@ from triton_vllm_client.batch.writing.record import JobRecord, ServedModel, read
 from triton_vllm_client.batch.writing.results_file import RECORD_SUFFIX, ResultsFile
 
 _LAYOUT: Final = ("--iterations", "--offset", "--embed")
-_AFRESH: Final = "name another --results-file, or leave the flag out to overwrite this one"
+_AFRESH: Final = "name another --results-file, or drop {flag} to overwrite this one"
 
 
 def earlier_record(args: Namespace, file: ResultsFile) -> JobRecord | None:
@@ -29,7 +29,10 @@ def earlier_record(args: Namespace, file: ResultsFile) -> JobRecord | None:
     except OSError as error:
         raise JobError(f"cannot read {file.name}{RECORD_SUFFIX}: {error.strerror}") from error
     if record is None and file.size:
-        raise JobError(f"{flag}: {file.name} has no {RECORD_SUFFIX} file beside it; {_AFRESH}")
+        raise JobError(
+            f"{flag}: {file.name} has no {RECORD_SUFFIX} file beside it; "
+            + _AFRESH.format(flag=flag)
+        )
     if record is None and not args.resume:
         raise JobError(f"--retry-failed: there are no results in {file.name} yet")
     if record and record.input.name == STANDARD_INPUT:
@@ -88,7 +91,6 @@ def _count_change(record: JobRecord, spool: Spool) -> str:
 
 def _refuse(flag: str, changes: list[str]) -> None:
     if changes:
-        listed = "".join(f"\n  {change}" for change in changes)
-        raise JobError(
-            f"{flag} refused, as this is not the same job:{listed}\nUndo that, {_AFRESH}."
-        )
+        listed = "".join(f"  {change}\n" for change in changes)
+        remedy = "Undo the change, " + _AFRESH.format(flag=flag)
+        raise JobError(f"{flag} refused, as this is not the same job:\n{listed}{remedy}.")

@@ -18,6 +18,7 @@ examples:
       --template 'Classify this review: {body}' --json-schema schema.json --resume
   llm-client --input-prompts reviews.csv --results-file labels.csv \\
       --retry-failed --max-tokens 400
+  llm-client --local ./weights --local-args='--lora sql=./sql' -l sql
   llm-client -u gpu1:8001,gpu2:8001 -l sql -l legal --results-file compared.jsonl
 
 exit status: 0 every row succeeded, 1 a row or the job failed, 2 bad flags, 128+N signal N
@@ -123,7 +124,7 @@ def _server(parser: argparse.ArgumentParser) -> None:
         help="start a private server for this job, with a Hugging Face id or folder "
         "(default: llm-server's)")
     add("--local-args", metavar="'ARGS'", type=_words, default=[],
-        help="more flags for that llm-server, as in --local-args='--lora sql=./sql'")
+        help="more flags for that llm-server")
 # fmt: on
 
 

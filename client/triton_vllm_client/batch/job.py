@@ -121,7 +121,10 @@ class Job:
             continuation.check_resume(*job)
         else:
             continuation.check_retry(*job, ledger)
+        size = results.file.size
         results.take_up()
+        if (dropped := size - results.file.size) > 0:
+            say(f"Dropped {dropped:,} bytes after the last whole row of {results.file.name}.")
         finished, failed = ledger.count()
         redone = failed if args.retry_failed else 0
         self._kept = finished - redone

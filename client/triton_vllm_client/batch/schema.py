@@ -13,7 +13,6 @@ MAX_SCHEMA_CHARACTERS: Final = 1 << 20
 
 def read_schema(path: str) -> dict[str, Any]:
     from jsonschema import SchemaError
-    from jsonschema.validators import validator_for
 
     try:
         text = ""
@@ -25,7 +24,7 @@ def read_schema(path: str) -> dict[str, Any]:
         check_json("the schema", schema)
         if not isinstance(schema, dict):
             raise JobError(f"a schema must be a JSON object, not {brief(schema)}")
-        validator = validator_for({"$schema": str(schema.get("$schema", ""))})
+        validator = _validator_class(schema)
         validator.check_schema(schema)
         if not schema.keys() & validator.VALIDATORS.keys():
             raise JobError("no keyword such as 'type' at the top, so it would allow any answer")
@@ -43,15 +42,20 @@ def read_schema(path: str) -> dict[str, Any]:
     raise JobError(f"--json-schema {path}: {cause}")
 
 
+def _validator_class(schema: dict[str, Any]) -> Any:
+    from jsonschema.validators import Draft202012Validator, validator_for
+
+    return validator_for({"$schema": str(schema.get("$schema"))}, default=Draft202012Validator)
+
+
 class AnswerChecker:
     """The engine enforces only part of JSON Schema, so every answer is validated too."""
 
     def __init__(self, schema: dict[str, Any]) -> None:
-        from jsonschema.validators import validator_for
         from referencing import Registry
 
         # With an empty registry, a `$ref` to a URL is an error and not a download.
-        self._validator = validator_for(schema)(schema, registry=Registry())
+        self._validator = _validator_class(schema)(schema, registry=Registry())
 
     def parse(self, text: str, finish_reason: str | None) -> Any:
         from jsonschema.exceptions import best_match

@@ -24,11 +24,11 @@ async def connect(
     """The status is None for a server that has none to give, such as NVIDIA's own backend."""
     async with AsyncExitStack() as stack:
         url = args.url or DEFAULT_URL
-        if args.local is not None:
-            url = await stack.enter_async_context(local_server(args.local, args.local_args))
         try:
-            # The job does its own waiting, where it can be seen and can isolate a deadly row.
             options = connection_options(args)
+            if args.local is not None:
+                url = await stack.enter_async_context(local_server(args.local, args.local_args))
+            # The job does its own waiting, where it can be seen and can isolate a deadly row.
             client = Client(url, model=settings.model, retry=Retry(max_wait=0), **options)
         except TritonVLLMError as error:
             raise JobError(error.message) from error
@@ -43,10 +43,10 @@ async def _reach(client: Client, url: str) -> ModelStatus | None:
     try:
         status = await asyncio.wait_for(client.status(), _REACH_SECONDS)
     except (UnavailableError, TimeoutError) as error:
-        cause = error.message if isinstance(error, UnavailableError) else "no answer"
+        cause = error.message if isinstance(error, UnavailableError) else f"{url} does not answer"
         raise JobError(
-            f"cannot reach a server at {url} ({cause}).\n"
-            "Start one with `llm-server`, add --local for a private one, or name another with -u."
+            f"{cause}\n"
+            "Start a server with `llm-server`, add --local for a private one, or give its -u URL."
         ) from error
     except TritonVLLMError as error:
         raise JobError(error.message) from error

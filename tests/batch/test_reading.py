@@ -1,0 +1,193 @@
+"""A file as people save it gives the same rows as a clean one, or a message that says why not."""
+
+import csv
+import datetime
+import io
+import json
+from contextlib import closing
+from pathlib import Path
+
+import pyarrow
+import pyarrow.parquet
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from triton_vllm_client.batch.errors import JobError
+from triton_vllm_client.batch.reading.spool import Source, Spool
+from triton_vllm_client.batch.rows import Questions
+from triton_vllm_client.batch.settings import Settings
+
+PROMPTS = ["Café “crème”, please", "two\nlines; one cell", 'say "hi"']
+GREETING = "привет мир"
+CSV = 'id,prompt\n1,"Café “crème”, please"\n2,"two\nlines; one cell"\n3,"say ""hi"""\n'
+
+
+@pytest.fixture(scope="module")
+def read(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("reading")
+
+    def read(name, data, notes=None, template=None, **source):
+        (folder / name).write_bytes(data if isinstance(data, bytes) else data.encode())
+        questions = Questions(Settings(template=template), Path())
+        note = ([] if notes is None else notes).append
+        records = Source(str(folder / name), **source).records(questions.why_unfit, note)
+        with closing(Spool(records, None)) as spool:
+            return list(spool)
+
+    return read
+
+
+def prompts(records):
+    questions = Questions(Settings(), Path())
+    return [record.fault or questions.text_of(record) for record in records]
+
+
+@pytest.mark.parametrize("line_end", ["\n", "\r\n", "\r"])
+@pytest.mark.parametrize(
+    "encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32", "cp1252"]
+)
+def test_every_encoding_and_line_end_gives_the_same_prompts(read, encoding, line_end):
+    files = {
+        "a.TXT": ("Café “crème”\n\n  \n last ", ["Café “crème”", " last "]),
+        "a.Csv": (CSV, PROMPTS),
+        "a.JSONL": (
+            "\n".join(json.dumps({"prompt": p}, ensure_ascii=False) for p in PROMPTS),
+            PROMPTS,
+        ),
+    }
+    for name, (text, expected) in files.items():
+        assert prompts(read(name, text.replace("\n", line_end).encode(encoding))) == expected
+
+
+def test_only_real_line_ends_split_prompts(read):
+    prompt = "a\u2028b\u2029c\x85d\x0be\x0cf\x1cg"
+    assert prompts(read("a.txt", prompt + "\n")) == [prompt]
+    assert prompts(read("a.csv", f"prompt\n{prompt}\n")) == [prompt]
+
+
+def test_another_code_page_is_refused_until_it_is_named(read):
+    data = f"fine\n{GREETING}\n".encode("cp1251")
+    with pytest.raises(JobError, match=r"line 2 .* --encoding"):
+        read("a.txt", data)
+    assert prompts(read("a.txt", data, encoding="cp1251")) == ["fine", GREETING]
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        CSV.replace("id,prompt", " ID , Prompt "),
+        CSV.replace("id,prompt", "id;prompt").replace(',"', ';"'),
+        CSV.replace("id,prompt", "id\tprompt").replace(',"', '\t"'),
+        CSV.replace("id,prompt", "id, prompt").replace(',"', ', "'),
+        CSV.replace("id,prompt", "id,prompt,").replace('"\n', '",\n') + ",,\n,,\n",
+        CSV.replace("\n2,", "\n\n   \n2,"),
+        "Questions for May,\n,\n" + CSV,
+        "# Exported: today\n# Source: a, b\n" + CSV,
+        "Prompt\n" + CSV,
+        '"A title with one quote\n' + CSV.replace("id,prompt", '"id","prompt"'),
+        "sep=;\n" + CSV.replace("id,prompt", "id;prompt").replace(',"', ';"'),
+    ],
+)
+def test_a_table_is_read_however_it_is_laid_out(read, text):
+    records = read("a.csv", text)
+    assert prompts(records) == PROMPTS
+    assert [list(record.fields.values())[:-1] for record in records] == [["1"], ["2"], ["3"]]
+
+
+def test_every_guess_about_a_table_is_reported(read):
+    notes = []
+    read("a.csv", "Title\nprompt,note\ncafé\n".encode("cp1252"), notes)
+    assert [note.split(": ")[1][:24] for note in notes] == [
+        "line 3 is not UTF-8; rea",
+        "the header is on line 2;",
+        "line 3 has 1 of 2 cells;",
+    ]
+
+
+def test_a_single_column_keeps_its_separators_and_quotes(read):
+    text = 'prompt\none, two; three\n"quoted, too"\n"Hi," she said\n'
+    assert prompts(read("a.csv", text)) == ["one, two; three", "quoted, too", '"Hi," she said']
+
+
+def test_unquoted_tsv_keeps_its_quotes(read):
+    assert prompts(read("a.tsv", 'id\tprompt\n1\t"Hi," she said\n')) == ['"Hi," she said']
+
+
+def test_a_broken_line_of_a_table_fails_alone(read):
+    records = read("a.csv", 'id,prompt\n1,a, b\n2,"x" y\n3,fine\n')
+    assert [record.line for record in records] == [2, 3, 4]
+    assert "3 cells under 2 columns" in records[0].fault
+    assert "closing quote" in records[1].fault
+    assert prompts(records[2:]) == ["fine"]
+
+
+@pytest.mark.parametrize(
+    ("name", "data", "message"),
+    [
+        ("a.csv", 'id,prompt\n1,ok\n2,"open\n3,next\n', "line 3: a quote opens"),
+        ("a.csv", 'id,prompt\n1,"open\n2,"next"\n', "line 2: a quote opens"),
+        ("a.csv", "prompt,Prompt \na,b\n", "line 1: two columns are named"),
+        ("a.csv", "Title\nid,body\n1,a\n", "line 2: no 'prompt' .*'id', 'body'.*--template"),
+        ("a.jsonl", '\n[\n{"prompt": "a"}]', "line 2: .*jq -c"),
+        ("a.csv", b"PK\x03\x04\x14\x00", "workbook"),
+        ("a.jsonl", b"\x1f\x8b\x08\x00", "compressed"),
+        ("a.parquet", b"not parquet", "not readable as Parquet"),
+        ("a.txt", "abc".encode("utf-16") + b"\x00", "not utf-16"),
+    ],
+)
+def test_what_is_ambiguous_stops_with_the_cause_and_line(read, name, data, message):
+    with pytest.raises(JobError, match=message):
+        read(name, data)
+
+
+def test_a_broken_json_line_fails_alone(read):
+    lines = [
+        '"bare"',
+        "{broken",
+        "7",
+        "[" * 100_000,
+        '{"prompt": "\\ud83d"}',
+        '{"prompt": "b", "x": NaN}',
+    ]
+    records = read("a.jsonl", "\n".join(lines))
+    assert [record.fields for record in records if not record.fault] == [
+        {"prompt": "bare"},
+        {"prompt": "b", "x": None},
+    ]
+    causes = ["not valid JSON", "JSON object", "nests deeper", "half a character"]
+    assert all(cause in record.fault for cause, record in zip(causes, records[1:5], strict=True))
+
+
+def test_parquet_cells_become_json(read):
+    row = {"prompt": "a", "day": datetime.date(2024, 2, 1), "image": {"bytes": b"hi", "path": "p"}}
+    buffer = io.BytesIO()
+    pyarrow.parquet.write_table(pyarrow.Table.from_pylist([row]), buffer)
+    [record] = read("a.PARQUET", buffer.getvalue())
+    picture = "data:application/octet-stream;base64,aGk="
+    assert record.fields == {"prompt": "a", "day": "2024-02-01", "image": picture}
+
+
+cells = st.text(
+    st.characters(codec="utf-8", exclude_characters="\r\ufeff") | st.sampled_from(',;"\t\n ')
+)
+
+
+@given(st.lists(st.tuples(cells.filter(str.strip), cells), min_size=1), st.sampled_from(",;\t|"))
+def test_whatever_a_csv_writer_saves_is_read_back(read, rows, separator):
+    buffer = io.StringIO()
+    csv.writer(buffer, delimiter=separator).writerows([("prompt", "note"), *rows])
+    assert [tuple(record.fields.values()) for record in read("a.csv", buffer.getvalue())] == rows
+
+
+@given(
+    st.sampled_from(["a.txt", "a.csv", "a.tsv", "a.jsonl"]),
+    st.lists(st.binary(max_size=4) | st.sampled_from([b"prompt", b",", b'"', b"\n", b"{", b"\t"])),
+)
+def test_any_bytes_give_rows_in_order_or_a_message(read, name, pieces):
+    try:
+        lines = [record.line for record in read(name, b"".join(pieces))]
+    except JobError as error:
+        assert name in str(error)
+    else:
+        assert lines == sorted(set(lines))
