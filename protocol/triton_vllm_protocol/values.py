@@ -26,7 +26,10 @@ _BRIEF.maxlevel = 2
 
 def brief(value: object) -> str:
     """A caller's value, short and escaped, fit for an error or a log line."""
-    return _BRIEF.repr(value)
+    try:
+        return _BRIEF.repr(value)
+    except ValueError:  # Python refuses to print an integer of thousands of digits
+        return "a huge number"
 
 
 def refusal(name: str, allowed: str, value: object) -> InvalidArgumentError:
