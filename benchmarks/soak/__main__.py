@@ -88,7 +88,8 @@ def main():
     with Reference() as reference:
         cases = make_cases(reference)
     port, ledger = free_port(), Ledger()
-    model = tiny(ADAPTERS, max_loras=len(ADAPTERS))
+    # The KV cache's pages count as growth when first used, so it is small enough to fill early.
+    model = tiny(ADAPTERS, max_loras=len(ADAPTERS), kv_cache_memory_bytes=16 << 20)
     # One engine thread leaves a core for the serving layer, which is what the soak is to strain.
     flags, env = ["--gateway-port", port], {"OMP_NUM_THREADS": "1"}
     with Server({"vllm_model": model}, flags=flags, env=env) as server:

@@ -5,12 +5,14 @@ import asyncio
 import contextlib
 import secrets
 
-from benchmarks.soak.ledger import ANSWERED, LEFT
+from benchmarks.soak.ledger import ANSWERED, LEFT, UNAVAILABLE
 from benchmarks.soak.sdk_load import REFUSED, bad_input
 from tests.support.plain import PlainClient
 from triton_vllm_protocol.errors import parse_error
 from triton_vllm_protocol.tensors import FINISH_REASON, UNFINISHED
 
+# grpc.aio says this, in place of the stream's status, when a write meets the stream's end.
+_FAILED_WRITE = "INTERNAL: Internal error from Core"
 _WAYS = {"streamed": 6, "whole": 3, "aborted": 2, "deadline": 1, "bad input": 2}
 _ALLOWED = {
     "aborted": ("CANCELLED", ANSWERED),
@@ -41,7 +43,7 @@ async def one_burst(url, ledger, cases, dice):
             for _, call, _ in sent:
                 await call.closed()
         for entry, call, _ in sent:
-            _fill(entry, call)
+            _fill(entry, call, fate)
             if call.finals > 1:
                 ledger.violate("a request got two final flags", repr(entry))
         if client.strays and not fate:
@@ -58,10 +60,12 @@ def _inputs(way, case, token, dice):
     return inputs | {"exclude_input_in_output": True, "return_finish_reason": True}
 
 
-def _fill(entry, call):
+def _fill(entry, call, fate):
     entry.text, entry.detail = call.text, call.error or ""
     entry.endings += [ANSWERED for [reason] in call.column(FINISH_REASON) if reason != UNFINISHED]
     entry.endings += [parse_error(error).code for error in call.errors]
     if not entry.endings and call.stream_error:
         code = parse_error(call.stream_error).code
+        if call.stream_error == _FAILED_WRITE:
+            code = "DEADLINE_EXCEEDED" if fate == "gRPC deadline" else UNAVAILABLE
         entry.endings.append(LEFT if code == "CANCELLED" else code)

@@ -1,6 +1,7 @@
 """The independent answers: transformers in float32, with adapters merged into the weights."""
 
 import json
+import os
 import subprocess
 import threading
 import uuid
@@ -78,8 +79,13 @@ class Reference:
     def _compute(self, question):
         with self._lock:
             if self._process is None:
-                pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
-                self._process = subprocess.Popen([runtime_python(), _SCRIPT], text=True, **pipes)
+                self._process = subprocess.Popen(
+                    [runtime_python(), _SCRIPT],
+                    stdin=subprocess.PIPE,
+                    stdout=subprocess.PIPE,
+                    text=True,
+                    env=os.environ | {"HF_HUB_DISABLE_PROGRESS_BARS": "1"},
+                )
             print(question, file=self._process.stdin, flush=True)
             line = self._process.stdout.readline()
         reply = json.loads(line) if line else {"error": "its process ended"}
