@@ -105,6 +105,12 @@ def test_every_guess_about_a_table_is_reported(read):
     ]
 
 
+def test_a_trailing_space_is_kept_and_reported_once(read):
+    notes = []
+    assert prompts(read("a.txt", "a\nb \nc \n", notes)) == ["a", "b ", "c "]
+    assert ["line 2 ends in a space" in note for note in notes] == [True]
+
+
 def test_a_single_column_keeps_its_separators_and_quotes(read):
     text = 'prompt\none, two; three\n"quoted, too"\n"Hi," she said\n'
     assert prompts(read("a.csv", text)) == ["one, two; three", "quoted, too", '"Hi," she said']
@@ -148,12 +154,12 @@ def test_a_broken_json_line_fails_alone(read):
         "7",
         "[" * 100_000,
         '{"prompt": "\\ud83d"}',
-        '{"prompt": "b", "x": NaN}',
+        '{"prompt": "b", "x": NaN, "y": Infinity}',
     ]
     records = read("a.jsonl", "\n".join(lines))
     assert [record.fields for record in records if not record.fault] == [
         {"prompt": "bare"},
-        {"prompt": "b", "x": None},
+        {"prompt": "b", "x": None, "y": "Infinity"},
     ]
     causes = ["not valid JSON", "JSON object", "nests deeper", "half a character"]
     assert all(cause in record.fault for cause, record in zip(causes, records[1:5], strict=True))

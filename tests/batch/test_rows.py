@@ -52,7 +52,7 @@ def test_a_template_reaches_only_columns():
 
 def test_only_the_reserved_column_holds_settings(tmp_path):
     fields = {"prompt": "a", "n": 5, "stop": "x", "lora_name": "no", "messages": "3"}
-    fields["Sampling Parameters"] = '{"seed": "7", "lora_name": "gamma"}'
+    fields["Sampling Parameters"] = '{"seed": 7.0, "lora_name": "gamma"}'
     question = Questions(Settings(), tmp_path).build(row_of(fields))
     assert question.sampling == {"temperature": 0.1, "top_p": 0.95, "max_tokens": 100, "seed": 7}
     assert (question.prompt, question.adapter) == ("a", "gamma")

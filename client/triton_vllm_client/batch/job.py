@@ -46,7 +46,7 @@ def open_job(args: Namespace) -> Iterator["Job | DryRun"]:
             yield DryRun(args, settings, spool, questions)
             return
         kind = args.results_format or (
-            inherited.results_format if inherited else format_of(file.name)
+            inherited.results_format if inherited else format_of(file.name, say)
         )
         results = Results(file, kind, make_format(kind, settings, spool.columns))
         stack.enter_context(closing(results))

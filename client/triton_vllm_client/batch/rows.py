@@ -138,7 +138,13 @@ class Questions:
         return messages
 
     def _apply_own_settings(self, question: Question, own: Any) -> None:
-        sampling = check_sampling(json_object(OWN_SETTINGS, own))
+        # In a column with gaps, pandas writes 50 as 50.0.
+        sampling = check_sampling(
+            {
+                name: int(value) if type(value) is float and value.is_integer() else value
+                for name, value in json_object(OWN_SETTINGS, own).items()
+            }
+        )
         adapter = sampling.pop("lora_name", question.adapter)
         if not self._settings.compares:
             question.adapter = adapter

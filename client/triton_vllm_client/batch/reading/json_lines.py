@@ -8,8 +8,8 @@ from triton_vllm_client.batch.reading.records import Record
 from triton_vllm_protocol.errors import InvalidArgumentError
 from triton_vllm_protocol.values import MAX_JSON_DEPTH, brief, check_json
 
-# Python and pandas write a missing number as NaN.
-_DECODER = json.JSONDecoder(parse_constant=lambda _: None)
+# Python writes NaN for a missing number, and Infinity, which JSON can hold only as text.
+_DECODER = json.JSONDecoder(parse_constant=lambda word: None if word == "NaN" else word)
 
 
 def read_json_lines(lines: Iterable[str]) -> Iterator[Record]:

@@ -56,13 +56,15 @@ class Source:
         kind = self.format or _FORMATS.get(Path(self.path).suffix.lower(), "text")
         try:
             with self._open() as file:
+                if file.isatty():
+                    note("Type the input, and end it with Ctrl-D.")
                 lines = read_lines(file, self.encoding, named_note)
                 if kind == "parquet":
                     yield from read_parquet(file)
                 elif kind == "jsonl":
                     yield from read_json_lines(lines)
                 elif kind == "text":
-                    yield from _read_text(lines)
+                    yield from _read_text(lines, named_note)
                 else:
                     separator = "\t" if kind == "tsv" else ","
                     yield from read_table(lines, separator, why_unfit, named_note)
@@ -80,10 +82,15 @@ class Source:
         return open(self.path, "rb")
 
 
-def _read_text(lines: Iterator[str]) -> Iterator[Record]:
+def _read_text(lines: Iterator[str], note: Callable[[str], None]) -> Iterator[Record]:
+    noted = False
     for number, line in enumerate(lines, 1):
         if line.strip():
-            yield Record(number, {"prompt": line.removesuffix("\n")})
+            prompt = line.removesuffix("\n")
+            if prompt[-1].isspace() and not noted:
+                note(f"line {number} ends in a space, which is sent and can change the answer")
+                noted = True
+            yield Record(number, {"prompt": prompt})
 
 
 class Spool:

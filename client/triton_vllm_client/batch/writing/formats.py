@@ -3,7 +3,7 @@
 import csv
 import io
 import re
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from pathlib import Path
 from typing import Any, Final, Protocol
 
@@ -16,6 +16,7 @@ from triton_vllm_client.batch.settings import Settings
 
 SEPARATOR: Final = "\n\n=========\n\n"
 _FORMATS: Final = {".jsonl": "jsonl", ".ndjson": "jsonl", ".csv": "csv"}
+_NOT_WRITTEN: Final = (".json", ".tsv", ".parquet", ".xlsx")
 _DETAILED: Final = frozenset({"logprobs", "logprob_token_ids", "prompt_logprobs"})
 _USAGE: Final = ("prompt_tokens", "completion_tokens", "total_tokens")
 # Legal in JSON, but line ends to some readers and commands to some terminals.
@@ -30,8 +31,11 @@ class Format(Protocol):
     def render(self, row: Row, outcome: Outcome) -> bytes: ...
 
 
-def format_of(path: str) -> str:
-    return _FORMATS.get(Path(path).suffix.lower(), "text")
+def format_of(path: str, note: Callable[[str], None]) -> str:
+    suffix = Path(path).suffix.lower()
+    if suffix in _NOT_WRITTEN:
+        note(f"{path} gets the text format; for data, end its name in .jsonl or .csv")
+    return _FORMATS.get(suffix, "text")
 
 
 def make_format(name: str, settings: Settings, columns: Iterable[str]) -> Format:
