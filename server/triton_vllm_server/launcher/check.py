@@ -42,7 +42,6 @@ def _ask(endpoint: Endpoint, options: Options) -> dict[str, Answer]:
             answers = probe.statuses(list(probe.loaded()))
             if not (options.live or options.model or probe.is_ready()):
                 answers["Triton"] = "not ready: a model is loading, or failed to"
-            probe.finish()
             results.put(answers)
         except ProbeError as error:
             results.put(error)

@@ -19,7 +19,8 @@ _TRITON_LINE = re.compile(r"(?:([IWE])\d{4} \S+|\S+Z ([IWE])) \d+ \S+:\d+\] ?(.*
 _CHATTER = re.compile(r"(\(.*\) )?(INFO|DEBUG) |Signal \(15\)|\+-|\| |$")
 _LOAD_FAILURE = re.compile(
     r"(?:failed to load|Poll failed for model directory) '(?P<model>[^']+)'(?: version \d+)?: "
-    r"(?:(?:Internal|Invalid argument|Unavailable|Not found|Unknown): )?(?:\w+Error: )?(?P<why>.*)"
+    r"(?:(?:Internal|Invalid argument|Unavailable|Not found|Unknown): )?"
+    r"(?:TritonModelException: )?(?P<why>.*)"
 )
 _REMEDIES = {
     r"not a valid model identifier|Repository Not Found|Invalid repository ID|gated repo": (
@@ -53,7 +54,9 @@ class TritonLog:
         elif not parts and not self._first_complaint and re.match(r"\S*tritonserver: |error", line):
             self._first_complaint = line
         notable = level != "I" if parts else not _CHATTER.match(line)
-        if self._verbose or _OURS in line or (self.serving and notable):
+        # The traceback of a failed load belongs in the saved log; its cause is told afterwards.
+        ours = _OURS in line and (self.serving or "Traceback (most recent" not in line)
+        if self._verbose or ours or (self.serving and notable):
             write(line, sys.stderr)
 
     def failures(self) -> list[str]:

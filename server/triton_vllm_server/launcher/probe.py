@@ -4,7 +4,6 @@ No call has a gRPC deadline or is cancelled while Triton may be well, since eith
 The caller just stops waiting.
 """
 
-import queue
 import time
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -55,8 +54,6 @@ class Probe:
         self._stub = service_pb2_grpc.GRPCInferenceServiceStub(self._channel)
         self._metadata = endpoint.metadata
         self._ours: dict[ModelKey, bool] = {}
-        self._requests: queue.SimpleQueue[Any] = queue.SimpleQueue()
-        self._responses: Any = None
 
     def is_ready(self) -> bool:
         return bool(self._call(self._stub.ServerReady, service_pb2.ServerReadyRequest()).ready)
@@ -84,20 +81,8 @@ class Probe:
             answers[f"{name} version {version}" if several else name] = answer
         return answers
 
-    def finish(self) -> None:
-        """End the stream in good order."""
-        responses, self._responses = self._responses, None
-        self._requests.put(None)
-        self._requests = queue.SimpleQueue()
-        try:
-            for _ in responses or ():
-                pass
-        except grpc.RpcError:
-            pass
-
     def close(self) -> None:
         """Cancel whatever is open. Only for a Triton that is gone or being stopped."""
-        self._requests.put(None)
         self._channel.close()
 
     def _is_ours(self, model: ModelKey) -> bool:
@@ -120,21 +105,18 @@ class Probe:
         order = request.inputs.add(name=tensors.CONTROL, datatype="BYTES", shape=[1])
         order.contents.bytes_contents.append(msgspec.json.encode(GetStatus()))
         request.outputs.add(name=tensors.CONTROL_REPLY)
+        # Each question has a stream of its own, read to its end: Triton cannot unload a model,
+        # nor exit, while a stream that has used it stays open.
         try:
-            if self._responses is None:
-                requests = iter(self._requests.get, None)
-                self._responses = self._stub.ModelStreamInfer(requests, metadata=self._metadata)
-            self._requests.put(request)
-            for response in self._responses:
-                if response.error_message:
-                    return str(response.error_message)
-                for content in response.infer_response.raw_output_contents:
-                    return _decode(content[4:])  # after the element's length
-            problem = "the stream ended"
+            responses = list(self._stub.ModelStreamInfer(iter([request]), metadata=self._metadata))
         except (grpc.RpcError, ValueError) as error:
-            problem = _describe(error)
-        self.finish()
-        raise ProbeError(problem)
+            raise ProbeError(_describe(error)) from None
+        for response in responses:
+            if response.error_message:
+                return str(response.error_message)
+            for content in response.infer_response.raw_output_contents:
+                return _decode(content[4:])  # after the element's length
+        return "the stream ended without a status"
 
 
 def _decode(reply: bytes) -> Answer:

@@ -26,7 +26,7 @@ class Prober:
         self._wake.set()
 
     def finish(self) -> None:
-        """End the stream after this round, since an open one would keep Triton from exiting."""
+        """Ask no more after this round."""
         self._finished.set()
         self._wake.set()
 
@@ -44,10 +44,8 @@ class Prober:
                 self.signs_of_life += not errors
             except ProbeError as error:
                 self.problem = str(error)
-                self._probe.finish()  # someone else may have told Triton to exit
             self._wake.wait(self.interval)
             self._wake.clear()
-        self._probe.finish()
 
     def _follow_queue(self) -> None:
         """A probe that is still behind other requests in a moving queue shows overload, not death.

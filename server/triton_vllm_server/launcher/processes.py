@@ -50,6 +50,15 @@ class Guard:
             if own is None or own.poll() is None:
                 os.waitpid(ended.si_pid, 0)
 
+    def end_strays(self) -> None:
+        """End the orphans that had left their process group."""
+        for child in psutil.Process().children():
+            if child.pid != self._reaper.pid and child.pid not in self._children:
+                with contextlib.suppress(ProcessLookupError):
+                    if (group := os.getpgid(child.pid)) not in (*self._children, os.getpgrp()):
+                        reaper.end_group(group)
+        self.tend()
+
     def close(self) -> None:
         self._reaper.communicate()
 

@@ -13,7 +13,7 @@ from triton_vllm_server.launcher.triton import Triton, TritonPlan
 _TICK = 0.25
 _LONGEST_PAUSE = 60.0
 _STEADY_SECONDS = 120.0  # after serving for this long, a program's earlier faults are forgotten
-_UNLOAD_SECONDS = 15.0
+_UNLOAD_SECONDS = 4.0
 _FLUSH_SECONDS = 1.0
 
 _Program = TypeVar("_Program", Triton, Gateway)
@@ -93,8 +93,7 @@ class Supervisor:
                 self._guard.tend()
                 time.sleep(_TICK)
             if self._triton.program and self._triton.ready:
-                self._drain(self._triton.program)
-                self._unload(self._triton.program)
+                self._stop(self._triton.program)
         finally:
             for kept in self._all:
                 kept.kill()
@@ -102,33 +101,32 @@ class Supervisor:
     def _count_signal(self, number: int, frame: object) -> None:
         self._signals += 1
 
-    def _drain(self, triton: Triton) -> None:
+    def _stop(self, triton: Triton) -> None:
         timeout = self._plan.options.drain_timeout
+        deadline = time.monotonic() + timeout
         say(f"stopping once open requests end, or in {timeout:g} s; signal again to stop now")
+        if self._drain(triton, timeout):
+            # Triton waits for the work of other backends itself, but also for any idle stream.
+            left = deadline - time.monotonic() if triton.has_other_models else 0
+            triton.terminate()
+            self._wait(triton.has_unloaded, max(left, _UNLOAD_SECONDS))
+            self._wait(triton.has_exited, _FLUSH_SECONDS)
+        elif cut_off := triton.open_requests():
+            say(f"open requests that were cut off: {cut_off}")
+
+    def _drain(self, triton: Triton, timeout: float) -> bool:
         self._plan.workspace.drain_file.touch()
         gateway = self._gateway.program if self._gateway else None
         if gateway:
             gateway.terminate()
 
-        def drained() -> bool:
-            if fault := triton.fault():
-                say(f"Triton {fault}")
-                self._triton.kill()
-                return True
+        def is_drained() -> bool:
             return triton.open_requests() == 0 and (gateway is None or gateway.has_exited())
 
-        if not self._wait(drained, timeout):
-            if left := triton.open_requests():
-                say(f"open requests that were cut off: {left}")
-            self._triton.kill()
-
-    def _unload(self, triton: Triton) -> None:
-        if self._triton.program is None:
-            return
-        triton.terminate()
-        self._wait(triton.has_unloaded, _UNLOAD_SECONDS)
-        # A client's idle stream would keep Triton from ever exiting.
-        self._wait(triton.has_exited, _FLUSH_SECONDS)
+        self._wait(lambda: is_drained() or triton.fault() is not None, timeout)
+        if fault := triton.fault():
+            say(f"Triton {fault}")
+        return is_drained() and not fault
 
     def _wait(self, condition: Callable[[], bool], seconds: float) -> bool:
         deadline = time.monotonic() + seconds

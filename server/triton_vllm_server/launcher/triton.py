@@ -34,7 +34,7 @@ class Triton:
     name = "Triton"
 
     def __init__(self, plan: TritonPlan, guard: Guard) -> None:
-        self._plan = plan
+        self._plan, self._guard = plan, guard
         plan.workspace.temporary.mkdir(exist_ok=True)
         self._log = TritonLog(verbose=plan.options.verbose)
         self._child = Child(plan.command, plan.environment, guard, self._log.add)
@@ -50,6 +50,12 @@ class Triton:
     @property
     def models(self) -> list[str]:
         return sorted({name for name, _ in self._prober.loaded}) if self._prober else []
+
+    @property
+    def has_other_models(self) -> bool:
+        """Whether some models are not on our backend, so that their work cannot be counted."""
+        prober = self._prober
+        return prober is not None and len(prober.loaded) > len(prober.answers or ())
 
     def fault(self) -> str | None:
         if ending := self._child.how_it_ended():
@@ -85,6 +91,7 @@ class Triton:
 
     def kill(self) -> None:
         self._child.kill_all()
+        self._guard.end_strays()
         if self._prober:
             self._prober.close()
         reaper.remove_triton_memory(self._plan.workspace.folder)
