@@ -11,6 +11,8 @@ from triton_vllm_protocol.errors import InvalidArgumentError
 from triton_vllm_protocol.sampling import FIELDS, check_sampling
 from triton_vllm_protocol.values import Reader, boolean, brief, refusal, suggest
 
+DEFAULT_MAX_TOKENS: Final = 16  # as in /v1/completions and in plain Triton requests
+
 _OTHER_NAMES: Final = {
     "streaming": "stream",
     "max_new_tokens": "max_tokens",
@@ -38,7 +40,7 @@ class Simple:
     def __init__(self, client: Client, catalog: Catalog, default_max_tokens: int | None) -> None:
         self._client = client
         self._catalog = catalog
-        self._defaults = {"max_tokens": default_max_tokens} if default_max_tokens else {}
+        self._defaults = {"max_tokens": default_max_tokens or DEFAULT_MAX_TOKENS}
 
     def routes(self) -> list[Route]:
         example = {"prompt": "one, two, three,", "max_tokens": 16, "streaming": False}

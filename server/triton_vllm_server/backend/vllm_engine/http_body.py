@@ -13,6 +13,7 @@ from triton_vllm_protocol.values import Reader, brief, integer, parse_json, refu
 from triton_vllm_server.backend.checks import check_size
 from triton_vllm_server.backend.settings import Settings
 from triton_vllm_server.backend.vllm_engine.http_media import read_media
+from triton_vllm_server.backend.vllm_engine.http_tools import hold_forced_calls_to_their_schemas
 
 COMPLETIONS: Final = "/v1/completions"
 CHAT: Final = "/v1/chat/completions"
@@ -102,8 +103,7 @@ def plan_request(request: Http, limits: Settings, args: Namespace) -> Plan:
         body["store"] = False
     if request.path == EMBEDDINGS:
         _check_encoding(body)
-    if request.path == CHAT:
-        _close_empty_tools(body)
+    hold_forced_calls_to_their_schemas(body)
     wishes = _take_length_wishes(request.path, body)
     keep_best = _take_best_of(request.path, body)
     stream = bool(body.get("stream"))
@@ -151,20 +151,6 @@ def _check_encoding(body: dict[str, Any]) -> None:
         body.pop("encoding_format", None)
     elif body["encoding_format"] not in ("float", "base64"):
         raise refusal("encoding_format", "'float' or 'base64'", body["encoding_format"])
-
-
-def _close_empty_tools(body: dict[str, Any]) -> None:
-    """When a call is forced, vLLM lets a tool without parameters take any that the model likes."""
-    if body.get("tool_choice") in (None, "auto", "none") or type(body.get("tools")) is not list:
-        return
-    for tool in body["tools"]:
-        function = tool.get("function") if type(tool) is dict else None
-        if type(function) is dict and not function.get("parameters"):
-            function["parameters"] = {
-                "type": "object",
-                "properties": {},
-                "additionalProperties": False,
-            }
 
 
 def _take_length_wishes(path: str, body: dict[str, Any]) -> dict[str, Any]:
