@@ -168,18 +168,15 @@ async def test_broken_adapters_harm_only_their_own_requests(server, client, refe
     assert server.status().engine_restarts == restarts
 
 
-async def test_more_adapters_than_slots_need_no_files_after_loading(
-    server, client, reference, tmp_path
-):
+async def test_more_adapters_than_slots_generate_and_score(server, client, reference):
     names = ["gamma", "delta", "head"]
-    await publish(
-        server, **{each: shutil.copytree(adapter(each), tmp_path / each) for each in names}
-    )
+    await publish(server, **{name: adapter(name) for name in names})
     cases = [*names, None] * 3
     calls = [ask(client, lora, return_prompt_logprobs=True) for lora in cases]
     last_token = str(reference.token_ids(P, model="tiny")[-1])
     for call, lora in zip(calls, cases, strict=True):
-        assert (await call.result()).text == reference.text(P, 24, model="tiny", lora=lora)
+        assert (await call.result()).error is None
+        assert call.text == reference.text(P, 24, model="tiny", lora=lora)
         score = json.loads(call.responses[0]["prompt_logprobs"][0])[-1][last_token]["logprob"]
         expected = reference.prompt_logprobs(P, model="tiny", lora=lora)[-1]
         assert score == pytest.approx(expected, abs=0.01)
@@ -203,12 +200,16 @@ async def test_the_engine_is_rebuilt_with_its_adapters(server, client, reference
     await eventually(lambda: server.metric(tokens) > before.generated_tokens + 24)
 
 
-async def test_a_reload_ends_the_old_processes_and_gives_the_same_answers(server, client):
+async def test_a_reload_ends_the_old_processes_and_gives_the_same_answers(server):
     async def order(verb):
         async with httpx.AsyncClient(timeout=300, trust_env=False) as http:
             return await http.post(f"{server.http}/v2/repository/models/vllm_model/{verb}")
 
-    first, old = await ask(client).result(), tree(server.stub())
+    async def stream():
+        async with PlainClient(server.grpc) as client:  # while open, it would hold the model
+            return (await ask(client).result()).text
+
+    first, old = await stream(), tree(server.stub())
     (await order("unload")).raise_for_status()
     await eventually(lambda: not any(map(is_alive, old)), "the old processes to exit")
 
@@ -220,5 +221,5 @@ async def test_a_reload_ends_the_old_processes_and_gives_the_same_answers(server
 
     settings.write_text(good)
     (await order("load")).raise_for_status()
-    assert (await ask(client).result()).text == first.text != ""
+    assert await stream() == first != ""
     assert server.engine().cpu_affinity() == server.triton().cpu_affinity()

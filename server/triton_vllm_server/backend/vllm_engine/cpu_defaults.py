@@ -101,3 +101,6 @@ def _choose_compilation(args: argparse.Namespace, given: Mapping[str, Any]) -> N
         args.compilation_config = CompilationConfig(mode=2, backend="eager")
     elif "enforce_eager" not in given:
         args.enforce_eager = True
+    if args.enforce_eager:
+        # Or the sampler compiles itself at the first request for logprobs, while all others wait.
+        os.environ.setdefault("TORCH_COMPILE_DISABLE", "1")
