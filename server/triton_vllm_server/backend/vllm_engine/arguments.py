@@ -26,6 +26,12 @@ _REFUSED = {
     "lora_modules": f"list adapters in {adapter_files.TABLE}",
     "tool_server": "the backend calls no outside tools",
 }
+# Even a lone engine listens for peers, on whatever address the host's name has.
+_LOOPBACK_ONLY = {
+    "VLLM_HOST_IP": "127.0.0.1",
+    "GLOO_SOCKET_IFNAME": "lo",
+    "NCCL_SOCKET_IFNAME": "lo",
+}
 _LORA_RANKS = (16, 32, 64, 128, 256, 320, 512)
 _LORA_SLOTS = range(4, 9)
 
@@ -41,7 +47,8 @@ def build_arguments(settings: Settings, placement: Placement) -> argparse.Namesp
     args.allowed_media_domains = args.allowed_media_domains or ["/"]
     _check_parallelism(args, placement)
     if not spans_machines(args):
-        os.environ.setdefault("VLLM_HOST_IP", "127.0.0.1")
+        for name, value in _LOOPBACK_ONLY.items():
+            os.environ.setdefault(name, value)
     if current_platform.is_cpu():
         apply_cpu_defaults(args, given, placement)
     return args
