@@ -95,6 +95,11 @@ def test_a_table_is_read_however_it_is_laid_out(read, text):
     assert [list(record.fields.values())[:-1] for record in records] == [["1"], ["2"], ["3"]]
 
 
+def test_separators_in_a_columns_name_do_not_mislead(read):
+    assert prompts(read("a.csv", '"prompt","a;b;c;d"\nx,y\n')) == ["x"]
+    assert prompts(read("a.csv", "prompt;a, b, c, d\nx;y\n")) == ["x"]
+
+
 def test_every_guess_about_a_table_is_reported(read):
     notes = []
     read("a.csv", "Title\nprompt,note\ncafé\n".encode("cp1252"), notes)

@@ -36,6 +36,18 @@ def test_each_compared_adapter_gives_its_own_text(job, reference):
     ]
 
 
+def test_beams_and_logprobs_are_written_in_full(job, reference):
+    settings = [{"use_beam_search": True, "n": 2}, {"logprobs": 0}]
+    job.jsonl({"prompt": "a", "sampling_parameters": own} for own in settings)
+    job.run(*GREEDY, "--input-prompts=in.jsonl", "-m", "tiny", "--max-tokens=20")
+    beams, [scored] = (row["choices"] for row in job.rows())
+    assert len({tuple(beam["token_ids"]) for beam in beams}) == 2
+    assert scored["text"] == reference.text("a", 20, model="tiny")
+    assert [list(map(int, step)) for step in scored["logprobs"]] == [
+        [token] for token in scored["token_ids"]
+    ]
+
+
 def test_chat_uses_the_template_and_a_dry_run_counts_its_tokens(job, reference):
     job.prompts(["Hi"])
     messages = [{"role": "system", "content": "Be brief."}, {"role": "user", "content": "Hi"}]
@@ -75,6 +87,7 @@ def test_a_rows_picture_reaches_the_model(job):
     job.run(*GREEDY, "--input-prompts=in.csv", "-m", "vision", "--chat", "--max-tokens=8")
     red, blue = (row["text"].lower() for row in job.rows())
     assert "red" in red and "blue" in blue
+    assert "needs --chat" in job.run("--input-prompts=in.csv", "-m", "vision", status=1).stderr
 
 
 def test_6000_rows_killed_twice_with_the_engine_killed_once(tmp_path, reference):

@@ -113,7 +113,7 @@ def test_resume_allows_what_does_not_shape_answers(job):
         ("out.jsonl.job.json", lambda data: data[:40], "damaged"),
         ("out.jsonl.job.json", None, "has no .job.json"),
         ("out.jsonl.job.db", lambda data: b"x" * len(data), "damaged"),
-        ("out.jsonl.job.db", None, "missing"),
+        ("out.jsonl.job.db", lambda data: b"", "missing"),
     ],
 )
 def test_results_that_cannot_be_trusted_are_left_alone(job, name, damage, message):

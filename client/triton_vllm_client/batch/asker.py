@@ -4,13 +4,13 @@ import time
 from collections.abc import Callable
 from typing import Final
 
-from triton_vllm_client import Client, Stream
+from triton_vllm_client import Client, InvalidArgumentError, Stream
 from triton_vllm_client.batch.outcome import Outcome
 from triton_vllm_client.batch.rows import Question, Row
 
 # Without `-s`, text still comes in a few large pieces. That costs next to nothing, and gives the
 # first token's time and a live token rate.
-_QUIET_INTERVAL: Final = 64
+_QUIET_INTERVAL: Final = 16
 
 
 class Asker:
@@ -33,26 +33,29 @@ class Asker:
         outcome = Outcome(question.text, is_reply=not isinstance(question.prompt, str))
         started = time.perf_counter()
         if self._embed:
-            await self._get_vector(question, outcome)
+            await self._get_vector(row, question, outcome)
         else:
             await self._get_text(row, question, outcome, started)
         outcome.total_seconds = time.perf_counter() - started
         return outcome
 
-    async def _get_vector(self, question: Question, outcome: Outcome) -> None:
-        embedding = await self._client.embed(question.text, lora=question.adapter)
+    async def _get_vector(self, row: Row, question: Question, outcome: Outcome) -> None:
+        embedding = await self._client.embed(
+            question.text, lora=question.adapter, request_id=str(row.number)
+        )
         outcome.embedding = embedding.vector
         outcome.prompt_tokens = embedding.prompt_tokens
 
     async def _get_text(
         self, row: Row, question: Question, outcome: Outcome, started: float
     ) -> None:
+        pace = {} if question.sampling.get("use_beam_search") else self._pace  # beams come whole
         stream = self._client.stream(
             question.prompt,
             lora=question.adapter,
             images=question.images,
             request_id=str(row.number),
-            sampling=self._pace | question.sampling,
+            sampling=pace | question.sampling,
         )
         echo = self._echo
         self.open[row.position] = row, stream
@@ -63,6 +66,11 @@ class Asker:
                         echo(chunk.text, outcome.first_token_seconds is None)
                     if outcome.first_token_seconds is None:
                         outcome.first_token_seconds = time.perf_counter() - started
+        except InvalidArgumentError as error:
+            if question.images:
+                hint = "a picture needs --chat and a vision model; --image-column '' sends none"
+                raise InvalidArgumentError(f"{error.message} ({hint})") from error
+            raise
         finally:
             del self.open[row.position]
         completion = stream.completion()

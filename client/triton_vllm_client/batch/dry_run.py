@@ -69,7 +69,8 @@ class DryRun:
         count = len(tokenized.token_ids)
         self._tokens += count
         self._longest = max(self._longest, count)
-        heading += f": {count:,} tokens" + (", and pictures" if question.images else "")
+        heading += ": 1 token" if count == 1 else f": {count:,} tokens"
+        heading += ", and pictures" if question.images else ""
         needed = count if self._settings.embed else count + 1
         cut = "truncate_prompt_tokens" in question.sampling
         if self._context_length and needed > self._context_length and not cut:

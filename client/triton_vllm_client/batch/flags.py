@@ -42,6 +42,8 @@ def parse_flags(argv: list[str] | None) -> argparse.Namespace:
         parser.error("--local-args needs --local")
     if args.local is not None and args.url:
         parser.error("--local starts its own server, so it takes no --url")
+    if args.results_file == "":
+        parser.error("--results-file is empty")
     if args.prompt is not None and not args.prompt.strip():
         parser.error("--prompt is empty")
     return args

@@ -67,7 +67,10 @@ def _find_header(
 ) -> _Header:
     separators = dict.fromkeys(usual_separator + _SEPARATORS)
     readings = [
-        max((_read_header(head, start, each) for each in separators), key=lambda h: len(h.names))
+        max(
+            (_read_header(head, start, separator) for separator in separators),
+            key=lambda reading: (not why_unfit(reading.names), len(reading.names)),
+        )
         for start, line in enumerate(head)
         if line.strip()
     ]
@@ -82,7 +85,10 @@ def _find_header(
 
 def _read_header(head: list[str], start: int, separator: str) -> _Header:
     reader = csv.reader(head[start:], delimiter=separator, skipinitialspace=True)
-    names = [name.strip() for name in next(reader)]
+    try:
+        names = [name.strip() for name in next(reader)]
+    except csv.Error as error:
+        raise JobError(f"line {start + 1}: {error}") from error
     padded = len(names) > 1 and head[start].count(separator + " ") >= len(names) - 1
     # Spreadsheets leave another locale's separator unquoted in a table of one column.
     separator = separator if len(names) > 1 else _NO_SEPARATOR

@@ -194,8 +194,7 @@ class Ledger:
             self._file.sync()
             self._move_to_written(self._settled, self._next)
             self._settled = self._next
-        else:
-            self._db.execute("PRAGMA wal_checkpoint")  # syncs the rows behind a slow one
+        self._db.execute("PRAGMA wal_checkpoint")  # syncs the ledger in turn
         self._synced_at = time.monotonic()
 
     def _move_to_written(self, start: int, end: int) -> None:

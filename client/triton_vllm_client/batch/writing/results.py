@@ -42,7 +42,8 @@ class Results:
 
     def inspect(self) -> Ledger:
         """Open the earlier run's ledger, to check the job against it."""
-        if not self.file.beside(LEDGER_SUFFIX).is_file():
+        path = self.file.beside(LEDGER_SUFFIX)
+        if not path.is_file() or not path.stat().st_size:
             raise JobError(f"{self.file.name}{LEDGER_SUFFIX} is missing; the job cannot go on")
         with self._storage():
             self.ledger = Ledger(self.file, self._format.header)

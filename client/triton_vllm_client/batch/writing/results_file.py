@@ -105,6 +105,8 @@ class ResultsFile:
 
     def _claim(self) -> int:
         """Lock the file itself, so that no link or other spelling gets around the lock."""
+        if self.path.exists() and not os.access(self.path.parent, os.W_OK):
+            raise JobError(f"cannot keep a record beside {self.name}: its folder is read-only")
         while True:
             existed = self.path.exists()
             fd = os.open(self.path, os.O_RDWR | os.O_CREAT, 0o666)
