@@ -18,6 +18,7 @@ from triton_vllm_client import Client, Retry
 from triton_vllm_client.connection_flags import connection_options
 from triton_vllm_gateway.app import create_app
 from triton_vllm_gateway.catalog import Catalog
+from triton_vllm_gateway.connection import Connection
 from triton_vllm_gateway.fastchat.registration import stay_registered
 from triton_vllm_gateway.fastchat.worker import Worker
 from triton_vllm_gateway.monitoring import Monitoring
@@ -88,7 +89,7 @@ def _configure(app: ASGIApp, args: Namespace) -> uvicorn.Config:
     config = uvicorn.Config(
         app,
         interface="asgi3",
-        http="httptools",
+        http=Connection,
         ws="none",
         lifespan="off",
         log_config=None,

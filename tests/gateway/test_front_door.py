@@ -1,5 +1,6 @@
 """What every route shares: keys, limits, CORS, request ids, TLS and the API page."""
 
+import socket
 import ssl
 
 import httpx
@@ -62,6 +63,20 @@ def test_the_body_limit_holds_with_and_without_a_length(guarded, path):
         assert (reply.status_code, "--max-body-bytes" in reply.text) == (413, True)
     at_the_limit = b'{"prompt": "a"}'.ljust(1000)
     assert guarded.http.post("/generate", content=at_the_limit, headers=KEY).status_code == 200
+
+
+def test_endless_headers_are_cut_off(guarded):
+    address = guarded.http.base_url
+    with socket.create_connection((address.host, address.port), timeout=60) as caller:
+        caller.sendall(b"POST /generate HTTP/1.1\r\nX-Filler: ")
+        with pytest.raises(ConnectionError):
+            caller.sendall(b"x" * (64 << 20))
+    assert guarded.http.get("/health", headers={"X-Filler": "x" * 60_000}).status_code == 200
+
+
+def test_an_offer_of_http2_does_not_cost_the_body(guarded):
+    offer = {"Connection": "Upgrade, HTTP2-Settings", "Upgrade": "h2c", "HTTP2-Settings": "AA"}
+    assert guarded.http.post("/generate", json=BODY, headers=KEY | offer).status_code == 200
 
 
 def test_cors_admits_only_the_named_origin(guarded):

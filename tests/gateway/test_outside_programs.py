@@ -44,7 +44,10 @@ TASKS = {
 
 
 def test_lm_eval_scores_as_its_transformers_backend_does(gateway, tmp_path):
-    lm_eval = install("lm-eval[api]", on_runtime=["accelerate", "peft"]) / "lm_eval"
+    lm_eval = (
+        install("lm-eval[api]==0.4.13", on_runtime=["accelerate==1.16.0", "peft==0.22.0"])
+        / "lm_eval"
+    )
     rows = [json.dumps({"question": question, "choices": choices}) for question, choices in FACTS]
     (tmp_path / "facts.jsonl").write_text("\n".join(rows))
     for name, task in TASKS.items():
@@ -87,7 +90,14 @@ def test_lm_eval_scores_as_its_transformers_backend_does(gateway, tmp_path):
 
 def test_aiperf_completes_every_request(gateway, tmp_path):
     run(
-        *(install("aiperf") / "aiperf", "profile", "--url", gateway.url, "--model", "vllm_model"),
+        *(
+            install("aiperf==0.13.0") / "aiperf",
+            "profile",
+            "--url",
+            gateway.url,
+            "--model",
+            "vllm_model",
+        ),
         *("--tokenizer", SMOLLM, "--endpoint-type", "chat", "--streaming"),
         *("--request-count", 8, "--concurrency", 4, "--isl", 32, "--osl", 16),
         *("--extra-inputs", "ignore_eos:true", "--use-server-token-count"),
