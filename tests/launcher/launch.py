@@ -57,7 +57,8 @@ def workspace_of(triton):
 
 def shared_memory_of(processes):
     maps = "".join(Path(f"/proc/{each.pid}/maps").read_text() for each in processes)
-    return {Path(name) for name in re.findall(r"/dev/shm/\S+$", maps, re.MULTILINE)}
+    inodes = set(map(int, re.findall(r" (\d+) +/dev/shm/", maps)))
+    return {Path(file.path) for file in os.scandir("/dev/shm") if file.inode() in inodes}
 
 
 def wait_until_gone(processes, files=()):

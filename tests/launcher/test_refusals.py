@@ -24,7 +24,8 @@ from triton_vllm_server.launcher.options import parse
         (["--tls-cert=a"], "--tls-cert and --tls-key go together"),
         (["--tls-client-ca=a"], "--tls-client-ca needs --tls-cert"),
         (["--tls"], "--tls needs --check"),
-        (["--gateway-args=--access-log"], "needs --gateway-port"),
+        (["--gateway-args=--access-log"], "need --gateway-port"),
+        (["--gateway-port=0", "--gateway-args=--port 9"], "with --gateway-host and"),
     ],
 )
 def test_a_wrong_flag(flags, message, capsys):

@@ -135,9 +135,14 @@ def test_an_installed_triton_keeps_its_other_backends_but_not_its_vllm(tmp_path)
 
 
 def test_the_gateway_gets_its_flags_and_is_kept_running(models):
-    flags = ["--gateway-port=0", "--gateway-args=--alias gpt=vllm_model"]
+    flags = [
+        "--gateway-port=0",
+        "--gateway-host=127.0.0.2",
+        "--gateway-args=--alias gpt=vllm_model",
+    ]
     with Launched(f"--model-repository={models}", *flags) as server:
         url = f"http://{server.ready()['gateway']}/generate"
+        assert url.startswith("http://127.0.0.2:")
         body = {"model": "gpt", "prompt": "Hi", "max_tokens": 3}
         assert httpx.post(url, json=body, trust_env=False).json() == {"text": answer("Hi", 3)}
         [gateway] = [p for p in server.processes() if "triton_vllm_gateway" in arguments(p)]

@@ -23,6 +23,7 @@ WITH_HELPER = f"""{MODEL_PY}
         import subprocess
         subprocess.Popen(["sleep", "600"], start_new_session=True)
         subprocess.Popen(["sleep", "600"])
+        self.scratch = __import__("multiprocessing").get_context("spawn").Lock()
         super().initialize(args)
 """
 

@@ -67,8 +67,8 @@ def triton_command(
     for flag in () if options.allow_admin else (_HTTP_RULE, _GRPC_RULE):
         keyed = {api for apis, _, _ in _rules(flag, options) for api in apis.split(",")}
         if closed := ",".join(api for api in _ADMINISTRATION if api not in keyed):
-            # Triton cannot turn these off, only demand a key. `ps` shows this one, but no header
-            # can hold its line break.
+            # Triton cannot turn these off, only demand a key. `ps` shows this one, so it holds
+            # a line break, which HTTP and gRPC libraries refuse to send.
             command.append(f"{flag}={closed}:admin-key={secrets.token_hex(8)}\n.")
     return [*command, *options.triton_args]
 

@@ -31,6 +31,7 @@ class Options:
     metrics_port: int | None
     allow_admin: bool
     gateway_port: int | None
+    gateway_host: str | None
     gateway_args: Sequence[str]
     tls_cert: Path | None
     tls_key: Path | None
@@ -86,8 +87,10 @@ def _conflict(options: Options) -> str | None:
         return "--tls-cert and --tls-key go together"
     if options.tls_client_ca and not options.tls_cert:
         return "--tls-client-ca needs --tls-cert and --tls-key"
-    if options.gateway_args and options.gateway_port is None:
-        return "--gateway-args needs --gateway-port"
+    if (options.gateway_args or options.gateway_host) and options.gateway_port is None:
+        return "--gateway-args and --gateway-host need --gateway-port"
+    if {"--host", "--port"} & {each.partition("=")[0] for each in options.gateway_args}:
+        return "set the gateway's address with --gateway-host and --gateway-port"
     for flag in ("live", "url", "tls", "tls_server_name", "metadata"):
         if getattr(options, flag) and not options.check:
             return f"--{flag.replace('_', '-')} needs --check"
@@ -129,6 +132,7 @@ def _network(parser: argparse.ArgumentParser) -> None:
         add(flag, type=_port_or_off, default=default, metavar="PORT", help="or off (%(default)s)")
     add("--allow-admin", action="store_true", help="open Triton's administrative APIs")
     add("--gateway-port", type=_port_or_off, metavar="PORT", help="also run llm-gateway")
+    add("--gateway-host", metavar="HOST", help="its address, if not --host")
     add(
         "--gateway-args",
         type=shlex.split,

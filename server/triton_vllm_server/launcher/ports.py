@@ -43,7 +43,7 @@ def claim_addresses(options: Options) -> dict[str, Address]:
         "grpc": (host, options.grpc_port),
         "http": (http_host, options.http_port),
         "metrics": (host, options.metrics_port),
-        "gateway": (host, options.gateway_port),
+        "gateway": (_resolve(options.gateway_host or host), options.gateway_port),
     }
     on = {name: Address(host, port) for name, (host, port) in wanted.items() if port is not None}
     claimed: dict[str, Address] = {}
@@ -84,6 +84,6 @@ def _bind(name: str, address: Address) -> socket.socket:
 
 def _not_ours(host: str) -> str:
     return (
-        f"--host {host} is not an address of this machine.\n"
+        f"{host} is not an address of this machine.\n"
         "Use 127.0.0.1 for this machine alone, or 0.0.0.0 for every interface."
     )

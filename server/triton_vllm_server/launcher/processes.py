@@ -32,7 +32,9 @@ class Guard:
         self._children[process.pid] = process
         self._tell(f"+{process.pid}")
 
-    def remove(self, process: subprocess.Popen[bytes]) -> None:
+    def end(self, process: subprocess.Popen[bytes]) -> None:
+        reaper.end_group(process.pid, self._workspace)
+        process.poll()
         del self._children[process.pid]
         self._tell(f"-{process.pid}")
         self.tend()
@@ -56,7 +58,7 @@ class Guard:
             if child.pid != self._reaper.pid and child.pid not in self._children:
                 with contextlib.suppress(ProcessLookupError):
                     if (group := os.getpgid(child.pid)) not in (*self._children, os.getpgrp()):
-                        reaper.end_group(group)
+                        reaper.end_group(group, self._workspace)
         self.tend()
 
     def close(self) -> None:
@@ -121,9 +123,7 @@ class Child:
         self._process.terminate()
 
     def kill_all(self) -> None:
-        reaper.end_group(self._process.pid)
-        self._process.poll()
-        self._guard.remove(self._process)
+        self._guard.end(self._process)
         self._pump.join(timeout=2)
 
 

@@ -16,8 +16,10 @@ from pathlib import Path
 from typing import NamedTuple
 
 SHARED_MEMORY = Path("/dev/shm")
-# What Python and OpenMP leave there when killed. Any other mapped file may be the user's.
-_SCRATCH = re.compile(r"/dev/shm/(psm_[0-9a-f]+|__KMP_REGISTERED_LIB_[0-9_]+)$", re.MULTILINE)
+# What Python, OpenMP and vLLM leave there when killed. Any other mapped file may be the user's.
+_SCRATCH = re.compile(r"psm_|sem\.mp-|__KMP_REGISTERED_LIB_|vllm_dist_")
+_MAPPED_INODE = re.compile(r" (\d+) +/dev/shm/")  # a semaphore is mapped under another name
+_SCRATCH_LIST = "scratch"
 _PATIENCE_SECONDS = 30  # a process may take long to give back a GPU
 
 
@@ -26,32 +28,50 @@ class _Process(NamedTuple):
     group: int
 
 
-def end_group(group: int) -> None:
-    """Kill a process group and its descendants, wait for their end, and remove their scratch."""
-    living = _living()
-    doomed = found = {pid for pid, process in living.items() if process.group == group}
-    while found := {pid for pid, each in living.items() if each.parent in found} - doomed:
-        doomed = doomed | found
-    scratch = {name for pid in doomed for name in _SCRATCH.findall(_read(pid, "maps"))}
+def note_scratch(group: int, workspace: Path) -> None:
+    """List the shared memory of a group's processes, since a dead one no longer shows its own."""
+    maps = "".join(_read(pid, "maps") for pid in _family(group))
+    inodes = set(map(int, _MAPPED_INODE.findall(maps)))
+    with contextlib.suppress(OSError), (workspace / _SCRATCH_LIST).open("a") as listing:
+        for file in os.scandir(SHARED_MEMORY):
+            if _SCRATCH.match(file.name) and file.inode() in inodes:
+                print(file.name, file=listing)
+
+
+def end_group(group: int, workspace: Path) -> None:
+    """Kill a process group and its descendants, and wait until they are gone."""
+    note_scratch(group, workspace)
+    doomed = _family(group)
     for target in (-group, *doomed):
         with contextlib.suppress(ProcessLookupError, PermissionError):
             os.kill(target, signal.SIGKILL)
     deadline = time.monotonic() + _PATIENCE_SECONDS
     while doomed & _living().keys() and time.monotonic() < deadline:
         time.sleep(0.05)
-    for name in scratch:
-        _unlink(SHARED_MEMORY / name)
 
 
-def remove_triton_memory(workspace: Path) -> None:
-    """Triton's regions are named after the workspace."""
-    for region in SHARED_MEMORY.glob(f"{workspace.name}_*"):
-        _unlink(region)
+def remove_shared_memory(workspace: Path) -> None:
+    """Remove Triton's regions, which are named after the workspace, and the listed scratch."""
+    listing = workspace / _SCRATCH_LIST
+    listed = []
+    with contextlib.suppress(OSError):
+        listed = [SHARED_MEMORY / name for name in listing.read_text().splitlines()]
+    for file in (*SHARED_MEMORY.glob(f"{workspace.name}_*"), *listed, listing):
+        with contextlib.suppress(OSError):
+            file.unlink()
 
 
 def remove_workspace(workspace: Path) -> None:
-    remove_triton_memory(workspace)
+    remove_shared_memory(workspace)
     shutil.rmtree(workspace, ignore_errors=True)
+
+
+def _family(group: int) -> set[int]:
+    living = _living()
+    family = found = {pid for pid, process in living.items() if process.group == group}
+    while found := {pid for pid, each in living.items() if each.parent in found} - family:
+        family = family | found
+    return family
 
 
 def _living() -> dict[int, _Process]:
@@ -71,11 +91,6 @@ def _read(pid: int, name: str) -> str:
         return ""
 
 
-def _unlink(file: Path) -> None:
-    with contextlib.suppress(OSError):
-        file.unlink()
-
-
 def _watch(workspace: Path) -> None:
     for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
         signal.signal(number, signal.SIG_IGN)
@@ -83,7 +98,7 @@ def _watch(workspace: Path) -> None:
     for line in sys.stdin:
         (groups.add if line[0] == "+" else groups.discard)(int(line[1:]))
     for group in groups:
-        end_group(group)
+        end_group(group, workspace)
     remove_workspace(workspace)
 
 

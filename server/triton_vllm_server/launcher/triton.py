@@ -41,6 +41,7 @@ class Triton:
         self._stubs = Stubs(self._child.info)
         self._prober: Prober | None = None
         self._watch: Watch | None = None
+        self._engines: list[tuple[str, int]] = []
         self._started = self._reported = self._listening_since = time.monotonic()
 
     @property
@@ -62,7 +63,9 @@ class Triton:
             return ending
         if self._stubs.any_dead():
             return "lost a model's Python process (out of memory, perhaps)"
-        return self._watch.fault() if self._watch else self._follow_start()
+        fault = self._watch.fault() if self._watch else self._follow_start()
+        self._note_new_engines()
+        return fault
 
     def diagnosis(self, fault: str) -> str:
         return self._log.diagnosis(fault)
@@ -72,7 +75,7 @@ class Triton:
         if self._prober is None or self._prober.answers is None:
             return None
         self._prober.hurry()
-        statuses = [each for each in self._prober.answers.values() if isinstance(each, ModelStatus)]
+        statuses = self._statuses()
         if any(status.state != "draining" for status in statuses):
             return None
         return sum(max(status.open_requests, status.open_responses) for status in statuses)
@@ -94,8 +97,18 @@ class Triton:
         self._guard.end_strays()
         if self._prober:
             self._prober.close()
-        reaper.remove_triton_memory(self._plan.workspace.folder)
+        reaper.remove_shared_memory(self._plan.workspace.folder)
         shutil.rmtree(self._plan.workspace.temporary, ignore_errors=True)
+
+    def _statuses(self) -> list[ModelStatus]:
+        answers = (self._prober and self._prober.answers) or {}
+        return [each for each in answers.values() if isinstance(each, ModelStatus)]
+
+    def _note_new_engines(self) -> None:
+        engines = [(each.name, each.engine_restarts) for each in self._statuses() if each.healthy]
+        if engines != self._engines:
+            self._engines = engines
+            reaper.note_scratch(self._child.info.pid, self._plan.workspace.folder)
 
     def _follow_start(self) -> str | None:
         """Loading has no time limit: a download, or the wait for another node, may take hours."""
