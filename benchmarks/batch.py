@@ -53,13 +53,17 @@ def client_line(server, folder, rows, tokens, first_prompt=None):
     return [command("llm-client"), "-u", server.grpc, *files, *settings]
 
 
-async def bare_load(url, rows, tokens):
-    """The least that any client could do: no file, no record, no streaming, no display."""
+async def bare_load(url, rows, tokens, streams):
+    """The least that any client could do: no file, no record, no display."""
     numbers = iter(range(rows))
 
     async def work():
         for number in numbers:
-            await client.generate(prompt(number), sampling=sampling(tokens))
+            if streams:
+                async for _ in client.stream(prompt(number), sampling=sampling(tokens)):
+                    pass
+            else:
+                await client.generate(prompt(number), sampling=sampling(tokens))
 
     async with Client(url) as client:
         await asyncio.gather(*(work() for _ in range(CONCURRENCY)))
@@ -112,7 +116,8 @@ def growth(server, folder, sizes, slow_first_row=False):
 def busyness(server, folder, rows, turns):
     client = client_line(server, folder, rows, LONG_TOKENS)
     bare = [sys.executable, "-m", "benchmarks.batch", "--load", server.grpc, f"--busy-rows={rows}"]
-    lines = {"bare": bare, "llm-client": client, "llm-client -s": [*client, "-s"]}
+    lines = {"bare": bare, "llm-client": client}
+    lines |= {f"{name} -s": [*line, "-s"] for name, line in lines.items()}
     best = dict.fromkeys(lines, 0.0)
     for _ in range(turns):
         for name, line in lines.items():
@@ -133,8 +138,8 @@ def report(sizes, plain, stuck, best):
         ("The same behind one slow row", stuck[1].peak_mib, stuck[0].peak_mib, "at most", 1.2),
         (f"Milliseconds a row, {many}", per_row[1], per_row[0], "at most", 1.2),
         *(
-            (f"Tokens/s, `{name}` against bare load", best[name], best["bare"], "at least", least)
-            for name, least in (("llm-client", 0.9), ("llm-client -s", 0.75))
+            (f"Tokens/s, `{name}` against a bare load", best[name], best[bare], "at least", 0.9)
+            for name, bare in (("llm-client", "bare"), ("llm-client -s", "bare -s"))
         ),
     ]
     table, all_met = [], True
@@ -157,9 +162,10 @@ def main():
     parser.add_argument("--busy-rows", default=2048, help="rows in each throughput run", **count)
     parser.add_argument("--turns", default=3, help="each contender keeps its best", **count)
     parser.add_argument("--load", help=argparse.SUPPRESS)
+    parser.add_argument("-s", action="store_true", help=argparse.SUPPRESS)
     args = parser.parse_args()
     if args.load:
-        return uvloop.run(bare_load(args.load, args.busy_rows, LONG_TOKENS))
+        return uvloop.run(bare_load(args.load, args.busy_rows, LONG_TOKENS, args.s))
     prepare_process()
     sizes = (args.rows, 10 * args.rows)
     with tempfile.TemporaryDirectory() as name:

@@ -42,6 +42,8 @@ def parse_flags(argv: list[str] | None) -> argparse.Namespace:
         parser.error("--local-args needs --local")
     if args.local is not None and args.url:
         parser.error("--local starts its own server, so it takes no --url")
+    if args.dry_run and args.retry_failed:
+        parser.error("--dry-run shows the whole input, so it takes no --retry-failed")
     if args.results_file == "":
         parser.error("--results-file is empty")
     if args.prompt is not None and not args.prompt.strip():
