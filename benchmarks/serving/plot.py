@@ -29,6 +29,7 @@ def draw(results, path):
         latency.set(title="Median first token, streamed", ylabel="ms")
         if latency.patches:
             latency.set_yscale("log")
+            latency.set_ylim(bottom=1)
     legend = {
         bars.get_label(): bars for name in CONTENDERS for bars in _containers(rows[:, 0], name)
     }

@@ -13,7 +13,9 @@ def play(arena):
     """The suite's results, as plain data."""
     suite = arena.suite
     resting = _warm_up(arena)
-    runs, expected = [], {}
+    # In lower precision near ties are common, and untuned servers choose their own precision.
+    is_exact = suite.name == "tiny" or set(arena.dtypes.values()) == {"float32"}
+    runs, first_answers = [], {}
     for repeat in range(max(match.repeats for match in suite.matches)):
         for match in suite.matches:
             if repeat >= match.repeats:
@@ -23,7 +25,10 @@ def play(arena):
                 run = {"contender": name, **dataclasses.asdict(match.cell)}
                 run |= arena.play(name, match.cell)
                 run["tokens_per_second"] = run["requests"] * run["max_tokens"] / run["seconds"]
-                run |= _compare(run.pop("texts"), expected, arena, match.cell)
+                texts = run.pop("texts")
+                same_requests = (match.cell.requests, match.cell.max_tokens, match.cell.adapters)
+                expected = first_answers.setdefault(same_requests, texts)
+                run |= compare_texts(texts, expected, is_exact=is_exact)
                 runs.append(run)
                 say(f"round {repeat + 1}, {describe(run)}, {name}: {_verdict(run)}")
     return {
@@ -57,15 +62,10 @@ def _warm_up(arena):
     return {name: arena.play(name, cell)["peak_mib"] for name, cell in turns}
 
 
-def _compare(texts, expected, arena, cell):
-    """Compare with the first answers to the same requests, streamed or whole."""
-    first = expected.setdefault((cell.requests, cell.max_tokens, cell.adapters), texts)
-    same = sum(bool(a) and a == b for a, b in zip(texts, first, strict=True))
-    # In lower precision near ties are common, and untuned servers choose their own precision.
-    dtypes = set(arena.dtypes.values()) or {arena.suite.settings.get("dtype", "float32")}
-    is_exact = dtypes == {"float32"}
-    is_wrong = is_exact and same < LEAST_SAME_TEXT * len(texts)
-    return {"same_text": same / len(texts), "wrong_text": is_wrong or not any(texts)}
+def compare_texts(texts, expected, *, is_exact):
+    same = sum(bool(a) and a == b for a, b in zip(texts, expected, strict=True)) / len(texts)
+    is_wrong = not any(texts) or (is_exact and same < LEAST_SAME_TEXT)
+    return {"same_text": same, "wrong_text": is_wrong}
 
 
 def _verdict(run):
