@@ -80,16 +80,14 @@ def test_check_reports_each_model(server):
     assert (absent.returncode, absent.stdout) == (1, "other: not loaded\n")
 
 
-def test_a_second_server_with_administration_open_on_every_interface(server, models):
-    flags = ["--allow-admin", "--host=0.0.0.0", "--metrics-port=off", "--verbose"]
+def test_a_second_server_with_administration_open(server, models):
+    flags = ["--allow-admin", "--metrics-port=off", "--verbose"]
     extra = ["--model-control-mode=explicit", "--grpc-restricted-protocol=inference:key=secret"]
     with Launched(f"--model-repository={models}", *flags, "--", *extra) as second:
         places = second.ready()
         assert "metrics" not in places
         assert len(listeners(second)) == 2
-        assert "lacks later security fixes" in second.stderr
         assert "Started GRPCInferenceService" in second.stderr
-        places["http"] = places["http"].replace("0.0.0.0", "127.0.0.1")
         check = ["--check", "--grpc-port", places["grpc"].rpartition(":")[2]]
         assert (run(*check).returncode, run(*check, "--live").returncode) == (1, 0)
         assert post(places, "repository/models/vllm_model/load", timeout=120).status_code == 200
@@ -101,6 +99,12 @@ def test_a_second_server_with_administration_open_on_every_interface(server, mod
         assert run(*check, "--live").returncode == 0
         assert "restarting" not in second.stderr
     assert generate(f"http://{server.ready()['http']}", "Hello") == answer("Hello")
+
+
+def test_binding_beyond_loopback_warns_of_tritons_age(server):
+    warning = "lacks later security fixes"
+    assert warning in refusal("--host=0.0.0.0", "--", "--a-flag-that-keeps-it-from-listening")
+    assert warning not in server.stderr
 
 
 def test_an_installed_triton_keeps_its_other_backends_but_not_its_vllm(tmp_path):

@@ -33,10 +33,11 @@ def check(url, *flags):
 def test_tls_keeps_the_plain_http_port_on_loopback(tmp_path):
     flags = identity(tmp_path, authority(tmp_path, "ca").create_child_ca(), "*.example.test")
     models = repository(tmp_path / "models", vllm_model=scripted())
-    with Launched(f"--model-repository={models}", "--host=0.0.0.0", *flags) as server:
+    with Launched(f"--model-repository={models}", "--host=127.0.0.2", *flags) as server:
         places = server.ready()
         assert places["http"].startswith("127.0.0.1:")
-        url = places["grpc"].replace("0.0.0.0", "127.0.0.1")
+        assert places["grpc"].startswith("127.0.0.2:")
+        url = places["grpc"]
         trust = f"--tls-ca={tmp_path}/ca.crt"
         assert check(url, trust, "--tls-server-name=llm.example.test") == 0
         assert check(url, trust, "--tls-server-name=llm.other.test") == 1
