@@ -8,7 +8,7 @@ from triton_vllm_server.launcher.options import Options
 from triton_vllm_server.launcher.prober import Prober
 
 _LONGEST_STEP = 2.0  # a longer gap between two looks means that the launcher itself was paused
-_ZOMBIE_SECONDS = 1.0  # Triton collects a stub that it has unloaded well within this
+_ZOMBIE_SECONDS = 2.0  # Triton collects a stub that it has unloaded well within this
 
 
 class Stubs:
