@@ -10,7 +10,7 @@ import msgspec
 
 from triton_vllm_client._answer import Answer, can_continue
 from triton_vllm_client._search import Search
-from triton_vllm_client._work import Work, encode_request
+from triton_vllm_client._work import Work
 from triton_vllm_protocol.errors import (
     DeadlineExceededError,
     RequestCancelledError,
@@ -122,11 +122,12 @@ class Call:
         allowed = self._pool.retry.continue_streams and link.can_resume
         if not allowed or not can_continue(request.sampling):
             return False
-        resume = self._answer.resume_point(self.events)
-        try:
-            self.encoded = encode_request(msgspec.structs.replace(request, resume=resume))
-        except TritonVLLMError:  # too large, or the caller has since changed its messages
-            return False
+        # From the bytes, since the caller may have changed its messages meanwhile.
+        continued = msgspec.msgpack.decode(self.work.encoded, type=Generate)
+        continued.resume = self._answer.resume_point(self.events)
+        previous, self.encoded = self.encoded, msgspec.msgpack.encode(continued)
+        if self._search is not None and self.encoded != previous:
+            self._search.note_progress()
         return True
 
     def _begin_search(self) -> None:

@@ -50,6 +50,9 @@ class Search:
                 return UnavailableError(f"{error.message} ({note})")
         return error if self._waited >= self._pool.patience(resuming=resuming) else None
 
+    def note_progress(self) -> None:
+        self._pause = _FIRST_PAUSE
+
     async def find(self, *, resuming: bool) -> Replica | TritonVLLMError:
         if (quarantine := self._pool.quarantines.get(self._engine_deaths)) is not None:
             await quarantine.acquire()

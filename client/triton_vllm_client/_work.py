@@ -43,7 +43,7 @@ class Work:
         trace: Mapping[str, str] | None = None,
     ) -> None:
         self.request = request
-        self.encoded = encode_request(request)
+        self.encoded = _encode_request(request)
         self.model = check_model(model)
         self.timeout = _seconds(timeout)
         self.label = "" if request_id is None else _name("request_id", request_id)
@@ -109,7 +109,7 @@ def http_request(path: str, body: bytes, reply_model: str, lora: str | None) -> 
     return Http(_name("path", path), bytes(body), _name("reply_model", reply_model), _adapter(lora))
 
 
-def encode_request(request: Request) -> bytes:
+def _encode_request(request: Request) -> bytes:
     try:
         encoded = _encode(request)
     except _UNENCODABLE:

@@ -35,7 +35,6 @@ class Cable:
 
     def __init__(self, server, host="127.0.0.1", port=0):
         self.connections = 0
-        self.cut_after = None  # bytes from the server, on each connection
         self._target = server.grpc_port
         self._listen_on = (host, port)
         self._writers = set()
@@ -54,8 +53,8 @@ class Cable:
         await asyncio.gather(*self._relays)
 
     @property
-    def is_in_use(self):
-        return bool(self._writers)
+    def open_connections(self):
+        return sum(not relay.done() for relay in self._relays)
 
     def cut(self):
         for writer in self._writers:
@@ -73,16 +72,15 @@ class Cable:
         if not self._listener.is_serving():
             self.cut()
         await asyncio.gather(
-            self._pass_on(from_client, to_server, None),
-            self._pass_on(from_server, to_client, self.cut_after),
+            self._pass_on(from_client, to_server),
+            self._pass_on(from_server, to_client),
         )
 
-    async def _pass_on(self, reader, writer, allowance):
+    async def _pass_on(self, reader, writer):
         with contextlib.suppress(OSError):
-            while allowance != 0 and (data := await reader.read(allowance or 1 << 16)):
+            while data := await reader.read(1 << 16):
                 if writer not in self._dead:
                     writer.write(data)
                     await writer.drain()
-                allowance = allowance and allowance - len(data)
         self._writers.discard(writer)
         writer.close()

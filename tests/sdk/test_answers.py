@@ -11,6 +11,7 @@ from PIL import Image
 from tests.sdk.helpers import Cable, joined, read_all, until_idle
 from tests.support.weights import TINY_BOS, TINY_EOS
 from triton_vllm_client import Client, InvalidArgumentError, NotFoundError
+from triton_vllm_client._replicas import replica
 
 P = "one, two, three, four,"
 CHAT = [{"role": "user", "content": "What is the capital of France?"}]
@@ -133,7 +134,8 @@ async def test_a_refused_request_fails_alone(client, reference):
     assert before.text == after.text == reference.text(P, 8, model="tiny")
 
 
-async def test_thousands_of_calls_share_one_connection(stack, reference):
+async def test_thousands_of_calls_share_one_connection(stack, reference, monkeypatch):
+    monkeypatch.setattr(replica, "LINK_LIFETIME", 600)
     prompts = [f"{word} is a word" for word in ("apple", "Zebra", "42", "naïve")]
     expected = [reference.text(prompt, 4, model="tiny") for prompt in prompts]
     assert len(set(expected)) > 1

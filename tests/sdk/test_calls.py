@@ -222,7 +222,7 @@ async def test_an_idle_client_disconnects_and_comes_back(scripted_server, monkey
     monkeypatch.setattr(group, "IDLE_AFTER", 0.1)
     async with Cable(scripted_server) as cable, Client(cable.address) as client:
         await client.generate("before")
-        await eventually(lambda: not cable.is_in_use, "the client to disconnect")
+        await eventually(lambda: not cable.open_connections, "the client to disconnect")
         assert (await client.generate("after")).text == answer("after")
 
 

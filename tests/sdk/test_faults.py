@@ -3,11 +3,14 @@
 import asyncio
 import signal
 
+import httpx
 import pytest
 
 from tests.sdk.helpers import Cable, joined, read_all, until_idle
+from tests.support.processes import is_alive
 from tests.support.scripted_engine import answer
 from tests.support.server import Server, scripted
+from tests.support.waiting import eventually
 from triton_vllm_client import (
     Client,
     DeadlineExceededError,
@@ -16,8 +19,16 @@ from triton_vllm_client import (
     UnavailableError,
     _search,
 )
+from triton_vllm_client._replicas import replica
 
 SLOW = "a slow answer !delay=0.02"
+EXPLICIT_LOADING = ["--allow-admin", "--", "--model-control-mode=explicit", "--load-model=*"]
+
+
+async def order(server, action):
+    async with httpx.AsyncClient(trust_env=False, timeout=120) as http:
+        reply = await http.post(f"{server.http}/v2/repository/models/vllm_model/{action}")
+        reply.raise_for_status()
 
 
 async def cut_after_first_chunk(cable, stream):
@@ -116,6 +127,44 @@ async def test_calls_outlast_a_server_that_freezes_and_is_replaced(hand_overs):
             assert joined([first, *await read_all(stream)]) == answer(SLOW, 100)
             assert (await waiting).text == answer("sent while it is down")
     assert len(hand_overs) == 1
+
+
+async def test_a_model_that_triton_is_loading_or_stopping_is_not_unknown(hand_overs):
+    async def until_turned_away():
+        with pytest.raises(UnavailableError, match=r"stopping|cannot reach"):
+            while True:
+                await impatient.generate("is it still there?", max_tokens=1)
+                await asyncio.sleep(0.05)
+
+    with Server({"vllm_model": scripted()}, flags=EXPLICIT_LOADING) as server:
+        async with Client(server.grpc) as client, Client(server.grpc, retry=Retry(0)) as impatient:
+            await impatient.generate("its idle stream must not hold up the unload")
+            stub = server.stub()
+            await order(server, "unload")
+            await eventually(lambda: not is_alive(stub), "the model's process to end")
+            await until_turned_away()
+            waiting = asyncio.create_task(client.generate("sent while it is unloaded"))
+            await order(server, "load")
+            assert (await waiting).text == answer("sent while it is unloaded")
+
+            first = await anext(stream := client.stream(SLOW, max_tokens=150))
+            server.kill_triton(signal.SIGTERM)
+            await until_turned_away()
+            assert joined([first, *await read_all(stream)]) == answer(SLOW, 150)
+    assert not hand_overs
+
+
+async def test_a_busy_client_changes_its_stream_without_harm(scripted_server, monkeypatch):
+    monkeypatch.setattr(replica, "LINK_LIFETIME", 0.4)
+    quiet, no_retries = "one token in five seconds !delay=5", Retry(max_wait=0, max_silence=4)
+    async with Cable(scripted_server) as cable, Client(cable.address, retry=no_retries) as client:
+        slow = asyncio.create_task(client.generate(quiet, max_tokens=1))
+        while not slow.done():
+            assert joined(await read_all(client.stream(SLOW, max_tokens=5))) == answer(SLOW, 5)
+        assert slow.result().text == answer(quiet, 1)
+        monkeypatch.setattr(replica, "LINK_LIFETIME", 600)
+        assert cable.connections > 2
+        await eventually(lambda: cable.open_connections == 1, "the old streams to close")
 
 
 async def test_a_request_that_kills_engines_is_given_up_alone():

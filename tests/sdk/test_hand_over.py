@@ -9,12 +9,14 @@ import subprocess
 import httpx
 import pytest
 
-from tests.sdk.helpers import Cable, joined, read_all, started_together, until_serving
+from tests.sdk.helpers import joined, read_all, started_together, until_serving
 from tests.support.endpoints import free_port
 from tests.support.runtime import command
 from tests.support.server import Server, tiny
 from tests.support.waiting import eventually, wait_until
-from triton_vllm_client import Client
+from triton_vllm_client import Client, UnavailableError
+from triton_vllm_client._call import Call
+from triton_vllm_protocol.events import Delta
 
 LENGTH = 300
 GREEDY = {"temperature": 0, "max_tokens": LENGTH}
@@ -57,16 +59,23 @@ def assert_exact(stream, greedy):
     assert result.usage.completion_tokens == LENGTH
 
 
-@contextlib.asynccontextmanager
-async def client_that_keeps_losing(pair, after_bytes):
-    async with Cable(pair[0]) as one, Cable(pair[1]) as two:
-        one.cut_after = two.cut_after = after_bytes
-        async with Client([one.address, two.address]) as client:
-            yield client
+def break_off_when(monkeypatch, is_due):
+    """Fail a stream's try right after each delta that `is_due`. A kill cannot be aimed so well."""
+    receive = Call.receive
+
+    def receive_and_break(call, event):
+        receive(call, event)
+        if call.delivered and isinstance(event, Delta) and is_due(event):
+            _, link, number = call._place
+            link.abort(number)
+            call.finish(UnavailableError("broken off by the test"))
+
+    monkeypatch.setattr(Call, "receive", receive_and_break)
 
 
-async def test_hand_overs_in_the_middle_of_characters(pair, expected, reference, hand_overs):
-    async with client_that_keeps_losing(pair, after_bytes=8000) as client:
+async def test_hand_overs_in_the_middle_of_characters(pair, expected, hand_overs, monkeypatch):
+    break_off_when(monkeypatch, lambda delta: not delta.text)
+    async with Client(urls(pair)) as client:
         streams = [client.stream(prompt, logprobs=0, **GREEDY) for prompt in expected]
         await asyncio.gather(*map(read_all, streams))
     for stream, greedy in zip(streams, expected.values(), strict=True):
@@ -74,18 +83,19 @@ async def test_hand_overs_in_the_middle_of_characters(pair, expected, reference,
         (choice,) = stream.completion().choices
         assert len(choice.logprobs) == LENGTH
         assert choice.cumulative_logprob == pytest.approx(sum(greedy.logprobs), abs=0.05)
-    last_tokens = {point.token_ids[-1] for point in hand_overs}
-    assert any("\ufffd" in reference.decode([5 + 65, last], model="tiny") for last in last_tokens)
+    assert hand_overs
 
 
 @pytest.mark.parametrize("include_stop", [False, True])
-async def test_hand_overs_inside_a_stop_string(pair, expected, hand_overs, include_stop):
+async def test_hand_overs_inside_a_stop_string(
+    pair, expected, hand_overs, monkeypatch, include_stop
+):
     prompt, greedy = next(iter(expected.items()))
-    before, stop = greedy.text[:40], greedy.text[40:300]
+    before, stop = greedy.text[:20], greedy.text[20:100]
     options = {"stop": stop, "include_stop_str_in_output": include_stop, **GREEDY}
-    async with Client(pair[0].grpc) as client:
+    async with Client(urls(pair)) as client:
         undisturbed = await client.generate(prompt, **options)
-    async with client_that_keeps_losing(pair, after_bytes=3000) as client:
+        break_off_when(monkeypatch, lambda delta: True)  # even after the last, which needs none
         chunks = await read_all(stream := client.stream(prompt, **options))
     assert joined(chunks) == undisturbed.text == before + stop * include_stop
     assert stream.completion().finish_reason == "stop"

@@ -123,9 +123,9 @@ async def test_a_name_is_followed_as_its_addresses_change(pair, monkeypatch):
         for _ in range(10):  # the old stream stays where it is, and the name keeps its last address
             await anext(old)
         assert (await client.generate("p")).text == answer("p")
-        assert (one.connections, one.is_in_use, two.is_in_use) == (1, True, True)
+        assert (one.connections, one.open_connections, two.open_connections) == (1, 1, 1)
         await old.aclose()
-        await eventually(lambda: not one.is_in_use, "the old replica's connection to close")
+        await eventually(lambda: not one.open_connections, "the old replica's connection to close")
 
 
 async def test_a_rolling_restart_under_load_gives_no_error(hand_overs):

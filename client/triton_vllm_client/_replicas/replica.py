@@ -19,6 +19,9 @@ from triton_vllm_protocol.errors import (
 
 PROBE_INTERVAL: Final = 1.0
 STATUS_TIMEOUT: Final = 10.0
+LINK_LIFETIME: Final = 60.0
+"""Triton cannot free a reloaded model's old engine while a stream that has used it is open."""
+
 _FIRST_RECONNECT: Final = 0.05
 _SUSPECT_AFTER: Final = 3.0
 
@@ -39,6 +42,7 @@ class Replica:
         self._endpoint = endpoint
         self._model = model
         self._on_probe = on_probe
+        self._old_links: dict[Link, asyncio.Task[None]] = {}
         self._others_requests = 0
         self._askers: list[asyncio.Future[Finding]] = []
         self._hurry = asyncio.Event()
@@ -60,7 +64,8 @@ class Replica:
 
     @property
     def own_requests(self) -> int:
-        return 0 if self.link is None else len(self.link.calls)
+        current = 0 if self.link is None else len(self.link.calls)
+        return current + sum(len(link.calls) for link in self._old_links)
 
     @property
     def in_use(self) -> bool:
@@ -101,6 +106,9 @@ class Replica:
 
     def _disconnect(self, error: TritonVLLMError) -> None:
         self.error = error
+        for link, watcher in list(self._old_links.items()):
+            watcher.cancel()
+            link.close(error)
         if self.link is not None:
             self.link.close(error)
         self._answer(self._askers, error)
@@ -130,8 +138,10 @@ class Replica:
     async def _probe(self) -> Finding:
         finding: Finding
         try:
-            if self.link is None or self.link.error is not None:
-                self.link = await self._dialler.connect(self._endpoint, self._model, self._take_out)
+            if self.link is None or self.link.error is not None or self.link.age > LINK_LIFETIME:
+                fresh = await self._dialler.connect(self._endpoint, self._model, self._take_out)
+                self._see_out(self.link)
+                self.link = fresh
             own_before = self.own_requests
             finding = await self.link.status()
         except TritonVLLMError as error:
@@ -147,6 +157,18 @@ class Replica:
         if self.error is not None and self.link is not None and not self.link.calls:
             self.link.close(self.error)  # an idle stream would keep a stopping Triton alive
         return finding
+
+    def _see_out(self, link: Link | None) -> None:
+        async def keep_probing(link: Link) -> None:
+            while link.error is None:  # or its slow calls would pass for silence
+                with contextlib.suppress(TritonVLLMError):
+                    await link.status()
+                await asyncio.sleep(PROBE_INTERVAL)
+            del self._old_links[link]
+
+        if link is not None and link.error is None:
+            link.retire()
+            self._old_links[link] = self._dialler.spawn(keep_probing(link))
 
     def _refusal(self, status: ModelStatus) -> TritonVLLMError | None:
         if status.healthy:

@@ -1,5 +1,6 @@
 """One gRPC connection, and the questions that Triton answers by itself."""
 
+import asyncio
 from pathlib import Path
 from typing import Any, Final
 
@@ -56,7 +57,6 @@ class Channel:
             cause = error.__cause__
             if not (isinstance(cause, grpc.aio.AioRpcError) and errors.names_missing_model(cause)):
                 raise
-        self.answered = True
         if not (await self._ask("ServerLive")).live:
             raise UnavailableError(f"{self.endpoint} is starting or stopping")
         try:
@@ -83,7 +83,13 @@ class Channel:
         try:
             reply = await ask(request(**fields), metadata=self._metadata, timeout=CONNECT_TIMEOUT)
         except grpc.aio.AioRpcError as error:
+            self.answered |= errors.comes_from_triton(error)
             raise errors.from_rpc(error, self.endpoint, connected=self.answered) from error
+        except asyncio.CancelledError:
+            if (task := asyncio.current_task()) is None or task.cancelling():
+                raise
+            # This is how gRPC ends a call whose channel another task has closed.
+            raise UnavailableError(f"lost the connection to {self.endpoint}") from None
         if reply is None:
             raise UnavailableError(f"{self.endpoint} does not answer as Triton would")
         self.answered = True

@@ -24,7 +24,7 @@ class Dialler:
         self._max_silence = max_silence
 
     async def connect(
-        self, endpoint: Endpoint, model: str, on_close: Callable[[TritonVLLMError], None]
+        self, endpoint: Endpoint, model: str, on_trouble: Callable[[TritonVLLMError], None]
     ) -> Link:
         channel = Channel(endpoint, self._tls, self._metadata)
         try:
@@ -35,7 +35,7 @@ class Dialler:
         finally:
             self.has_reached_a_server |= channel.answered
         kind = CarrierLink if tensors.CARRIER in signature.inputs else PlainLink
-        return kind(channel, signature, self._max_silence, self.spawn, on_close)
+        return kind(channel, signature, self._max_silence, self.spawn, on_trouble)
 
     async def models(self, endpoint: Endpoint) -> list[str]:
         channel = Channel(endpoint, self._tls, self._metadata)

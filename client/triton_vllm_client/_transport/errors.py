@@ -46,6 +46,10 @@ def from_response(text: str, server: object) -> TritonVLLMError:
     return InternalError(text)
 
 
+def comes_from_triton(error: grpc.aio.AioRpcError) -> bool:
+    return bool(_NOT_LOADED.search(error.details() or ""))
+
+
 def names_missing_model(error: grpc.aio.AioRpcError) -> bool:
     return bool(re.search(r"unknown model: .* is not found", error.details() or "", re.S))
 
@@ -69,7 +73,7 @@ def _translate(
     if code is codes.RESOURCE_EXHAUSTED:
         return ResourceExhaustedError(f"{server}: {details}")
     if _NOT_LOADED.search(details):
-        return UnavailableError(f"{server} is stopping, or loading the model: {details}")
+        return TurnedAwayError(f"{server} is stopping, or loading the model: {details}")
     if connected:
         return UnavailableError(f"lost the connection to {server}: {details}")
     if code is codes.DEADLINE_EXCEEDED:

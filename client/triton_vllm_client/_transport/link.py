@@ -22,7 +22,12 @@ from triton_vllm_client._transport.messages import single_tensor_payload, single
 from triton_vllm_client._transport.plain_request import Signature
 from triton_vllm_protocol import tensors
 from triton_vllm_protocol.control import Control, GetStatus, ModelStatus
-from triton_vllm_protocol.errors import InternalError, TritonVLLMError, UnavailableError
+from triton_vllm_protocol.errors import (
+    InternalError,
+    PermissionDeniedError,
+    TritonVLLMError,
+    UnavailableError,
+)
 
 if TYPE_CHECKING:
     from triton_vllm_client._call import Call
@@ -46,27 +51,30 @@ class Link(ABC):
         signature: Signature,
         max_silence: float,
         spawn: Spawn,
-        on_close: Callable[[TritonVLLMError], None],
+        on_trouble: Callable[[TritonVLLMError], None],
     ) -> None:
         self.calls: dict[int, Call] = {}
         self.error: TritonVLLMError | None = None  # set once it is closed
         self.silent_for = 0.0
+        self.age = 0.0
+        self._retired = False
         self._channel = channel
         self._signature = signature
         self._max_silence = max_silence
         self._spawn = spawn
-        self._on_close = on_close
+        self._on_trouble = on_trouble
         self._loop = asyncio.get_running_loop()
         self._numbers = itertools.count(1)
         self._unsent: dict[int, Call] = {}
         self._aborted: list[int] = []
         self._probe: asyncio.Future[ModelStatus | TritonVLLMError] | None = None
         self._probe_due = False
+        self._turned_away = False
         self._has_mail = asyncio.Event()
         self._stream = channel.open_stream()
         self._reader = spawn(self._read())
         self._writer = spawn(self._write())
-        self._watchdog = self._loop.call_later(_TICK, self._count_silence)
+        self._watchdog = self._loop.call_later(_TICK, self._tick)
         self._set_up()
 
     @abstractmethod
@@ -96,6 +104,8 @@ class Link(ABC):
 
     async def status(self) -> ModelStatus:
         """Probe the model over this very stream, so that the answer vouches for all of the path."""
+        if self.calls or self._turned_away:
+            await self._check_ready()
         if self.error is not None:
             raise self.error
         self._probe = self._loop.create_future()
@@ -105,13 +115,18 @@ class Link(ABC):
             raise finding
         return finding
 
+    def retire(self) -> None:
+        """Another link takes the new calls. This one closes when its own have ended."""
+        self._retired = True
+
     def close(self, error: TritonVLLMError) -> None:
         """Fail the open calls with `error`, and disconnect in the background."""
         if self.error is not None:
             return
         self.error = error
         self._watchdog.cancel()
-        self._on_close(error)
+        if not self._retired:
+            self._on_trouble(error)
         self._end_probe(error)
         for number, call in list(self.calls.items()):
             self.abort(number)
@@ -119,6 +134,28 @@ class Link(ABC):
         self._has_mail.set()
         if not self._reader.cancelling():  # or else the event loop is shutting down
             self._spawn(self._hang_up())
+
+    async def _check_ready(self) -> None:
+        model, server = self._signature.model, self._channel.endpoint
+        try:
+            if not await self._channel.is_ready(model):
+                raise errors.TurnedAwayError(f"{server} is stopping, or loading {model!r}")
+        except errors.TurnedAwayError as error:
+            self._hold_back(error)
+            raise
+        except PermissionDeniedError:
+            pass  # Triton's health calls may be closed to a caller that is free to infer
+        self._turned_away = False
+        self._has_mail.set()
+
+    def _hold_back(self, error: TritonVLLMError) -> None:
+        """Write no more: Triton 2.51 can crash if it refuses a request amid other responses."""
+        self._turned_away = True
+        if not self._retired:
+            self._on_trouble(error)
+        for number, call in list(self._unsent.items()):
+            self.abort(number)
+            call.finish(error)
 
     def _finish(self, number: int, error: TritonVLLMError | None) -> None:
         if (call := self.calls.pop(number, None)) is not None:
@@ -143,7 +180,7 @@ class Link(ABC):
                 if self._probe_due and self.error is None:
                     self._probe_due = False
                     await self._stream.write(self._control_request(GetStatus()))
-                elif (request := self._next_request()) is not None:
+                elif not self._turned_away and (request := self._next_request()) is not None:
                     await self._stream.write(request)
                     del request
                 elif self.error is None:
@@ -181,6 +218,8 @@ class Link(ABC):
             self.close(error)
 
     def _route_error(self, request_id: str, error: TritonVLLMError) -> None:
+        if isinstance(error, errors.TurnedAwayError):
+            self._hold_back(error)
         if request_id == _PROBE and isinstance(error, errors.TurnedAwayError):
             self._end_probe(error)
         elif request_id in (_PROBE, ""):
@@ -192,14 +231,17 @@ class Link(ABC):
         if self._probe is not None and not self._probe.done():
             self._probe.set_result(finding)
 
-    def _count_silence(self) -> None:
+    def _tick(self) -> None:
         # Ticks, not the clock: a blocked or suspended client must not blame the server.
+        self.age += _TICK
         self.silent_for += _TICK
+        server = self._channel.endpoint
         if self.silent_for > self._max_silence:
-            server = self._channel.endpoint
             self.close(UnavailableError(f"{server} has been silent for {self._max_silence:g} s"))
+        elif self._retired and not self.calls:
+            self.close(UnavailableError(f"the connection to {server} was replaced"))
         else:
-            self._watchdog = self._loop.call_later(_TICK, self._count_silence)
+            self._watchdog = self._loop.call_later(_TICK, self._tick)
 
     async def _hang_up(self) -> None:
         try:

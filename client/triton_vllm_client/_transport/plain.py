@@ -45,8 +45,7 @@ class PlainLink(Link):
         if self._has_control:
             return await super().status()
         model = self._signature.model
-        if not await self._channel.is_ready(model):
-            raise UnavailableError(f"{model!r} on {self._channel.endpoint} is not ready")
+        await self._check_ready()
         self.silent_for = 0.0
         return ModelStatus(
             name=model, state="serving", task="generate", source="", context_length=0
