@@ -1,5 +1,6 @@
 """One life of the `llm-gateway` beside Triton. It is a process: the server never imports it."""
 
+import math
 import os
 import sys
 from collections import deque
@@ -17,7 +18,7 @@ def gateway_command(options: Options, address: Address, triton: Endpoint) -> lis
         "--url": triton.url,
         "--host": address.host,
         "--port": str(address.port),
-        "--shutdown-timeout": f"{options.drain_timeout:g}",
+        "--shutdown-timeout": str(math.ceil(options.drain_timeout)),
         "--tls-ca": triton.ca,
         "--tls-cert": triton.cert,
         "--tls-key": triton.key,
