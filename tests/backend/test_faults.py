@@ -5,16 +5,18 @@ import json
 import os
 import sys
 
+import httpx
 import msgspec
 import psutil
 import pytest
 
 from tests.support.models import scripted
 from tests.support.plain import PlainClient
+from tests.support.processes import is_alive
 from tests.support.runtime import ROOT
 from tests.support.scripted_engine import answer
 from tests.support.server import Server
-from tests.support.waiting import eventually
+from tests.support.waiting import eventually, wait_until
 from triton_vllm_protocol.carrier import Batch, Frame, Submission
 from triton_vllm_protocol.events import Delta, Failed
 from triton_vllm_protocol.requests import Generate
@@ -210,3 +212,22 @@ def test_tritons_threads_are_pinned_and_the_stubs_are_not(server):
     assert all(len(os.sched_getaffinity(each)) == 1 for each in pinned)
     for stub in psutil.Process(triton.pid).children():
         assert all(os.sched_getaffinity(thread.id) == everywhere for thread in stub.threads())
+
+
+def test_reloading_in_place_keeps_the_metrics_and_triton_whole():
+    flags = ["--allow-admin", "--", "--model-control-mode=explicit", "--load-model=*"]
+    with Server({"vllm_model": scripted()}, flags=flags) as server:
+
+        def post(path, **body):
+            url = f"{server.http}/v2/{path}"
+            httpx.post(url, json=body, timeout=120, trust_env=False).raise_for_status()
+
+        for reloads in (1, 2, 3):
+            old = server.stub()
+            scripted(max_n=reloads).write(server.repository / "vllm_model")
+            post("repository/models/vllm_model/load")
+            wait_until(lambda old=old: not is_alive(old), "the old stub to exit")
+            post("models/vllm_model/generate", text_input="Hi")
+            total = 20 * reloads
+            wait_until(lambda total=total: server.metric("vllm:generation_tokens_total") == total)
+        assert server.metric("triton_vllm:engine_healthy") == 1

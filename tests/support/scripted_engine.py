@@ -100,6 +100,8 @@ class ScriptedEngine:
         if prompt_tokens > CONTEXT_LENGTH:
             raise InvalidArgumentError(f"the prompt is longer than {CONTEXT_LENGTH} tokens")
         limit = sampling.get("max_tokens")
+        if limit and limit > CONTEXT_LENGTH:  # a way to say "no limit"
+            limit = None
         natural = CONTEXT_LENGTH if "!say=" in prompt else NATURAL_LENGTH
         choices = [_pieces(prompt, limit or natural, lora, i) for i in range(sampling.get("n", 1))]
         length = len(choices[0])

@@ -3,6 +3,7 @@ own makes them, a few times a second and only for what has changed."""
 
 from __future__ import annotations  # Triton binds most of pb_utils only after the import
 
+import ctypes
 import logging
 import threading
 from collections.abc import Iterator
@@ -76,10 +77,10 @@ class Metrics:
     def stop(self) -> None:
         self._stopping.set()
         self._thread.join()
-        # Triton insists that a family's metrics go before the family.
-        self._series.clear()
-        self._histograms.clear()
-        self._families.clear()
+        self._flush()
+        # Never free them. Triton gives a model's instances, and the old and new one in a reload,
+        # the same series; freeing it for one leaves the others writing to freed memory.
+        ctypes.pythonapi.Py_IncRef(ctypes.py_object(self))
 
     def _run(self) -> None:
         while not self._stopping.wait(_FLUSH_SECONDS):
@@ -94,7 +95,7 @@ class Metrics:
             if key not in self._series:
                 self._series[key] = self._new_series(name, label)
             change = value - self._published.get(key, 0)
-            if change and name in _LEVELS:
+            if name in _LEVELS:  # always, since a departing instance may have overwritten it
                 self._series[key].set(value)
             elif change:  # counts move by their changes, so that a model's instances add up
                 self._series[key].increment(change)

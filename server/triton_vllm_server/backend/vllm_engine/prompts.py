@@ -3,6 +3,7 @@
 import argparse
 import asyncio
 import dataclasses
+import functools
 from typing import Any
 
 from vllm.renderers import ChatParams
@@ -41,6 +42,8 @@ class Prompts:
         if not (args.chat_template or has_template or llm.model_config.is_multimodal_model):
             args.chat_template = _PLAIN_CHAT_TEMPLATE  # the HTTP app reads it there too
         self._template = load_chat_template(args.chat_template)
+        if llm.model_config.hf_config.model_type in ("idefics3", "smolvlm"):
+            _count_unsplit_pictures()
 
     async def render(self, request: Generate) -> EngineInput:
         sampling = request.sampling
@@ -151,6 +154,15 @@ class Prompts:
 
     async def _pictures(self, files: list[bytes]) -> list[Any]:
         return await asyncio.to_thread(decode_pictures, files, self._settings)
+
+
+@functools.cache
+def _count_unsplit_pictures() -> None:
+    """vLLM 0.29 counts no patch in a picture that is not split, which kills the engine."""
+    from vllm.model_executor.models.idefics3 import Idefics3ProcessingInfo as Info
+
+    count = Info.get_num_patches
+    Info.get_num_patches = lambda self, **picture: max(count(self, **picture), 1)
 
 
 def _unrenderable(name: str, error: Exception, hint: str = "") -> InvalidArgumentError:
