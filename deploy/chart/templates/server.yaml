@@ -46,6 +46,7 @@ spec:
             {{- if .Values.tls.serverSecret }}
             - --tls-cert=/etc/tls/tls.crt
             - --tls-key=/etc/tls/tls.key
+            - --tls-ca=/etc/tls/ca.crt
             {{- end }}
             {{- if .Values.tls.clientSecret }}
             - --tls-client-ca=/etc/tls/ca.crt
