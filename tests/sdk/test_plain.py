@@ -64,7 +64,8 @@ def server():
         "wide": all_but_the_carrier(),
         "no_text": ensemble(["messages"]),
     }
-    with Server(models) as running:
+    # Triton counts a request that failed inside an ensemble as in flight, and would wait for it.
+    with Server(models, flags=["--drain-timeout", "1"]) as running:
         yield running
 
 
