@@ -31,7 +31,7 @@ def response(**fields):
     return "/v1/responses", {"input": QUESTION, "max_output_tokens": 12} | fields
 
 
-EQUAL = {
+GOOD = {
     "text": completion(),
     "streamed": completion(**USAGE),
     "token ids": completion(prompt=[100, 200, 300]),
@@ -64,6 +64,8 @@ EQUAL = {
     "tokenize": ("/tokenize", {"prompt": COUNTING, "return_token_strs": True}),
     "tokenize chat": ("/tokenize", {"messages": DIALOGUE}),
     "detokenize": ("/detokenize", {"tokens": [100, 200]}),
+}
+BAD = {
     "too long": completion(prompt="word " * 3000),
     "too long, streamed": chat(max_tokens=3000, stream=True),
     "empty prompt": completion(prompt=""),
@@ -75,6 +77,7 @@ EQUAL = {
     "unknown tool": chat(tools=[WEATHER], tool_choice=NAMED_TOOL | {"function": {"name": "x"}}),
     "a caller's template": chat(chat_template="{{ messages }}"),
 }
+EQUAL = GOOD | BAD
 REFUSED_IN_OUR_WORDS = {
     "unknown model": completion(model="nobody"),
     "temperature": completion(temperature=-1),
@@ -102,7 +105,8 @@ def vllm_serve(tmp_path_factory):
             *("--host", "127.0.0.1", "--port", port, "--served-model-name", "vllm_model"),
             *("--dtype", "float32", "--max-model-len", 2048, "--enforce-eager"),
             *("--kv-cache-memory-bytes", 512 << 20, "--gpu-memory-utilization", 0.1),
-            *("--distributed-executor-backend", "uni"),
+            *("--distributed-executor-backend", "uni", "--max-num-seqs", 8),
+            *("--max-num-batched-tokens", 512),
             *("--enable-auto-tool-choice", "--tool-call-parser", "hermes"),
             *("--enable-lora", "--max-loras", 2, "--lora-modules", f"alpha={adapter('alpha')}"),
             ready_url=f"{url}/health",
@@ -137,6 +141,7 @@ def leaves(value, path=""):
 def test_the_replies_are_equal(gateway, vllm_serve, name):
     ours, theirs = (leaves(list(ask(http, *EQUAL[name]))) for http in (gateway.http, vllm_serve))
     assert ours == pytest.approx(theirs, abs=1e-3)
+    assert ours["/0"] == (200 if name in GOOD else 400)
 
 
 @pytest.mark.parametrize("name", REFUSED_IN_OUR_WORDS)
