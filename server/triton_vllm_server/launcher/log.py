@@ -26,6 +26,9 @@ _REMEDIES = {
     r"not a valid model identifier|Repository Not Found|Invalid repository ID|gated repo": (
         "Check the model's name, and set HF_TOKEN if it is private or gated."
     ),
+    r"Stub process .* is not healthy": (
+        "Its Python process died, perhaps out of memory; if so, load fewer or smaller models."
+    ),
     r"No space left": "Free some disk space, or set HF_HOME to a folder on a larger disk.",
     r"shared memory (pool|region)": "Enlarge /dev/shm; with Docker, pass --shm-size=1g.",
     r"already in use": "Stop the program that holds the port, or choose another.",
