@@ -39,9 +39,7 @@ def install(*requirements, on_runtime=()):
             uv = [find_uv_bin(), "--quiet"]
             subprocess.run([*uv, "venv", "--python", runtime_python(), folder], check=True)
             pip = [*uv, "pip", "install", "--python", folder / "bin" / "python"]
-            shared = ("huggingface-hub", "numpy") if on_runtime else ()
-            pins = [f"{n}=={ask_runtime(f'importlib.metadata.version({n!r})')}" for n in shared]
-            subprocess.run([*pip, *requirements, *pins], check=True)
+            subprocess.run([*pip, *requirements], check=True)
             if on_runtime:
                 subprocess.run([*pip, "--no-deps", *on_runtime], check=True)
                 (packages,) = folder.glob("lib/*/site-packages")

@@ -2,8 +2,9 @@
 
 import json
 import shutil
-from contextlib import ExitStack
 
+import anthropic
+import openai
 import pytest
 
 from tests.gateway.process import Gateway, split_events
@@ -12,7 +13,7 @@ from tests.support.server import Server, tiny
 from tests.support.waiting import wait_until
 from tests.support.weights import tiny_weights
 
-LONG = {"max_tokens": 60_000, "temperature": 0, "stream": True}
+LONG = 60_000
 
 
 @pytest.fixture(scope="module")
@@ -58,22 +59,25 @@ def test_more_than_the_queue_holds_is_a_429(gateway, server, many, stream):
 
 
 def test_a_killed_engine_ends_relayed_streams_with_an_error(gateway, server, reference):
-    bodies = {
-        "/v1/completions": {"prompt": "a", **LONG},
-        "/v1/chat/completions": {"messages": QUESTION, **LONG},
-        "/v1/messages": {"messages": QUESTION, **LONG},
-        "/v1/responses": {"input": "a", "temperature": 0, "stream": True},
-    }
-    with ExitStack() as open_streams:
-        streams = []
-        for path, body in bodies.items():
-            streams.append(open_streams.enter_context(gateway.stream(path, **body)))
+    client = openai.OpenAI(base_url=f"{gateway.url}/v1", api_key="unused", max_retries=0)
+    claude = anthropic.Anthropic(base_url=gateway.url, api_key="unused", max_retries=0)
+    streamed = {"model": "vllm_model", "stream": True, "extra_body": {"temperature": 0}}
+    chat = streamed | {"messages": QUESTION, "max_tokens": LONG}
+    streams = [
+        client.chat.completions.create(**chat),
+        client.responses.create(**streamed, input="a"),
+        claude.messages.create(**chat),
+    ]
+    completion = {"prompt": "a", "max_tokens": LONG, "temperature": 0, "stream": True}
+    with gateway.stream("/v1/completions", **completion) as pieces:
         server.kill_engine()
-        endings = [split_events(b"".join(pieces))[-1] for pieces in streams]
+        *_, last_event = split_events(b"".join(pieces))
 
-    for ending in endings:
-        assert "the engine stopped" in ending["error"]["message"]
-    assert gateway.http.get("/health").status_code == 503
+    assert last_event["error"]["code"] == 503  # and no [DONE] after it
+    for stream in streams:
+        with pytest.raises((openai.APIError, anthropic.APIError), match="the engine stopped"):
+            list(stream)
+    wait_until(lambda: gateway.http.get("/health").status_code == 503, "the health check to fail")
     wait_until(lambda: gateway.http.get("/health").status_code == 200, "a new engine", 600)
     reply = gateway.json("/v1/completions", prompt="a", max_tokens=8, temperature=0)
     assert reply["choices"][0]["text"] == reference.text("a", 8, model="tiny")

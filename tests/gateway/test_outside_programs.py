@@ -6,7 +6,7 @@ import openai
 import pytest
 
 from tests.gateway.process import Gateway
-from tests.gateway.programs import install, run, serving
+from tests.gateway.programs import ask_runtime, install, run, serving
 from tests.gateway.samples import COUNTED, COUNTING, DIALOGUE, QUESTION
 from tests.support.endpoints import free_port
 from tests.support.waiting import wait_until
@@ -44,8 +44,9 @@ TASKS = {
 
 
 def test_lm_eval_scores_as_its_transformers_backend_does(gateway, tmp_path):
+    hub = "huggingface-hub==" + ask_runtime("importlib.metadata.version('huggingface-hub')")
     lm_eval = (
-        install("lm-eval[api]==0.4.13", on_runtime=["accelerate==1.16.0", "peft==0.22.0"])
+        install("lm-eval[api]==0.4.13", hub, on_runtime=["accelerate==1.16.0", "peft==0.22.0"])
         / "lm_eval"
     )
     rows = [json.dumps({"question": question, "choices": choices}) for question, choices in FACTS]
@@ -77,14 +78,10 @@ def test_lm_eval_scores_as_its_transformers_backend_does(gateway, tmp_path):
     ours = evaluate("local-completions", f"model=vllm_model,{address},tokenizer={SMOLLM}")
     theirs = evaluate("hf", f"pretrained={SMOLLM},dtype=float32")
 
-    print(
-        "scores",
-        ours[0],
-        "largest gap",
-        max(abs(a - b) for a, b in zip(ours[2], theirs[2], strict=True)),
-    )
+    gap = max(abs(one - other) for one, other in zip(ours[2], theirs[2], strict=True))
+    print(f"accuracy and exact match {ours[0]}; log-likelihoods differ by {gap:.1g} at most")
     assert ours[:2] == theirs[:2]
-    assert ours[2] == pytest.approx(theirs[2], abs=0.01)
+    assert gap < 0.01
     assert 0 < ours[0][0] < 1
 
 
