@@ -118,7 +118,7 @@ class Arena(contextlib.ExitStack):
     def _vllm_env(self):
         # Without a cache size, vLLM on a CPU wants nearly all the memory and refuses to start.
         needs_size = self.device == "cpu" and "kv_cache_memory_bytes" not in self.suite.settings
-        return _PRIVATE | self.suite.env | ({"VLLM_CPU_KVCACHE_SPACE": "4"} if needs_size else {})
+        return _PRIVATE | self.suite.env | ({"VLLM_CPU_KVCACHE_SPACE": "2"} if needs_size else {})
 
     def _note_start(self, name, began, log):
         if self.suite.tuning == "untuned":

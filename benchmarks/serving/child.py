@@ -3,6 +3,7 @@
 import dataclasses
 import json
 import os
+import re
 import select
 import signal
 import subprocess
@@ -56,7 +57,9 @@ class Child:
         send_signal(tree(self.process), signal.SIGCONT)
 
     def failure(self, what):
-        return RuntimeError(f"{self.name} {what}. The end of its log:\n{self.log[-4000:]}")
+        # vLLM names the cause in a worker's traceback, far above the end of the log.
+        errors = dict.fromkeys(re.findall(r"\b\w+Error: .*", self.log))
+        return RuntimeError("\n".join([f"{self.name} {what}:", self.log[-2000:], *errors]))
 
     def _ask_to_end(self):
         self.popen.terminate()
