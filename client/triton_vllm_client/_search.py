@@ -34,6 +34,7 @@ class Search:
         self._pause = _FIRST_PAUSE
         self._waited = 0.0
         self._engine_deaths = 0
+        self._last_dead_engine: tuple[Replica, int] | None = None
         self._quarantine: asyncio.Semaphore | None = None
 
     def note_failure(
@@ -43,7 +44,10 @@ class Search:
         self.release()
         self.setback = error
         self._tried.add(replica)
-        if error.message.startswith("the engine stopped"):
+        # A quick retry can meet the same dead engine again, before its server has noticed.
+        engine = (replica, replica.status.engine_restarts if replica.status else 0)
+        if error.message.startswith("the engine stopped") and engine != self._last_dead_engine:
+            self._last_dead_engine = engine
             self._engine_deaths += 1
             if self._engine_deaths == MAX_ENGINE_DEATHS:
                 note = f"given up, since {MAX_ENGINE_DEATHS} engines stopped under this request"

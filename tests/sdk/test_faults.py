@@ -2,6 +2,7 @@
 
 import asyncio
 import signal
+from unittest.mock import Mock
 
 import httpx
 import pytest
@@ -181,6 +182,17 @@ async def test_a_request_that_kills_engines_is_given_up_alone():
             assert [each.text for each in innocent] == [answer(each, 30) for each in prompts]
             assert (await client.generate("after")).text == answer("after")
             assert (await client.status()).engine_restarts == _search.MAX_ENGINE_DEATHS
+
+
+def test_meeting_one_dead_engine_again_counts_as_one_death():
+    search = _search.Search(Mock(patience=lambda resuming: 1), work=None)
+    place, death = Mock(), UnavailableError("the engine stopped: it died")
+
+    def is_given_up_after(restarts):
+        place.status.engine_restarts = restarts
+        return search.note_failure(place, death, resuming=False) is not None
+
+    assert [is_given_up_after(n) for n in (0, 0, 0, 0, 1, 1, 2, 3)] == [False] * 7 + [True]
 
 
 async def test_overload_is_waited_out_for_as_long_as_allowed(scripted_server):

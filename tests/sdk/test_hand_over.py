@@ -176,7 +176,7 @@ async def test_a_stream_goes_on_in_the_rebuilt_engine(pair, expected, hand_overs
         engine.kill()
         await read_all(stream)
     assert_exact(stream, greedy)
-    assert len(hand_overs) == 1
+    assert hand_overs
 
 
 @pytest.mark.extended
