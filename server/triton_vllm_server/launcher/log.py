@@ -22,6 +22,7 @@ _LOAD_FAILURE = re.compile(
     r"(?:(?:Internal|Invalid argument|Unavailable|Not found|Unknown): )?"
     r"(?:TritonModelException: )?(?P<why>.*)"
 )
+_PYDANTIC_FRAME = re.compile(r"^ValidationError: .*? Value error, | \[type=value_error, .*")
 _REMEDIES = {
     r"not a valid model identifier|Repository Not Found|Invalid repository ID|gated repo": (
         "Check the model's name, and set HF_TOKEN if it is private or gated."
@@ -59,7 +60,11 @@ class TritonLog:
         notable = level != "I" if parts else not _CHATTER.match(line)
         # The traceback of a failed load belongs in the saved log; its cause is told afterwards.
         ours = _OURS in line and (self.serving or "Traceback (most recent" not in line)
-        if self._verbose or ours or (self.serving and notable):
+        if ours and parts and not self._verbose:
+            # Indented, a later line of the message cannot pass for a new entry.
+            message = _unquote(parts[3]).replace("\n", "\n    ")
+            write(f"{time.strftime('%F %T')} {message}", sys.stderr)
+        elif self._verbose or ours or (self.serving and notable):
             write(line, sys.stderr)
 
     def failures(self) -> list[str]:
@@ -79,7 +84,7 @@ class TritonLog:
 
     def _note_failure(self, message: str) -> None:
         if failure := _LOAD_FAILURE.match(message):
-            self._failures.setdefault(failure["model"], failure["why"])
+            self._failures.setdefault(failure["model"], _PYDANTIC_FRAME.sub("", failure["why"]))
         elif "failed to start" in message:
             self._first_complaint = self._first_complaint or message
 

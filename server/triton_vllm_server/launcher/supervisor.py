@@ -104,7 +104,8 @@ class Supervisor:
     def _stop(self, triton: Triton) -> None:
         timeout = self._plan.options.drain_timeout
         deadline = time.monotonic() + timeout
-        say(f"stopping once open requests end, or in {timeout:g} s; signal again to stop now")
+        if not self._plan.options.stop_on_stdin_eof:  # there, stopping is the parent's business
+            say(f"stopping once open requests end, or in {timeout:g} s; signal again to stop now")
         if self._drain(triton, timeout):
             # Triton waits for the work of other backends itself, but also for any idle stream.
             left = deadline - time.monotonic() if triton.has_other_models else 0
