@@ -130,6 +130,7 @@ async def test_calls_outlast_a_server_that_freezes_and_is_replaced(hand_overs):
     assert len(hand_overs) == 1
 
 
+@pytest.mark.extended
 async def test_a_model_that_triton_is_loading_or_stopping_is_not_unknown(hand_overs):
     async def until_turned_away():
         with pytest.raises(UnavailableError, match=r"stopping|cannot reach"):
