@@ -115,6 +115,9 @@ async def test_it_serves_as_an_ensemble_step_and_from_bls(client, reference):
     datatypes = {"question": "BYTES", "settings": "BYTES"}
     step = await client.ask(model="pipeline", question=P, settings=GREEDY, datatypes=datatypes)
     assert step.column("reply") == [[P + expected]]
+    # If the ensemble held on to a failed request, the reload below would never end.
+    failed = await client.ask(model="pipeline", question=P, settings={"n": 0}, datatypes=datatypes)
+    assert "INVALID_ARGUMENT: n must be" in failed.error
     scripted = await client.ask(model="scripting", text_input=P, sampling_parameters=GREEDY)
     assert scripted.text == expected
 

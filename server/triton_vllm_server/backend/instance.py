@@ -39,7 +39,9 @@ class Instance:
         release_own_process(self._triton)
         self._settings = read_settings(Path(pb_utils.get_model_dir()).absolute())
         self.stats = Stats()
-        self._outbox = Outbox(self._settings.final_flag_delay)
+        # An ensemble never lets go of a request whose step sends FINAL apart from its error.
+        in_ensemble = model_config.is_ensemble_step(args["model_name"], self._settings.folder)
+        self._outbox = Outbox(self._settings.final_flag_delay, errors_are_final=in_ensemble)
         self._metrics: Metrics | None = None
         self._service: Service | None = None
         self._housekeeping: asyncio.Task[None] | None = None

@@ -3,6 +3,8 @@
 from __future__ import annotations  # Triton binds most of pb_utils only after the import
 
 import json
+import os
+import re
 from pathlib import Path
 from typing import Any
 
@@ -44,6 +46,13 @@ def placement_of(args: dict[str, str], folder: Path) -> Placement:
         instances=instances,
         memory_share=1 / max(len(models), 1) / instances,
     )
+
+
+def is_ensemble_step(name: str, folder: Path) -> bool:
+    step = re.compile(rf"""model_name\s*:\s*["']{re.escape(name)}["']""")
+    configs = folder.parent.parent.glob("*/config.pbtxt")
+    readable = (path for path in configs if os.access(path, os.R_OK))
+    return any(step.search(path.read_text(errors="replace")) for path in readable)
 
 
 def reports_metrics(args: dict[str, str]) -> bool:

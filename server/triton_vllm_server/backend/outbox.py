@@ -47,8 +47,9 @@ class _Open:
 
 
 class Outbox:
-    def __init__(self, final_flag_delay: float) -> None:
+    def __init__(self, final_flag_delay: float, *, errors_are_final: bool) -> None:
         self._delay = final_flag_delay
+        self._errors_are_final = errors_are_final
         # The only reference to each sender: one that outlives the model crashes the stub.
         self._open: dict[int, _Open] = {}
         self._counted: set[int] = set()
@@ -126,7 +127,9 @@ class Outbox:
             self._finals.append((time.monotonic() + self._delay, key))
             return
         try:
-            if response := _response(order):
+            if isinstance(order, str) and self._errors_are_final:
+                self._send_final(key, _response(order))
+            elif response := _response(order):
                 entry.sender.send(response)
         except Exception as error:  # such as a full /dev/shm; the stream must not look whole
             _log.error("a response could not be sent: %s", error)
@@ -136,17 +139,13 @@ class Outbox:
         entry = self._open[key]
         if entry.on_cancel:
             entry.on_cancel()
-        try:
-            entry.sender.send(_response(error))
-        except Exception as failure:
-            _log.error("nor could its error: %s", failure)
-        self._send_final(key)
+        self._send_final(key, _response(error))
 
-    def _send_final(self, key: int) -> None:
+    def _send_final(self, key: int, response: pb_utils.InferenceResponse | None = None) -> None:
         entry = self._open.pop(key, None)
         try:
             if entry:
-                entry.sender.send(flags=pb_utils.TRITONSERVER_RESPONSE_COMPLETE_FINAL)
+                entry.sender.send(response, flags=pb_utils.TRITONSERVER_RESPONSE_COMPLETE_FINAL)
         except Exception as error:
             _log.error("a request could not be closed: %s", error)
         self._counted.discard(key)

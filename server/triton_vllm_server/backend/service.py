@@ -111,11 +111,11 @@ class Service:
         self._end(job, RequestCancelledError("the request was aborted"))
 
     def status(self) -> ModelStatus:
-        facts, stats, supervisor = self._supervisor.facts, self._stats, self._supervisor
+        facts, stats, trouble = self._supervisor.facts, self._stats, self._supervisor.trouble()
         return ModelStatus(
             name=self._name,
-            state="draining" if self.draining else "serving" if supervisor.engine else "recovering",
-            detail="the server is shutting down" if self.draining else supervisor.trouble,
+            state="draining" if self.draining else "recovering" if trouble else "serving",
+            detail="the server is shutting down" if self.draining else trouble,
             task=facts.task,
             source=facts.source,
             context_length=facts.context_length,
@@ -138,10 +138,9 @@ class Service:
     def _serving_engine(self) -> Engine:
         if self.draining:
             raise UnavailableError("the server is shutting down")
-        engine = self._supervisor.engine
-        if engine is None or engine.cause_of_death():
-            why = self._supervisor.trouble or "it died"
-            raise UnavailableError(f"the engine is being rebuilt: {why}")
+        engine, trouble = self._supervisor.engine, self._supervisor.trouble()
+        if engine is None or trouble:
+            raise UnavailableError(f"the engine is being rebuilt: {trouble}")
         return engine
 
     def _admit(self, request: Request) -> int:

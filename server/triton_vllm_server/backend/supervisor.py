@@ -32,7 +32,7 @@ class Supervisor:
         on_failure: Callable[[TritonVLLMError], None],
     ) -> None:
         self.engine: Engine | None = None  # only while it serves
-        self.trouble = ""
+        self._trouble = "the engine is starting"
         self._build = build
         self._adapters = adapters
         self._stats = stats
@@ -48,6 +48,10 @@ class Supervisor:
         """The first engine's failure is the load's failure."""
         engine = await self._bring_up()
         self._task = asyncio.create_task(self._supervise(engine))
+
+    def trouble(self) -> str:
+        """Why no engine serves, or nothing. It knows of a death before the watch does."""
+        return (self.engine.cause_of_death() or "") if self.engine else self._trouble
 
     async def stop(self) -> None:
         if self._task:
@@ -83,7 +87,7 @@ class Supervisor:
             if failures > _FREE_RESTARTS:
                 delay = min(2 ** (failures - _FREE_RESTARTS), _MAX_BACKOFF)
                 cause = f"{cause} ({failures} failures in a row; next try in {delay} s)"
-            self.trouble = cause
+            self._trouble = cause
             _log.error("the engine failed: %s", cause)
             await loop.run_in_executor(self._builder, self._retire_newest)
             await asyncio.sleep(delay)
@@ -106,7 +110,7 @@ class Supervisor:
         finally:
             preparing.cancel()
             failure.cancel()
-        self.engine, self.facts, self.trouble = engine, engine.facts, ""
+        self.engine, self.facts = engine, engine.facts
         self._stats.healthy = True
         return engine
 
@@ -139,7 +143,7 @@ class Supervisor:
         return f"it made no progress for {self._stall_timeout:g} s (stall_timeout)"
 
     def _withdraw(self, trouble: str) -> None:
-        self.engine, self.trouble = None, trouble
+        self.engine, self._trouble = None, trouble
         stats = self._stats
         stats.healthy, stats.running, stats.waiting, stats.kv_cache_usage = False, 0, 0, 0.0
 

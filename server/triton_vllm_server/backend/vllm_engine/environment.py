@@ -18,6 +18,7 @@ NEWEST_TESTED_VLLM = (0, 32)
 
 _DEFAULTS = {
     "VLLM_NO_USAGE_STATS": "1",
+    "VLLM_MAX_STOP_STRINGS": "256",  # for the HTTP routes, as many as the tensors take
     "VLLM_WORKER_MULTIPROC_METHOD": "spawn",  # a fork would inherit the stub's threads and locks
     "VLLM_MEDIA_URL_ALLOW_REDIRECTS": "0",  # a redirect would lead past allowed_media_domains
 }
