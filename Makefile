@@ -1,6 +1,8 @@
 PYTHON ?= python3
 VENV := .venv
 BIN := $(VENV)/bin
+# Most tests wait on a server, so three at a time suit even two cores.
+WORKERS ?= --numprocesses 3 --dist loadgroup
 
 .PHONY: demo test lint test-extended test-compat check-deploy bench soak runtime
 
@@ -9,7 +11,7 @@ demo: runtime  ## Answer the sample prompts with a private server
 	@cat results.txt
 
 test: lint runtime  ## The checks and the tests
-	$(BIN)/pytest $(ARGS)
+	$(BIN)/pytest $(WORKERS) $(ARGS)
 
 lint: $(VENV)/.dev
 	$(BIN)/ruff check .

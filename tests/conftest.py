@@ -15,6 +15,15 @@ settings.register_profile(
 settings.load_profile("repeatable")
 
 
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    """A file's tests stay on one worker, and so do all the files that need the one stack."""
+    sharing = {item.path for item in items if "stack" in item.fixturenames}
+    for item in items:
+        group = "stack" if item.path in sharing else f"{item.path.parent.name}-{item.path.stem}"
+        item.add_marker(pytest.mark.xdist_group(group))
+
+
 @pytest.fixture(scope="session")
 def stack():
     """Real Triton and vLLM with the models `vllm_model`, `tiny`, `embedder` and `vision`."""

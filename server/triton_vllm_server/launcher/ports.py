@@ -2,14 +2,19 @@
 
 import errno
 import ipaddress
+import random
 import socket
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from dataclasses import dataclass
+from pathlib import Path
 
 from triton_vllm_server.launcher.console import LaunchError
 from triton_vllm_server.launcher.options import Options
 
 LOOPBACK = "127.0.0.1"
+_KERNELS_PORTS = Path("/proc/sys/net/ipv4/ip_local_port_range")
+_LOWEST_CHOSEN_PORT = 10_000
+_TRIES = 50
 
 
 @dataclass(frozen=True)
@@ -70,6 +75,9 @@ def _resolve(host: str) -> str:
 def _bind(name: str, address: Address) -> socket.socket:
     # Without SO_REUSEPORT this fails even beside a Triton that would share its port.
     family = socket.AF_INET6 if ":" in address.host else socket.AF_INET
+    for port in _unassigned_ports() if address.port == 0 else ():
+        with suppress(OSError):
+            return socket.create_server((address.host, port), family=family)
     try:
         return socket.create_server((address.host, address.port), family=family)
     except OSError as error:
@@ -80,6 +88,16 @@ def _bind(name: str, address: Address) -> socket.socket:
         else:
             raise LaunchError(_not_ours(address.host)) from None
         raise LaunchError(f"{problem} choose another with --{name}-port.") from None
+
+
+def _unassigned_ports() -> list[int]:
+    """Ports that the kernel gives to nobody. Triton binds only after its models have loaded, and
+    by then one of the kernel's own choosing may have gone to an engine's socket."""
+    try:
+        ports = range(_LOWEST_CHOSEN_PORT, int(_KERNELS_PORTS.read_text().split()[0]))
+    except OSError:
+        return []
+    return random.sample(ports, min(_TRIES, len(ports)))
 
 
 def _not_ours(host: str) -> str:
