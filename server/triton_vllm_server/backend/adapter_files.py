@@ -67,7 +67,7 @@ def copy_adapter(source: Source, target: Path, max_bytes: int) -> Path:
     if size > max_bytes:
         raise SettingsError(f"it has {size} bytes, where max_lora_bytes is {max_bytes}")
     try:
-        target.mkdir()
+        target.mkdir(parents=True)  # a cleaner of old temporary files may have been by
         for name in names:
             shutil.copyfile(source.folder / name, target / name)
     except OSError as error:
