@@ -3,6 +3,7 @@
 import asyncio
 import json
 import os
+import re
 import sys
 
 import httpx
@@ -90,6 +91,12 @@ async def test_an_adapter_that_kills_the_engine_is_set_aside(server, tmp_path):
     await eventually(lambda: server.status("chatty").broken_adapters == ("poison",))
     await eventually(lambda: server.is_serving("chatty"))
     assert server.status("chatty").adapters == ("gamma",)
+
+
+async def test_a_quiet_server_sends_each_token_on_its_own(server):
+    async with PlainClient(server.grpc) as client:
+        call = await client.ask(text_input="Hi", stream=True, sampling_parameters={"max_tokens": 9})
+    assert [text for (text,) in call.column("text_output")] == re.findall(r" \w+", answer("Hi", 9))
 
 
 async def test_a_default_adapter_serves_unless_the_base_is_named(server):

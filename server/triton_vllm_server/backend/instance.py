@@ -3,6 +3,7 @@
 import asyncio
 import gc
 import os
+import sys
 import threading
 from collections.abc import Coroutine
 from pathlib import Path
@@ -27,6 +28,8 @@ from triton_vllm_server.backend.triton_threads import (
 )
 
 _HOUSEKEEPING_SECONDS = 0.25
+_SWITCH_SECONDS = 0.0005
+"""The outbox needs the interpreter's lock back after each message, and would wait 5 ms for it."""
 
 
 class Instance:
@@ -38,6 +41,7 @@ class Instance:
         self._triton = os.getppid()
         release_own_process(self._triton)
         self._settings = read_settings(Path(pb_utils.get_model_dir()).absolute())
+        sys.setswitchinterval(_SWITCH_SECONDS)
         self.stats = Stats()
         # An ensemble never lets go of a request whose step sends FINAL apart from its error.
         in_ensemble = model_config.is_ensemble_step(args["model_name"], self._settings.folder)

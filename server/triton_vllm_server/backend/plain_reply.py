@@ -13,6 +13,8 @@ from triton_vllm_protocol.requests import Generate
 from triton_vllm_server.backend.outbox import Outbox, Tensors
 from triton_vllm_server.backend.plain_request import PlainRequest
 
+_QUIET_BACKLOG = 16
+
 
 @dataclass(slots=True)
 class _Choice:
@@ -27,7 +29,7 @@ class _Choice:
 
 class PlainReply:
     """Events come in on the event loop. The outbox's thread makes each response when its turn
-    comes, from all that has piled up, so a busy outbox sends fewer and larger pieces."""
+    comes. When it is behind, it takes all that has piled up, and so sends fewer messages."""
 
     def __init__(
         self, outbox: Outbox, key: int, plain: PlainRequest, on_end: Callable[[], None]
@@ -63,17 +65,30 @@ class PlainReply:
             self._on_end()
 
     def _queue(self) -> None:
-        if not self._queued:
+        if self._queued:
+            return
+        # Several choices' pieces of one step belong in one response.
+        if self._streams and self._choice_count() == 1 and self._outbox.backlog() < _QUIET_BACKLOG:
+            self._outbox.send(self._key, self._next_piece)
+        else:
             self._queued = True
-            self._outbox.send(self._key, self._next_response)
+            self._outbox.send(self._key, self._all_that_waits)
 
-    def _next_response(self) -> Tensors | None:
+    def _next_piece(self) -> Tensors | None:
+        while self._events:
+            event = self._events.popleft()
+            if self._absorb(event) and isinstance(event, Delta):
+                return self._take_response()
+        return None
+
+    def _all_that_waits(self) -> Tensors | None:
         self._queued = False
         has_news = False
         while self._events:
             has_news |= self._absorb(self._events.popleft())
-        if not has_news:
-            return None
+        return self._take_response() if has_news else None
+
+    def _take_response(self) -> Tensors:
         tensors = {name: self._elements(name) for name in self._outputs}
         self._prompt_logprobs = None
         for choice in self._choices:
@@ -87,7 +102,7 @@ class PlainReply:
         sampling = self._request.sampling
         if isinstance(event, Started):
             self._prompt_tokens, self._prompt_logprobs = event.prompt_tokens, event.prompt_logprobs
-            self._choices = [_Choice(event.prompt_text or "") for _ in range(sampling.get("n", 1))]
+            self._choices = [_Choice(event.prompt_text or "") for _ in range(self._choice_count())]
             return bool(event.prompt_text)
         choice = self._choices[event.index]
         choice.text += event.text
@@ -102,6 +117,10 @@ class PlainReply:
             if all_ended or names.FINISH_REASON in self._outputs:
                 return True
         return bool(event.text) or sampling.get("detokenize") is False
+
+    def _choice_count(self) -> int:
+        assert isinstance(self._request, Generate)
+        return int(self._request.sampling.get("n", 1))
 
     def _elements(self, name: str) -> list[Any]:
         choices = self._choices
