@@ -13,7 +13,7 @@ def read_parquet(file: BinaryIO) -> Iterator[Record]:
         import pyarrow
         import pyarrow.parquet
     except ImportError:
-        raise JobError("Parquet needs pyarrow: pip install 'triton-vllm[parquet]'") from None
+        raise JobError("Parquet needs pyarrow: pip install pyarrow") from None
     if not file.seekable():
         raise JobError("Parquet cannot be read from a pipe; name the file")
     try:
