@@ -35,7 +35,8 @@ def apply_cpu_defaults(
         memory = min(memory, machine.usable_memory() * args.gpu_memory_utilization)
     element_bytes = model.dtype.itemsize
     fits = 4 * parameters <= memory * _WEIGHTS_SHARE
-    if "dtype" not in given and not model.quantization and fits:
+    is_widened = "dtype" not in given and not model.quantization and fits
+    if is_widened:
         args.dtype, element_bytes = "float32", 4
 
     workers = args.tensor_parallel_size * args.pipeline_parallel_size
@@ -44,8 +45,10 @@ def apply_cpu_defaults(
         args.kv_cache_memory_bytes = _cache_bytes(model, args, element_bytes, spare) // workers
     _choose_executor(args, workers, parameters)
     _choose_compilation(args, given)
-    if args.enable_lora and args.worker_cls == "auto":
-        args.worker_cls = f"{__package__}.cpu_worker.LoraCpuWorker"
+    if args.worker_cls == "auto":
+        # The compiler cannot trace packed weights.
+        worker = "PackingWorker" if is_widened and args.enforce_eager else "Worker"
+        args.worker_cls = f"{__package__}.cpu_worker.{worker}"
     _log.info(
         "on this CPU: dtype %s, %s threads, KV cache %s MiB",
         args.dtype,
