@@ -11,6 +11,7 @@ import itertools
 import random
 import sys
 import time
+from pathlib import Path
 
 import httpx
 
@@ -22,6 +23,7 @@ from tests.support.processes import is_alive
 from tests.support.server import Server, scripted
 
 _PATIENCE = 20
+_WITH_DATA = "with-data"
 _PROMPT = "Are you there?"
 
 
@@ -64,7 +66,11 @@ def becomes_idle(server):
 
 
 def trial(delay, is_pinned, options, seed):
-    model = scripted(final_flag_delay=delay, pin_triton_threads=is_pinned)
+    model = scripted(pin_triton_threads=is_pinned)
+    if delay == _WITH_DATA:
+        model.model_py += Path(__file__).with_name("unprotected.py").read_text()
+    else:
+        model.settings["final_flag_delay"] = delay
     with Server({"vllm_model": model}) as server:
         originals = [server.triton(), server.stub()]
         streams = asyncio.run(storm(server, options, seed))
@@ -79,7 +85,7 @@ def trial(delay, is_pinned, options, seed):
 
 
 def delay_in_seconds(text):
-    return float(text) and positive(float)(text)
+    return text if text == _WITH_DATA else float(text) and positive(float)(text)
 
 
 def parse_options():
@@ -89,13 +95,18 @@ def parse_options():
         formatter_class=argparse.ArgumentDefaultsHelpFormatter,
     )
     add, count = parser.add_argument, positive(int)
-    delays = [0, 0.01, 0.025, 0.1]
-    add("--delays", nargs="+", type=delay_in_seconds, default=delays, help="final_flag_delay")
+    add(
+        "--delays",
+        nargs="+",
+        type=delay_in_seconds,
+        default=[_WITH_DATA, 0, 0.025],
+        help=f"final_flag_delay, or {_WITH_DATA} for a FINAL flag that has no message of its own",
+    )
     add("--pin", nargs="+", choices=["on", "off"], default=["on", "off"], help="pin_triton_threads")
-    add("--repeats", type=count, default=3, help="runs of each setting")
-    add("--seconds", type=positive(float), default=15, help="the length of a storm")
-    add("--processes", type=count, default=3, help="careless processes at once")
-    add("--callers", type=count, default=24, help="streams at once in each process")
+    add("--repeats", type=count, default=6, help="runs of each setting")
+    add("--seconds", type=positive(float), default=12, help="the length of a storm")
+    add("--processes", type=count, default=1, help="careless processes at once")
+    add("--callers", type=count, default=4, help="streams at once in each process")
     return parser.parse_args()
 
 
@@ -107,11 +118,11 @@ def main():
     for repeat, (delay, pin) in itertools.product(range(options.repeats), settings):
         outcome, streams = trial(delay, pin == "on", options, seed=repeat)
         tallies[delay, pin].update({outcome: 1, "streams": streams})
-        say(f"round {repeat + 1}, delay {delay:g} s, pinning {pin}: {outcome}, {streams:,} streams")
+        say(f"round {repeat + 1}, delay {delay}, pinning {pin}: {outcome}, {streams:,} streams")
     counted = ["survived", "crashed", "wedged", "leaked", "streams"]
     header = ["`final_flag_delay`", "`pin_triton_threads`", *map(str.capitalize, counted)]
     rows = [
-        [f"{delay:g}", pin, *(f"{tally[name]:,}" for name in counted)]
+        [str(delay), pin, *(f"{tally[name]:,}" for name in counted)]
         for (delay, pin), tally in tallies.items()
     ]
     print(f"Storms of {options.seconds:g} s, {options.repeats} a setting, on {describe_machine()}.")

@@ -14,7 +14,10 @@ from tritonclient.grpc import service_pb2_grpc
 from tests.support.plain import CHANNEL_OPTIONS, build_request
 from tests.support.runtime import ROOT
 
-_LENGTHS = (1, 2, 4, 8, 20, 500)  # short ones, so that cancels race with final flags
+# Triton's race is met when a cancel arrives just as a request ends, so most streams aim for that.
+_SHORT_LENGTHS = (1, 2, 3)
+_CROWDED_SHARE, _CROWDED_LENGTHS = 0.05, (1, 4, 20, 500)
+_PATIENCE_SECONDS = 0.02
 
 
 async def run_and_kill(url, *, callers, seconds, seed, prompt="Hello"):
@@ -35,24 +38,26 @@ async def run_and_kill(url, *, callers, seconds, seed, prompt="Hello"):
 
 async def _abandon_streams(stub, dice, prompt):
     while True:
+        is_crowded = dice.random() < _CROWDED_SHARE
+        lengths = _CROWDED_LENGTHS if is_crowded else _SHORT_LENGTHS
         requests = [
             build_request(
                 "vllm_model",
                 str(id),
                 text_input=prompt,
                 stream=dice.random() < 0.8,
-                sampling_parameters={"max_tokens": dice.choice(_LENGTHS)},
+                sampling_parameters={"max_tokens": dice.choice(lengths)},
             )
-            for id in range(dice.randint(1, 6))
+            for id in range(6 if is_crowded else 1)
         ]
         way = dice.choice(("deadline", "cancel after a time", "cancel at a response"))
-        deadline = dice.uniform(0.005, 0.15) if way == "deadline" else None
+        deadline = dice.uniform(0.005, _PATIENCE_SECONDS) if way == "deadline" else None
         stream = stub.ModelStreamInfer(iter(requests), timeout=deadline)
         os.write(1, b".")
         if way == "cancel after a time":
-            await asyncio.sleep(dice.uniform(0, 0.15))
+            await asyncio.sleep(dice.uniform(0, _PATIENCE_SECONDS))
         else:
-            await _read(stream, dice.randint(1, 12) if deadline is None else None)
+            await _read(stream, dice.randint(1, 3) if deadline is None else None)
         stream.cancel()
 
 
@@ -61,6 +66,8 @@ async def _read(stream, most):
         for count in itertools.count(1):
             if await stream.read() is grpc.aio.EOF or count == most:
                 return
+    except asyncio.CancelledError:
+        pass  # gRPC's own, when a deadline meets a write; this process ends only by a kill
     except grpc.aio.AioRpcError as error:
         if error.code() != grpc.StatusCode.DEADLINE_EXCEEDED:
             await asyncio.sleep(0.1)  # the server is down: do not spin

@@ -1,0 +1,25 @@
+"""Appended to a model.py, it sends each FINAL flag with the last data, as NVIDIA's backend does.
+
+That is the cancellation benchmark's control: a storm that Triton survives even so shows nothing.
+"""
+
+from triton_vllm_server.backend import instance, outbox
+
+
+class UnprotectedOutbox(outbox.Outbox):
+    def __init__(self, *args, **kwargs):
+        self._held = {}
+        super().__init__(*args, **kwargs)
+
+    def _carry_out(self, key, order):
+        if key not in self._open:
+            return
+        if order is None:
+            self._send_final(key, self._held.pop(key, None))
+        elif response := outbox._response(order):
+            if earlier := self._held.get(key):
+                self._open[key].sender.send(earlier)
+            self._held[key] = response
+
+
+instance.Outbox = UnprotectedOutbox
