@@ -38,7 +38,7 @@ class Settings:
     max_lora_bytes: int = _setting(4096 * _MIB, _size)
     max_unread_bytes: int = _setting(128 * _MIB, integer(8 * _MIB, 1 << 40))
     stall_timeout: float = _setting(120.0, number(1, 86_400))
-    final_flag_delay: float = _setting(0.1, number(0, 10))
+    final_flag_delay: float = _setting(0.025, number(0, 10))
     pin_triton_threads: bool | None = _setting(None, boolean)  # None: only the embedded Triton
     default_lora: str | None = _setting(None, string(1, 256))
     enable_log_requests: bool = _setting(False, boolean)
