@@ -4,9 +4,8 @@ import json
 
 import aiohttp
 
-from benchmarks.soak.ledger import ANSWERED, LEFT, MAX_TOKENS, UNAVAILABLE
+from benchmarks.soak.ledger import ANSWERED, LEFT, MAX_TOKENS, UNAVAILABLE, code_of
 from benchmarks.soak.sdk_load import REFUSED, TOO_LONG
-from triton_vllm_protocol.errors import parse_error
 
 _CODES = {400: "INVALID_ARGUMENT", 404: "NOT_FOUND", 503: UNAVAILABLE}
 _BAD_FIELDS = ({"max_tokens": "many"}, {"temperature": -1}, {"prompt": TOO_LONG}, {"model": "none"})
@@ -61,4 +60,4 @@ async def one_generate(session, url, ledger, cases, dice):
         except (aiohttp.ClientConnectionError, aiohttp.ClientPayloadError) as error:
             answer = {"error": f"{UNAVAILABLE}: {error!r}"}
         entry.text, entry.detail = answer.get("text_output", ""), answer.get("error", "")
-        entry.endings.append(parse_error(entry.detail).code if entry.detail else ANSWERED)
+        entry.endings.append(code_of(entry.detail) if entry.detail else ANSWERED)

@@ -7,6 +7,7 @@ import time
 from dataclasses import dataclass
 
 from benchmarks.common import say
+from triton_vllm_protocol.errors import parse_error
 
 MAX_TOKENS = 48
 ADAPTERS = ("gamma", "delta")
@@ -16,6 +17,11 @@ UNAVAILABLE = "UNAVAILABLE"
 _PROMPTS = 40
 _LEAST_MARGIN = 1e-3
 _SHOWN = 20
+
+
+def code_of(error):
+    """A request that meets a dying stub gets Triton's own words, which have no code."""
+    return UNAVAILABLE if "Stub process" in error else parse_error(error).code
 
 
 @dataclass(frozen=True)

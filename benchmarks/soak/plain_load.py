@@ -5,10 +5,9 @@ import asyncio
 import contextlib
 import secrets
 
-from benchmarks.soak.ledger import ANSWERED, LEFT, UNAVAILABLE
+from benchmarks.soak.ledger import ANSWERED, LEFT, UNAVAILABLE, code_of
 from benchmarks.soak.sdk_load import REFUSED, bad_input
 from tests.support.plain import PlainClient
-from triton_vllm_protocol.errors import parse_error
 from triton_vllm_protocol.tensors import FINISH_REASON, UNFINISHED
 
 # grpc.aio says this, in place of the stream's status, when a write meets the stream's end.
@@ -63,9 +62,9 @@ def _inputs(way, case, token, dice):
 def _fill(entry, call, fate):
     entry.text, entry.detail = call.text, call.error or ""
     entry.endings += [ANSWERED for [reason] in call.column(FINISH_REASON) if reason != UNFINISHED]
-    entry.endings += [parse_error(error).code for error in call.errors]
+    entry.endings += [code_of(error) for error in call.errors]
     if not entry.endings and call.stream_error:
-        code = parse_error(call.stream_error).code
+        code = code_of(call.stream_error)
         if call.stream_error == _FAILED_WRITE:
             code = "DEADLINE_EXCEEDED" if fate == "gRPC deadline" else UNAVAILABLE
         entry.endings.append(LEFT if code == "CANCELLED" else code)
