@@ -9,7 +9,7 @@ from pathlib import Path
 import pytest
 
 from tests.launcher.launch import refusal, repository
-from tests.support.models import Model, scripted
+from tests.support.models import Model, scripted, tiny
 from tests.support.runtime import ROOT
 from triton_vllm_server.launcher.options import parse
 
@@ -66,6 +66,13 @@ def test_a_failed_load_names_the_model_and_keeps_the_log(tmp_path):
     saved = Path(re.search(r"The log is in (.*)", message)[1])
     assert "failed to load all models" in saved.read_text()
     saved.unlink()
+
+
+def test_a_failure_in_the_engines_own_process_gives_its_cause(tmp_path):
+    models = repository(tmp_path, big=tiny(kv_cache_memory_bytes=1 << 50))
+    message = refusal(f"--model-repository={models}")
+    assert re.search("big did not load: ValueError: Available memory", message)
+    assert "lower kv_cache_memory_bytes" in message
 
 
 def test_a_python_process_that_dies_while_loading(tmp_path):

@@ -23,7 +23,9 @@ _LOAD_FAILURE = re.compile(
     r"(?:TritonModelException: )?(?P<why>.*)"
 )
 _PYDANTIC_FRAME = re.compile(r"^ValidationError: .*? Value error, | \[type=value_error, .*")
+_ENGINE_ERROR = re.compile(r"\(\w+ pid=\d+\) ERROR .*?\] ([\w.]*(?:Error|Exception): .+)")
 _REMEDIES = {
+    r"Available memory on node": "Close other programs, or lower kv_cache_memory_bytes.",
     r"not a valid model identifier|Repository Not Found|Invalid repository ID|gated repo": (
         "Check the model's name, and set HF_TOKEN if it is private or gated."
     ),
@@ -47,6 +49,7 @@ class TritonLog:
         self._lines: deque[str] = deque(maxlen=_KEPT_LINES)
         self._failures: dict[str, str] = {}
         self._first_complaint = ""
+        self._engine_error = ""
 
     def add(self, line: str) -> None:
         line = _COLOUR.sub("", line)
@@ -57,6 +60,8 @@ class TritonLog:
             self._note_failure(_unquote(parts[3]))
         elif not parts and not self._first_complaint and re.match(r"\S*tritonserver: |error", line):
             self._first_complaint = line
+        elif not self._engine_error and (raised := _ENGINE_ERROR.match(line)):
+            self._engine_error = raised[1]
         notable = level != "I" if parts else not _CHATTER.match(line)
         # The traceback of a failed load belongs in the saved log; its cause is told afterwards.
         ours = _OURS in line and (self.serving or "Traceback (most recent" not in line)
@@ -84,7 +89,10 @@ class TritonLog:
 
     def _note_failure(self, message: str) -> None:
         if failure := _LOAD_FAILURE.match(message):
-            self._failures.setdefault(failure["model"], _PYDANTIC_FRAME.sub("", failure["why"]))
+            why = _PYDANTIC_FRAME.sub("", failure["why"])
+            if "See root cause above" in why:  # vLLM's engine process only logs its exception
+                why = self._engine_error or why
+            self._failures.setdefault(failure["model"], why)
         elif "failed to start" in message:
             self._first_complaint = self._first_complaint or message
 
