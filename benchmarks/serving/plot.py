@@ -61,7 +61,7 @@ def _bars(axes, cells, read):
         for rank, (name, value) in enumerate(values.items()):
             position = place + (rank - (len(values) - 1) / 2) * width
             axes.bar(position, value, width, color=_COLOURS[name], label=_label(name))
-    axes.set_xticks(range(len(groups)), [textwrap.fill(cell, 15) for cell in groups], fontsize=7)
+    axes.set_xticks(range(len(groups)), [textwrap.fill(cell, 12) for cell in groups], fontsize=7)
     axes.spines[["top", "right"]].set_visible(False)
     axes.grid(axis="y", alpha=0.3)
     axes.set_axisbelow(True)
