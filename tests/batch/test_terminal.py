@@ -28,7 +28,8 @@ def on_a_terminal(job, *flags, until=None):
 
 
 def test_a_terminal_gets_a_bar_live_text_and_a_summary(job):
-    job.prompts(["quick", f"!delay=0.1 !say={ATTACK} " + "alive " * 500])
+    # The live line shows only an answer's end, so every stretch of it holds the attack.
+    job.prompts(["quick", "!delay=0.1 !say=" + f"{ATTACK} alive alive " * 200])
     seen = on_a_terminal(job, "-s", "--max-tokens=1000", until=r"alive alive(?s:.*)left")
     assert re.search(r"━.*1/2 rows, [\d,]+ tokens/s, 0 failed, .* left", seen)
     assert re.search(r"First token: p50 .* p99 .*\nWhole row: p50", seen)
