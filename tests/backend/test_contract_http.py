@@ -94,7 +94,9 @@ def test_metrics_count_what_was_served(stack, reference):
 
     def settled():
         first = totals()
-        time.sleep(0.6)  # two flushes, so that earlier tests' counts have all arrived
+        if first["vllm:generation_tokens_total"] != stack.status("tiny").generated_tokens:
+            return None
+        time.sleep(0.6)  # two flushes, so that earlier tests' other counts have arrived too
         return first if first == totals() else None
 
     stack.assert_idle("tiny")

@@ -13,7 +13,7 @@ from tritonclient.grpc import service_pb2_grpc
 from tests.launcher.launch import generate, run, shared_memory_of, wait_until_gone
 from tests.support.plain import CHANNEL_OPTIONS, PlainClient, build_request
 from tests.support.processes import tree
-from tests.support.scripted_engine import MODEL_PY, answer
+from tests.support.scripted_engine import MODEL_PY, NATURAL_LENGTH, answer
 from tests.support.server import Server, scripted
 from tests.support.waiting import eventually, wait_until
 
@@ -94,7 +94,14 @@ async def test_overload_and_recovery_are_not_mistaken_for_death():
 
             (server.version_folder() / "refuse_build").touch()
             await client.ask(text_input="!die")
-        generated = await eventually(lambda: server.metric("vllm:generation_tokens_total"))
+
+        def counts():
+            names = ("vllm:generation_tokens_total", "triton_vllm:request_errors_total")
+            return [server.metric(name) for name in names]
+
+        # Metrics trail the replies, so wait for the known totals: "!die" adds two tokens.
+        served = [len(calls) * NATURAL_LENGTH + 2, 1]
+        await eventually(lambda: counts() == served, f"the metrics to reach {served}")
         check = ["--check", f"--url={server.grpc}"]
         assert run(*check).returncode == 1
         assert run(*check).stdout.startswith("vllm_model: recovering")
@@ -103,10 +110,9 @@ async def test_overload_and_recovery_are_not_mistaken_for_death():
         def probes():
             return server.metric("nv_inference_request_success_total")
 
-        earlier, errors = probes(), server.metric("triton_vllm:request_errors_total")
+        earlier = probes()
         wait_until(lambda: probes() >= earlier + 5, "more probes than fit in the timeout")
-        assert server.metric("vllm:generation_tokens_total") == generated
-        assert server.metric("triton_vllm:request_errors_total") == errors
+        assert counts() == served
         assert server.triton() == triton
         assert "restarting it" not in server.log
 
