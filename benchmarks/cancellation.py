@@ -27,7 +27,7 @@ _WITH_DATA = "with-data"
 _PROMPT = "Are you there?"
 
 
-async def storm(server, options, seed):
+async def storm(server, flag_delay, options, seed):
     """Returns the number of streams that were abandoned."""
     dice = random.Random(seed)
     triton, end = server.triton(), time.monotonic() + options.seconds
@@ -41,6 +41,7 @@ async def storm(server, options, seed):
                 seconds=dice.uniform(0.5, 3),
                 seed=dice.random(),
                 prompt="Hello !delay=0.002",
+                flag_delay=flag_delay,
             )
         return streams
 
@@ -73,7 +74,7 @@ def trial(delay, is_pinned, options, seed):
         model.settings["final_flag_delay"] = delay
     with Server({"vllm_model": model}) as server:
         originals = [server.triton(), server.stub()]
-        streams = asyncio.run(storm(server, options, seed))
+        streams = asyncio.run(storm(server, 0 if delay == _WITH_DATA else delay, options, seed))
         answers = asyncio.run(answers_rightly(server))
         is_idle = answers and becomes_idle(server)
         if server.crashes() or server.restarts() or not all(map(is_alive, originals)):
