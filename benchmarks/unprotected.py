@@ -3,7 +3,8 @@
 That is the cancellation benchmark's control: a storm that Triton survives even so shows nothing.
 """
 
-from triton_vllm_server.backend import instance, outbox
+from triton_vllm_server.backend.triton import instance
+from triton_vllm_server.backend.wire import outbox
 
 
 class UnprotectedOutbox(outbox.Outbox):

@@ -15,6 +15,10 @@ from msgspec import Raw, Struct
 
 from triton_vllm_protocol.events import Event
 
+VERSION: Final = 2
+"""Each side skips the events and fields that it does not know. So a client sends what must be
+honoured only to a server of the version that brought it."""
+
 RENEW_AFTER_FRAMES: Final = 1024
 RENEW_AFTER_BYTES: Final = 4 << 20
 """Triton keeps a request's responses until it ends. Each time one leg has brought this much, the
@@ -35,6 +39,7 @@ class Batch(Struct, omit_defaults=True):
     session: str  # random and secret, one per gRPC stream and model
     submit: list[Submission] = []
     abort: list[int] = []
+    version: int = 1
 
 
 class Frame(Struct, array_like=True, gc=False):
@@ -48,3 +53,4 @@ class Frame(Struct, array_like=True, gc=False):
     number: int
     last: bool
     events: list[Event]
+    version: int = 1

@@ -45,6 +45,7 @@ class ModelStatus(Struct, frozen=True, kw_only=True):
     prefix_cache_queries: int = 0
     prefix_cache_hits: int = 0
     engine_restarts: int = 0
+    protocol: int = 1  # the server's `carrier.VERSION`
 
     @property
     def healthy(self) -> bool:

@@ -1,6 +1,14 @@
 """The one error tree. A gRPC stream loses the status, so the code travels in the text."""
 
+from enum import StrEnum
 from typing import ClassVar
+
+
+class Reason(StrEnum):
+    """What a program may need to know of a failure, beyond its code."""
+
+    ENGINE_STOPPED = "engine_stopped"  # it died or stalled while it held this request
+    CONTEXT_LENGTH = "context_length"  # the prompt and its answer do not fit the model
 
 
 class TritonVLLMError(Exception):
@@ -9,9 +17,10 @@ class TritonVLLMError(Exception):
     code: ClassVar[str] = "UNKNOWN"
     retryable: ClassVar[bool] = False
 
-    def __init__(self, message: str) -> None:
+    def __init__(self, message: str, reason: str = "") -> None:
         super().__init__(message)
         self.message = message
+        self.reason = reason  # a `Reason`, one of a newer release, or none
 
     def __str__(self) -> str:
         return f"{self.code}: {self.message}"

@@ -53,7 +53,10 @@ class HttpHead(_Event, tag=4):
 
 
 class HttpBody(_Event, tag=5):
+    """A stream can go on elsewhere from all its checkpoints so far, joined: see `Http.resume`."""
+
     data: bytes
+    checkpoint: bytes = b""  # only the server reads it
 
 
 class Done(_Event, tag=6):
@@ -62,6 +65,7 @@ class Done(_Event, tag=6):
 
 class Failed(_Event, tag=7):
     error: str  # for `errors.parse_error`
+    reason: str = ""
 
 
 Event = Started | Delta | Vector | Tokens | HttpHead | HttpBody | Done | Failed

@@ -8,12 +8,12 @@ Message = dict[str, Any]
 """A chat message in OpenAI's form."""
 
 
-class _Request(Struct, tag_field="kind", omit_defaults=True, forbid_unknown_fields=True):
+class _Request(Struct, tag_field="kind", omit_defaults=True):
     pass
 
 
-class Resume(Struct, forbid_unknown_fields=True):
-    """What the caller already has of an answer that broke off.
+class Resume(Struct, omit_defaults=True):
+    """What the caller already has of one choice of an answer that broke off.
 
     The server goes on from there, within the original `max_tokens`, and reports only what is
     new. `text_length` counts code points, and may lag the tokens: text is held back while it
@@ -22,6 +22,7 @@ class Resume(Struct, forbid_unknown_fields=True):
 
     token_ids: list[int]
     text_length: int
+    finished: bool = False
 
 
 class Generate(_Request, tag="generate"):
@@ -33,13 +34,14 @@ class Generate(_Request, tag="generate"):
     images: list[bytes] = []
     sampling: dict[str, Any] = {}
     stream: bool = False
-    resume: Resume | None = None
+    resume: Resume | list[Resume] | None = None  # from version 2 on, a list with every choice
 
 
 class Embed(_Request, tag="embed"):
     input: str | list[int]
     dimensions: int | None = None
     lora_name: str | None = None
+    truncate_prompt_tokens: int | None = None  # version 2
 
 
 class Tokenize(_Request, tag="tokenize"):
@@ -61,6 +63,7 @@ class Http(_Request, tag="http"):
     body: bytes
     reply_model: str
     lora_name: str | None = None
+    resume: bytes = b""  # version 2: the checkpoints received; the reply goes on, without a head
 
 
 Request = Generate | Embed | Tokenize | Http

@@ -1,5 +1,7 @@
 """Strict readers for values from outside. Each returns the exact type or names the fault."""
 
+import base64
+import binascii
 import difflib
 import math
 import re
@@ -112,6 +114,17 @@ def read_fields(
         if item is not None:
             fields[key] = readers[key](prefix + key, item)
     return fields
+
+
+def decode_base64(name: str, encoded: bytes | str) -> bytes:
+    """Takes bare base64, wrapped or not, or a `data:` URL."""
+    data = encoded.encode() if isinstance(encoded, str) else encoded
+    if data.startswith(b"data:"):
+        data = data.partition(b",")[2]
+    try:
+        return base64.b64decode(b"".join(data.split()), validate=True)
+    except binascii.Error as error:
+        raise InvalidArgumentError(f"{name} is not valid base64: {error}") from None
 
 
 def parse_json(name: str, text: str | bytes) -> Any:

@@ -11,11 +11,11 @@ from triton_vllm_protocol.errors import InvalidArgumentError
 from triton_vllm_protocol.requests import Generate
 from triton_vllm_protocol.sampling import check_sampling
 from triton_vllm_protocol.tensors import OUTPUTS
-from triton_vllm_server.backend import machine
-from triton_vllm_server.backend.checks import check_request
-from triton_vllm_server.backend.engine import EngineFacts
-from triton_vllm_server.backend.plain_request import read_plain_request
-from triton_vllm_server.backend.settings import Settings, SettingsError, read_settings
+from triton_vllm_server.backend.lifecycle.checks import check_request
+from triton_vllm_server.backend.wire.plain_request import read_plain_request
+from triton_vllm_server.config import machine
+from triton_vllm_server.config.settings import Settings, SettingsError, read_settings
+from triton_vllm_server.engine.interface import EngineFacts
 
 SETTINGS = Settings(folder=Path(), engine_args={})
 # What vLLM's SamplingParams declares, written out apart from the checker's own table.

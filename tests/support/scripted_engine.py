@@ -14,7 +14,7 @@ from pathlib import Path
 from triton_vllm_protocol.errors import InvalidArgumentError, NotFoundError
 from triton_vllm_protocol.events import Delta, Started, Tokens, Vector
 from triton_vllm_protocol.requests import Embed, Generate, Tokenize
-from triton_vllm_server.backend.engine import EngineFacts
+from triton_vllm_server.engine.interface import EngineFacts
 
 NATURAL_LENGTH = 20
 CONTEXT_LENGTH = 100_000

@@ -6,12 +6,12 @@ import logging
 
 import triton_python_backend_utils as pb_utils
 
-from triton_vllm_server.backend import model_config
-from triton_vllm_server.backend.engine import EngineFactory
-from triton_vllm_server.backend.instance import Instance
-from triton_vllm_server.backend.log import log_to_triton
-from triton_vllm_server.backend.settings import SettingsError
-from triton_vllm_server.backend.vllm_engine import create_engine
+from triton_vllm_server.backend.triton import model_config
+from triton_vllm_server.backend.triton.instance import Instance
+from triton_vllm_server.backend.triton.log import log_to_triton
+from triton_vllm_server.config.settings import SettingsError
+from triton_vllm_server.engine.factory import create_engine
+from triton_vllm_server.engine.interface import EngineFactory
 
 _log = logging.getLogger(__name__)
 

@@ -5,10 +5,10 @@ import json
 import torch
 from vllm.model_executor.layers import utils
 
-from triton_vllm_server.backend.vllm_engine import cpu_weights
+from triton_vllm_server.engine.cpu import weights
 
 torch.manual_seed(0)
-cpu_weights.pack_weights_on_load()
+weights.pack_weights_on_load()
 values = torch.randn(96, 64) * 0.02
 matrices = {
     "bfloat16": values.bfloat16(),
@@ -29,6 +29,6 @@ for name, matrix in matrices.items():
         product = layer.cpu_linear(inputs, layer.weight, bias)
         assert product.shape == exact.shape
         errors.append(float((product - exact).norm() / exact.norm()))
-    is_packed = isinstance(layer.cpu_linear, cpu_weights._PackedLinear)
+    is_packed = isinstance(layer.cpu_linear, weights._PackedLinear)
     report[name] = {"packed": is_packed, "error": max(errors)}
 print(json.dumps(report))

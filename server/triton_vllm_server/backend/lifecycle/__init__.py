@@ -1,0 +1,1 @@
+"""A request from its admission to its one ending, and the engine that serves it."""

@@ -1,0 +1,121 @@
+"""What every request passes before the engine sees it, however it arrived."""
+
+from typing import Any
+
+import msgspec
+
+from triton_vllm_protocol.errors import InvalidArgumentError
+from triton_vllm_protocol.requests import Embed, Generate, Http, Message, Request, Tokenize
+from triton_vllm_protocol.sampling import check_sampling
+from triton_vllm_protocol.values import check_json, refusal
+from triton_vllm_server.config.settings import Settings
+from triton_vllm_server.engine.interface import EngineFacts
+
+_BYTES_PER_TOKEN_ID = 4
+
+
+def check_request(request: Request, settings: Settings, facts: EngineFacts) -> None:
+    """Raise `InvalidArgumentError`, or leave the request with exactly typed sampling fields."""
+    if isinstance(request, Generate):
+        _check_generate(request, settings, facts)
+    elif isinstance(request, Embed):
+        _check_embed(request, settings, facts)
+    elif isinstance(request, Tokenize):
+        _check_prompt(settings, facts, request.text, None, request.messages)
+    else:
+        settings.check_size("the body", len(request.body), "max_json_bytes")
+
+
+def lora_name_of(request: Request) -> str | None:
+    if isinstance(request, Generate):
+        return request.sampling.get("lora_name")
+    return request.lora_name if isinstance(request, Embed | Http) else ""
+
+
+def _check_generate(request: Generate, settings: Settings, facts: EngineFacts) -> None:
+    if facts.task != "generate":
+        raise InvalidArgumentError(
+            "this model makes embeddings, not text: send embedding_request, or load a "
+            'generative model (one without "runner": "pooling" in its model.json)'
+        )
+    _check_prompt(settings, facts, request.text, request.token_ids, request.messages)
+    if request.images:
+        _require_vision(facts)
+    sampling = request.sampling = check_sampling(request.sampling)
+    settings.check_size("n", sampling.get("n", 1), "max_n")
+    if structure := sampling.get("structured_outputs"):
+        size = len(msgspec.json.encode(structure))
+        settings.check_size("structured_outputs", size, "max_json_bytes")
+    if request.resume and (sampling.get("n", 1) > 1 or sampling.get("use_beam_search")):
+        raise InvalidArgumentError("resume takes one choice, without beam search")
+
+
+def _check_embed(request: Embed, settings: Settings, facts: EngineFacts) -> None:
+    if facts.task != "embed":
+        raise InvalidArgumentError(
+            "this model generates text, not embeddings: load an embedding model, or the same "
+            'weights as a second model with "runner": "pooling" and "convert": "embed"'
+        )
+    if isinstance(request.input, str):
+        _check_prompt(settings, facts, request.input, None, None)
+    else:
+        _check_prompt(settings, facts, None, request.input, None)
+    if request.dimensions is not None and not 0 < request.dimensions < 1 << 31:
+        raise refusal("dimensions", "a positive integer", request.dimensions)
+
+
+def _check_prompt(
+    settings: Settings,
+    facts: EngineFacts,
+    text: str | None,
+    token_ids: list[int] | None,
+    messages: list[Message] | None,
+) -> None:
+    if [text, token_ids, messages].count(None) != 2:
+        raise InvalidArgumentError("give exactly one of text_input, input_token_ids and messages")
+    if text is not None:
+        size = len(text.encode())
+    elif token_ids is not None:
+        size = len(token_ids) * _BYTES_PER_TOKEN_ID
+    else:
+        size = _check_messages(messages, facts)
+        settings.check_size("messages", len(msgspec.json.encode(messages)), "max_json_bytes")
+    settings.check_size("the prompt", size, "max_prompt_bytes")
+
+
+def _check_messages(messages: Any, facts: EngineFacts) -> int:
+    """Return the size of their text."""
+    check_json("messages", messages)
+    if not isinstance(messages, list) or not messages:
+        raise refusal("messages", "a list of at least one message", messages)
+    size = 0
+    for index, message in enumerate(messages):
+        name = f"messages[{index}]"
+        if not isinstance(message, dict) or not isinstance(message.get("role"), str):
+            raise refusal(name, "an object with a role", message)
+        content = message.get("content")
+        if isinstance(content, str):
+            size += len(content.encode())
+        elif isinstance(content, list):
+            size += sum(_check_part(f"{name}.content", part, facts) for part in content)
+        elif content is not None or not message.get("tool_calls"):
+            raise refusal(f"{name}.content", "a string or a list of parts", content)
+    return size
+
+
+def _check_part(name: str, part: Any, facts: EngineFacts) -> int:
+    match part:
+        case {"type": "text", "text": str(text)}:
+            return len(text.encode())
+        case {"type": "image_url", "image_url": {"url": str(url)}} if url.startswith("data:"):
+            _require_vision(facts)
+            return 0
+    raise refusal(f"each part of {name}", "text, or an image_url with a data: URL", part)
+
+
+def _require_vision(facts: EngineFacts) -> None:
+    if not facts.takes_images:
+        raise InvalidArgumentError(
+            "image: this model takes text only; load a vision model, such as "
+            "HuggingFaceTB/SmolVLM-256M-Instruct"
+        )

@@ -1,0 +1,1 @@
+"""From tensors to requests, and from events back to tensors."""

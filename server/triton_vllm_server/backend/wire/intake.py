@@ -1,0 +1,149 @@
+"""Sorts what Triton hands over into plain requests, carrier batches and control requests."""
+
+from __future__ import annotations  # Triton binds most of pb_utils only after the import
+
+import asyncio
+from collections.abc import Callable
+from functools import partial
+from typing import TypeVar
+
+import msgspec
+import triton_python_backend_utils as pb_utils
+
+from triton_vllm_protocol import tensors as names
+from triton_vllm_protocol.carrier import Batch
+from triton_vllm_protocol.control import Abort, Control
+from triton_vllm_protocol.errors import InvalidArgumentError
+from triton_vllm_protocol.events import Event, Failed
+from triton_vllm_server.backend.lifecycle.service import Service
+from triton_vllm_server.backend.wire.outbox import Outbox
+from triton_vllm_server.backend.wire.plain_reply import PlainReply
+from triton_vllm_server.backend.wire.plain_request import Inputs, PlainRequest, read_plain_request
+from triton_vllm_server.backend.wire.sessions import Session
+from triton_vllm_server.backend.wire.siblings import Siblings
+from triton_vllm_server.config.settings import Settings
+from triton_vllm_server.engine.interface import Job
+
+_T = TypeVar("_T")
+_decode_batch = msgspec.msgpack.Decoder(Batch).decode
+_decode_control: Callable[[bytes], Control] = msgspec.json.Decoder(Control).decode
+
+
+class Intake:
+    """`accept` runs on Triton's thread; all else runs on the event loop."""
+
+    def __init__(
+        self, settings: Settings, service: Service, outbox: Outbox, siblings: Siblings
+    ) -> None:
+        self._settings = settings
+        self._service = service
+        self._outbox = outbox
+        self._siblings = siblings
+        self._loop = asyncio.get_running_loop()
+        self._sessions: dict[str, Session] = {}
+        self._by_abort_token: dict[str, set[Job]] = {}
+        siblings.listen(self._abort_here)
+
+    def accept(self, request: pb_utils.InferenceRequest) -> None:
+        tensors = request.inputs()
+        is_control = any(tensor.name() == names.CONTROL for tensor in tensors)
+        key = self._outbox.open(request.get_response_sender(), counted=not is_control)
+        label = ""
+        try:
+            label = request.request_id()
+            inputs = {tensor.name(): tensor.as_numpy().ravel().tolist() for tensor in tensors}
+            action = self._read(request, inputs, key, label)
+        except Exception as error:
+            # Without its traceback, which would keep Triton's request alive.
+            action = partial(self._refuse, key, label, _detached(error))
+        self._loop.call_soon_threadsafe(action)
+
+    def _read(
+        self, request: pb_utils.InferenceRequest, inputs: Inputs, key: int, label: str
+    ) -> Callable[[], None]:
+        requested = request.requested_output_names()
+        if names.CARRIER in inputs:
+            _require_output(names.NEWS, requested)
+            return partial(self._take_batch, key, _decoded(names.CARRIER, inputs, _decode_batch))
+        if names.CONTROL in inputs:
+            _require_output(names.CONTROL_REPLY, requested)
+            return partial(self._answer, key, _decoded(names.CONTROL, inputs, _decode_control))
+        plain = read_plain_request(inputs, request.parameters(), requested, self._settings)
+        return partial(self._take_plain, key, label, plain)
+
+    def _refuse(self, key: int, label: str, error: Exception) -> None:
+        def emit(event: Event) -> None:
+            assert isinstance(event, Failed)
+            self._outbox.close(key, event.error)
+
+        self._service.refuse(Job(key, emit, label), error)
+
+    def _take_plain(self, key: int, label: str, plain: PlainRequest) -> None:
+        token = plain.abort_token
+
+        def forget() -> None:
+            if token:
+                self._by_abort_token[token].remove(job)
+                if not self._by_abort_token[token]:
+                    del self._by_abort_token[token]
+
+        def client_left() -> None:
+            self._loop.call_soon_threadsafe(self._service.abort, job)
+
+        reply = PlainReply(self._outbox, key, plain, on_end=forget)
+        job = Job(key, reply.emit, label, plain.trace, plain.echo)
+        if token:
+            self._by_abort_token.setdefault(token, set()).add(job)
+        self._outbox.on_cancel(key, client_left)
+        self._service.submit(job, plain.request, plain.timeout)
+
+    def _take_batch(self, key: int, batch: Batch) -> None:
+        name = batch.session
+        if batch.submit and name not in self._sessions:
+            limit = self._settings.max_unread_bytes
+            forget = partial(self._sessions.__delitem__, name)
+            self._sessions[name] = Session(self._service, self._outbox, limit, forget)
+        if session := self._sessions.get(name):
+            session.take(batch, key)
+        else:
+            self._outbox.close(key)
+        if batch.abort:
+            self._siblings.tell(name, batch.abort)
+
+    def _answer(self, key: int, control: Control) -> None:
+        reply: object = {}
+        if isinstance(control, Abort):
+            for token in control.tokens:
+                self._abort_here(token, [])
+                self._siblings.tell(token, [])
+        else:
+            reply = self._service.status()
+        self._outbox.send(key, {names.CONTROL_REPLY: [msgspec.json.encode(reply)]})
+        self._outbox.close(key)
+
+    def _abort_here(self, secret: str, ids: list[int]) -> None:
+        """Abort a session's requests by id, or the plain requests of an abort token."""
+        if session := self._sessions.get(secret):
+            session.abort(ids)
+        for job in list(self._by_abort_token.get(secret, ())):
+            self._service.abort(job)
+
+
+def _decoded(name: str, inputs: Inputs, decode: Callable[[bytes], _T]) -> _T:
+    try:
+        (payload,) = inputs[name]
+        return decode(payload)
+    except (msgspec.DecodeError, ValueError, RecursionError) as error:
+        raise InvalidArgumentError(f"{name} is malformed: {error}") from None
+
+
+def _require_output(name: str, requested: set[str]) -> None:
+    if name not in requested:
+        raise InvalidArgumentError(f"this request must ask for the output {name}")
+
+
+def _detached(error: Exception) -> Exception:
+    if isinstance(error, UnicodeError):
+        return InvalidArgumentError("the request's id and parameters must be UTF-8")
+    error.__context__ = error.__cause__ = None
+    return error.with_traceback(None)

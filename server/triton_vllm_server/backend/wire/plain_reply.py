@@ -1,0 +1,152 @@
+"""Turns a plain request's events into the contract's tensors."""
+
+from collections import deque
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import Any
+
+import msgspec
+
+from triton_vllm_protocol import tensors as names
+from triton_vllm_protocol.events import Delta, Done, Event, Failed, Started, TokenLogprobs, Vector
+from triton_vllm_protocol.requests import Generate
+from triton_vllm_server.backend.wire.outbox import Outbox, Tensors
+from triton_vllm_server.backend.wire.plain_request import PlainRequest
+
+_QUIET_BACKLOG = 16
+
+
+@dataclass(slots=True)
+class _Choice:
+    """What has not been sent yet, and what holds so far."""
+
+    text: str = ""
+    token_ids: list[int] = field(default_factory=list)
+    logprobs: list[TokenLogprobs] | None = None
+    finish_reason: str = names.UNFINISHED
+    cumulative_logprob: float = 0.0
+
+
+class PlainReply:
+    """Events come in on the event loop. The outbox's thread makes each response when its turn
+    comes. When it is behind, it takes all that has piled up, and so sends fewer messages."""
+
+    def __init__(
+        self, outbox: Outbox, key: int, plain: PlainRequest, on_end: Callable[[], None]
+    ) -> None:
+        self._outbox = outbox
+        self._key = key
+        self._request = plain.request
+        self._outputs = plain.outputs
+        self._on_end = on_end
+        self._streams = isinstance(plain.request, Generate) and plain.request.stream
+        self._events: deque[Started | Delta] = deque()
+        self._queued = False
+        self._choices: list[_Choice] = []
+        self._prompt_tokens = 0
+        self._prompt_logprobs: object = None
+
+    def emit(self, event: Event) -> None:
+        if isinstance(event, Delta):
+            self._events.append(event)
+            if self._streams:
+                self._queue()
+        elif isinstance(event, Started):
+            self._events.append(event)
+        elif isinstance(event, Vector):
+            self._outbox.send(self._key, self._vector_tensors(event))
+        elif isinstance(event, Done):
+            if self._events:
+                self._queue()
+            self._outbox.close(self._key)
+            self._on_end()
+        elif isinstance(event, Failed):
+            self._outbox.close(self._key, event.error)
+            self._on_end()
+
+    def _queue(self) -> None:
+        if self._queued:
+            return
+        # Several choices' pieces of one step belong in one response.
+        if self._streams and self._choice_count() == 1 and self._outbox.backlog() < _QUIET_BACKLOG:
+            self._outbox.send(self._key, self._next_piece)
+        else:
+            self._queued = True
+            self._outbox.send(self._key, self._all_that_waits)
+
+    def _next_piece(self) -> Tensors | None:
+        while self._events:
+            event = self._events.popleft()
+            if self._absorb(event) and isinstance(event, Delta):
+                return self._take_response()
+        return None
+
+    def _all_that_waits(self) -> Tensors | None:
+        self._queued = False
+        has_news = False
+        while self._events:
+            has_news |= self._absorb(self._events.popleft())
+        return self._take_response() if has_news else None
+
+    def _take_response(self) -> Tensors:
+        tensors = {name: self._elements(name) for name in self._outputs}
+        self._prompt_logprobs = None
+        for choice in self._choices:
+            choice.text, choice.token_ids = "", []
+            choice.logprobs = None if choice.logprobs is None else []
+        return tensors
+
+    def _absorb(self, event: Started | Delta) -> bool:
+        """Return whether the event is worth a response."""
+        assert isinstance(self._request, Generate)
+        sampling = self._request.sampling
+        if isinstance(event, Started):
+            self._prompt_tokens, self._prompt_logprobs = event.prompt_tokens, event.prompt_logprobs
+            self._choices = [_Choice(event.prompt_text or "") for _ in range(self._choice_count())]
+            return bool(event.prompt_text)
+        choice = self._choices[event.index]
+        choice.text += event.text
+        choice.token_ids += event.token_ids
+        if event.logprobs is not None:
+            choice.logprobs = (choice.logprobs or []) + event.logprobs
+        if event.cumulative_logprob is not None:
+            choice.cumulative_logprob = event.cumulative_logprob
+        if event.finish_reason:
+            choice.finish_reason = event.finish_reason
+            all_ended = all(each.finish_reason != names.UNFINISHED for each in self._choices)
+            if all_ended or names.FINISH_REASON in self._outputs:
+                return True
+        return bool(event.text) or sampling.get("detokenize") is False
+
+    def _choice_count(self) -> int:
+        assert isinstance(self._request, Generate)
+        return int(self._request.sampling.get("n", 1))
+
+    def _elements(self, name: str) -> list[Any]:
+        choices = self._choices
+        match name:
+            case names.TEXT_OUTPUT:
+                return [choice.text.encode() for choice in choices]
+            case names.FINISH_REASON:
+                return [choice.finish_reason.encode() for choice in choices]
+            case names.CUMULATIVE_LOGPROB:
+                return [choice.cumulative_logprob for choice in choices]
+            case names.LOGPROBS:
+                return [msgspec.json.encode(choice.logprobs) for choice in choices]
+            case names.NUM_OUTPUT_TOKENS:
+                return [len(choice.token_ids) for choice in choices]
+            case names.TOKEN_IDS:
+                return [msgspec.json.encode(choice.token_ids) for choice in choices]
+            case names.PROMPT_LOGPROBS:
+                return [msgspec.json.encode(self._prompt_logprobs)]
+            case _:
+                return [self._prompt_tokens]
+
+    def _vector_tensors(self, vector: Vector) -> Tensors:
+        tensors: Tensors = {
+            names.TEXT_OUTPUT: [msgspec.json.encode(vector.values)],
+            names.FINISH_REASON: [b"stop"],
+            names.NUM_INPUT_TOKENS: [vector.prompt_tokens],
+            names.NUM_OUTPUT_TOKENS: [0],
+        }
+        return {name: values for name, values in tensors.items() if name in self._outputs}

@@ -1,0 +1,151 @@
+"""Reads a request that came as the contract's tensors."""
+
+from collections.abc import Collection, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from triton_vllm_protocol import tensors as names
+from triton_vllm_protocol.errors import InvalidArgumentError
+from triton_vllm_protocol.requests import Embed, Generate
+from triton_vllm_protocol.values import (
+    Reader,
+    decode_base64,
+    integer,
+    list_of,
+    parse_json,
+    read_fields,
+    refusal,
+    string,
+)
+from triton_vllm_server.config.settings import Settings
+
+Inputs = Mapping[str, list[Any]]
+"""Each input tensor's elements."""
+
+_TRACE_HEADERS = ("traceparent", "tracestate")
+_INT32 = 2**31 - 1
+_token_ids = list_of(integer(0, _INT32), _INT32)
+_dimension = integer(1, _INT32)
+_abort_token = string(16, 256)
+
+
+@dataclass(slots=True)
+class PlainRequest:
+    request: Generate | Embed
+    outputs: frozenset[str]
+    echo: bool
+    timeout: float | None
+    abort_token: str | None
+    trace: dict[str, str] | None
+
+
+def read_plain_request(
+    inputs: Inputs, parameters: str, requested: Collection[str], settings: Settings
+) -> PlainRequest:
+    """`parameters` is Triton's JSON of the request's own parameters."""
+    scalars = _json("the request's parameters", parameters, settings) if parameters else {}
+    trace = {key: str(scalars.pop(key)) for key in _TRACE_HEADERS if key in scalars}
+    request: Generate | Embed
+    if names.EMBEDDING_REQUEST in inputs:
+        request, echo = _read_embed(inputs, settings), False
+    else:
+        request = _read_generate(inputs, scalars, settings)
+        answer_alone = request.stream or request.messages is not None
+        echo = not _one(inputs, names.EXCLUDE_INPUT_IN_OUTPUT, answer_alone)
+    turned_on = [name for name, flag in names.RETURN_FLAGS.items() if _one(inputs, flag)]
+    token = _text(inputs, names.ABORT_TOKEN)
+    return PlainRequest(
+        request,
+        outputs=frozenset([names.TEXT_OUTPUT, *turned_on]).intersection(requested),
+        echo=echo,
+        timeout=_one(inputs, names.TIMEOUT_SECONDS),
+        abort_token=None if token is None else _abort_token(names.ABORT_TOKEN, token),
+        trace=trace or None,
+    )
+
+
+def _read_generate(inputs: Inputs, scalars: dict[str, Any], settings: Settings) -> Generate:
+    text = _text(inputs, names.TEXT_INPUT)
+    token_ids = inputs.get(names.INPUT_TOKEN_IDS)
+    messages = None
+    if names.MESSAGES in inputs:
+        messages = _json(names.MESSAGES, _one(inputs, names.MESSAGES), settings)
+    if text == "" and (token_ids is not None or messages is not None):
+        text = None  # clients of NVIDIA's backend always send the tensor
+    sampling = _read_sampling(inputs, scalars, settings)
+    if _one(inputs, names.RETURN_FLAGS[names.PROMPT_LOGPROBS]):
+        sampling.setdefault("prompt_logprobs", 0)
+    return Generate(
+        text=text,
+        token_ids=token_ids,
+        messages=messages,
+        images=[decode_base64(names.IMAGE, each) for each in inputs.get(names.IMAGE, ())],
+        sampling=sampling,
+        stream=_one(inputs, names.STREAM, False),
+    )
+
+
+def _read_sampling(inputs: Inputs, scalars: dict[str, Any], settings: Settings) -> dict[str, Any]:
+    if names.SAMPLING_PARAMETERS not in inputs:
+        return scalars
+    sampling = _json(names.SAMPLING_PARAMETERS, _one(inputs, names.SAMPLING_PARAMETERS), settings)
+    if not isinstance(sampling, dict):
+        raise refusal(names.SAMPLING_PARAMETERS, "a JSON object", sampling)
+    return sampling
+
+
+def _embedding_input(name: str, value: Any) -> str | list[int]:
+    if isinstance(value, str):
+        return value
+    if not isinstance(value, list):
+        raise refusal(name, "a text or a list of token ids", value)
+    if any(isinstance(item, str) for item in value):
+        raise InvalidArgumentError(f"{name} takes one text: send each in a request of its own")
+    return _token_ids(name, value)
+
+
+def _dimensions(name: str, value: Any) -> int:
+    return _dimension(name, value[0] if isinstance(value, list) and len(value) == 1 else value)
+
+
+def _pooling_params(name: str, value: Any) -> dict[str, Any]:
+    return read_fields(name, value, {"dimensions": _dimensions}, prefix=f"{name}.")
+
+
+_EMBEDDING_FIELDS: dict[str, Reader[Any]] = {
+    "input": _embedding_input,
+    "pooling_params": _pooling_params,
+    "lora_name": string(0, 256),
+}
+
+
+def _read_embed(inputs: Inputs, settings: Settings) -> Embed:
+    name = names.EMBEDDING_REQUEST
+    fields = read_fields(name, _json(name, _one(inputs, name), settings), _EMBEDDING_FIELDS)
+    if "input" not in fields:
+        raise InvalidArgumentError(f"{name} needs input: a text or a list of token ids")
+    if inputs.get(names.IMAGE):
+        raise InvalidArgumentError(f"{name} takes no image: pictures need a generative model")
+    dimensions = fields.get("pooling_params", {}).get("dimensions")
+    return Embed(fields["input"], dimensions, fields.get("lora_name"))
+
+
+def _one(inputs: Inputs, name: str, default: Any = None) -> Any:
+    if name not in inputs:
+        return default
+    if len(inputs[name]) != 1:
+        raise InvalidArgumentError(f"{name} must have one element, not {len(inputs[name])}")
+    return inputs[name][0]
+
+
+def _text(inputs: Inputs, name: str) -> str | None:
+    data: bytes | None = _one(inputs, name)
+    try:
+        return None if data is None else data.decode()
+    except UnicodeDecodeError as error:
+        raise InvalidArgumentError(f"{name} is not UTF-8 (at byte {error.start})") from None
+
+
+def _json(name: str, text: bytes | str, settings: Settings) -> Any:
+    settings.check_size(name, len(text), "max_json_bytes")
+    return parse_json(name, text)

@@ -1,0 +1,104 @@
+"""The server's side of `triton_vllm_protocol.carrier`. Lives on the event loop."""
+
+import asyncio
+import logging
+import secrets
+from collections.abc import Callable
+
+import msgspec
+
+from triton_vllm_protocol.carrier import Batch, Frame, Submission
+from triton_vllm_protocol.errors import InvalidArgumentError, ResourceExhaustedError
+from triton_vllm_protocol.events import Done, Event, Failed
+from triton_vllm_protocol.requests import Request
+from triton_vllm_protocol.tensors import NEWS
+from triton_vllm_server.backend.lifecycle.service import Service
+from triton_vllm_server.backend.wire.outbox import Outbox
+from triton_vllm_server.engine.interface import Job
+
+_log = logging.getLogger(__name__)
+_encode = msgspec.msgpack.Encoder().encode
+_decode_request = msgspec.msgpack.Decoder(Request).decode
+
+_BYTES_TRITON_KEEPS_PER_RESPONSE = 1200
+_ENDINGS = (Done, Failed)
+
+
+class Session:
+    """One run of a client's session: from its first open request until none is left."""
+
+    def __init__(
+        self, service: Service, outbox: Outbox, max_unread_bytes: int, on_end: Callable[[], None]
+    ) -> None:
+        self._service = service
+        self._outbox = outbox
+        self._max_unread_bytes = max_unread_bytes
+        self._on_end = on_end
+        self._loop = asyncio.get_running_loop()
+        self._run = secrets.randbits(62)
+        self._frames = 0
+        self._leg: int | None = None
+        self._leg_bytes = 0
+        self._jobs: dict[int, Job] = {}
+        self._news: list[Event] = []
+
+    def take(self, batch: Batch, leg: int) -> None:
+        if self._leg is not None:
+            self._outbox.close(self._leg)
+        self._leg, self._leg_bytes = leg, 0
+        self._outbox.on_cancel(leg, self._client_left)
+        for submission in batch.submit:
+            if submission.id in self._jobs:
+                self._end(str(InvalidArgumentError(f"the id {submission.id} is already in use")))
+                return
+            self._submit(submission)
+        self.abort(batch.abort)
+
+    def abort(self, ids: list[int]) -> None:
+        for each in ids:
+            if job := self._jobs.get(each):
+                self._service.abort(job)
+
+    def _submit(self, submission: Submission) -> None:
+        job = Job(submission.id, self._emit, submission.label, submission.trace, carried=True)
+        self._jobs[job.id] = job
+        try:
+            request = _decode_request(submission.request)
+        except (msgspec.DecodeError, ValueError, TypeError, RecursionError) as error:
+            self._service.refuse(job, InvalidArgumentError(f"the request is malformed: {error}"))
+        else:
+            self._service.submit(job, request, submission.timeout)
+
+    def _emit(self, event: Event) -> None:
+        if not self._news:
+            # Runs after every task that this engine step has woken.
+            self._loop.call_soon(self._flush)
+        self._news.append(event)
+        if type(event) in _ENDINGS:
+            del self._jobs[event.id]
+
+    def _flush(self) -> None:
+        news, self._news = self._news, []
+        if self._leg is None:
+            return
+        frame = _encode(Frame(self._run, self._frames, not self._jobs, news))
+        self._frames += 1
+        self._outbox.send(self._leg, {NEWS: [frame]})
+        if not self._jobs:
+            self._end()
+        elif self._leg_bytes > self._max_unread_bytes:
+            _log.warning("a client stopped reading; its %d requests are dropped", len(self._jobs))
+            limit = f"max_unread_bytes is {self._max_unread_bytes}"
+            self._end(str(ResourceExhaustedError(f"the client reads too slowly ({limit})")))
+        self._leg_bytes += len(frame) + _BYTES_TRITON_KEEPS_PER_RESPONSE
+
+    def _client_left(self) -> None:
+        self._loop.call_soon_threadsafe(self._end, "CANCELLED: the session's stream is gone")
+
+    def _end(self, error: str | None = None) -> None:
+        if self._leg is None:
+            return
+        self._outbox.close(self._leg, error)
+        self._leg = None
+        self._on_end()
+        self.abort(list(self._jobs))

@@ -1,0 +1,93 @@
+"""`multi_lora.json` and the adapter folders that it names."""
+
+import shutil
+from pathlib import Path
+from typing import NamedTuple
+
+from triton_vllm_protocol.values import brief
+from triton_vllm_server.config.settings import Settings, SettingsError, read_json_object
+
+TABLE = "multi_lora.json"
+CONFIG = "adapter_config.json"
+SAFETENSORS = "adapter_model.safetensors"
+_WEIGHTS = (SAFETENSORS, "adapter_model.bin", "adapter_model.pt")
+
+
+class FileState(NamedTuple):
+    name: str
+    size: int
+    inode: int
+    changed: int
+
+
+class Source(NamedTuple):
+    """An adapter's folder as it is now. Two are equal while nothing in it has changed."""
+
+    folder: Path | None  # None where the table's entry is no path
+    files: tuple[FileState, ...]
+
+
+def read_sources(settings: Settings) -> dict[str, Source]:
+    table = settings.folder / TABLE
+    if not table.exists():
+        return {}
+    return {name: _look_at(settings, path) for name, path in read_json_object(table).items()}
+
+
+def _look_at(settings: Settings, path: object) -> Source:
+    if not isinstance(path, str) or not path:
+        return Source(None, ())
+    try:
+        folder = settings.locate(path)
+        stats = {name: (folder / name).stat() for name in _present(folder)}
+    except (OSError, ValueError, RuntimeError):  # unreadable, a NUL, or an unknown ~user
+        return Source(None, ())
+    files = (FileState(name, s.st_size, s.st_ino, s.st_ctime_ns) for name, s in stats.items())
+    return Source(folder, tuple(files))
+
+
+def _present(folder: Path) -> list[str]:
+    return [name for name in (CONFIG, *_WEIGHTS) if (folder / name).is_file()]
+
+
+def copy_adapter(source: Source, target: Path, max_bytes: int) -> Path:
+    """Copy the adapter's files to a new folder, and return the folder they came from.
+
+    vLLM reads an adapter again whenever it has dropped it from memory, in the middle of a step,
+    where a missing or changed file would kill the engine or change running answers.
+    """
+    if source.folder is None:
+        raise SettingsError(f"its entry in {TABLE} is not the path of a readable folder")
+    names = [file.name for file in source.files]
+    if not source.folder.is_dir():
+        raise SettingsError(f"its folder {brief(source.folder.name)} does not exist")
+    if CONFIG not in names or len(names) < 2:
+        raise SettingsError(f"its folder has no {SAFETENSORS if CONFIG in names else CONFIG}")
+    size = sum(file.size for file in source.files)
+    if size > max_bytes:
+        raise SettingsError(f"it has {size} bytes, where max_lora_bytes is {max_bytes}")
+    try:
+        target.mkdir(parents=True)  # a cleaner of old temporary files may have been by
+        for name in names:
+            shutil.copyfile(source.folder / name, target / name)
+    except OSError as error:
+        raise SettingsError(f"its files could not be copied: {error.strerror}") from None
+    read_json_object(target / CONFIG)
+    return source.folder
+
+
+def listed_ranks(settings: Settings) -> list[int]:
+    """The rank of each listed adapter that has a readable one."""
+    try:
+        sources = read_sources(settings)
+    except SettingsError:
+        return []
+    ranks = []
+    for folder, _ in sources.values():
+        try:
+            rank = read_json_object(folder / CONFIG).get("r") if folder else None
+        except SettingsError:
+            continue
+        if type(rank) is int:
+            ranks.append(rank)
+    return ranks

@@ -1,0 +1,97 @@
+"""`model.json`: the backend's own settings, checked here, and vLLM's, passed on."""
+
+import dataclasses
+import json
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from triton_vllm_protocol.errors import InvalidArgumentError
+from triton_vllm_protocol.values import Reader, boolean, integer, number, string
+
+_MIB = 1 << 20
+_MAX_FILE_BYTES = 16 * _MIB
+_size = integer(1, 1 << 40)
+
+
+class SettingsError(Exception):
+    """A model's files are wrong. The message is whole, so no traceback is needed."""
+
+
+def _setting(default: Any, reader: Reader[Any]) -> Any:
+    return field(default=default, metadata={"reader": reader})
+
+
+@dataclass(frozen=True, kw_only=True)
+class Settings:
+    folder: Path  # the model's version folder, which relative paths start from
+    engine_args: Mapping[str, Any]
+
+    max_num_queued_reqs: int = _setting(10_000, integer(0, 1 << 31))  # 0 is no limit
+    max_prompt_bytes: int = _setting(16 * _MIB, _size)
+    max_json_bytes: int = _setting(32 * _MIB, _size)
+    max_n: int = _setting(128, integer(1, 16_384))
+    max_images: int = _setting(32, _size)
+    max_image_bytes: int = _setting(20 * _MIB, _size)
+    max_image_pixels: int = _setting(50_000_000, _size)
+    max_lora_bytes: int = _setting(4096 * _MIB, _size)
+    max_unread_bytes: int = _setting(128 * _MIB, integer(8 * _MIB, 1 << 40))
+    stall_timeout: float = _setting(120.0, number(1, 86_400))
+    final_flag_delay: float = _setting(0.025, number(0, 10))
+    pin_triton_threads: bool | None = _setting(None, boolean)  # None: only the embedded Triton
+    default_lora: str | None = _setting(None, string(1, 256))
+    enable_log_requests: bool = _setting(False, boolean)
+    log_prompts: bool = _setting(False, boolean)
+    max_log_len: int = _setting(200, integer(0, 1 << 31))
+
+    def check_size(self, name: str, size: int, limit_name: str) -> None:
+        if size > (limit := getattr(self, limit_name)):
+            raise InvalidArgumentError(
+                f"{name} is too large: {size}, where {limit_name} is {limit}"
+            )
+
+    def locate(self, path: str) -> Path:
+        """A path beside `model.json`, or else from Triton's working directory."""
+        named = Path(path).expanduser()
+        beside = self.folder / named
+        return named.absolute() if named.exists() and not beside.exists() else beside
+
+
+READERS: Mapping[str, Reader[Any]] = {
+    each.name: each.metadata["reader"] for each in dataclasses.fields(Settings) if each.metadata
+}
+
+
+def read_settings(folder: Path) -> Settings:
+    values = read_json_object(folder / "model.json")
+    if not isinstance(values.get("model"), str) or not values["model"]:
+        raise SettingsError('model.json needs "model": a Hugging Face id or a folder')
+    if values.get("max_num_queued_reqs", 0) is None:
+        values["max_num_queued_reqs"] = 0
+    try:
+        quiet = values.pop("disable_log_requests", None)  # the setting's older name
+        if quiet is not None:
+            values.setdefault("enable_log_requests", not boolean("disable_log_requests", quiet))
+        given = {key: value for key, value in values.items() if value is not None}
+        own = {key: read(key, given.pop(key)) for key, read in READERS.items() if key in given}
+    except InvalidArgumentError as error:
+        raise SettingsError(f"model.json: {error.message}") from None
+    return Settings(folder=folder, engine_args=given, **own)
+
+
+def read_json_object(path: Path) -> dict[str, Any]:
+    """Errors name the file without its folder, since some of them reach clients."""
+    try:
+        if not path.is_file():
+            raise SettingsError(f"{path.name} is missing")
+        if path.stat().st_size > _MAX_FILE_BYTES:
+            raise SettingsError(f"{path.name} is larger than {_MAX_FILE_BYTES // _MIB} MiB")
+        value = json.loads(path.read_bytes())  # which takes a BOM and UTF-16 too
+    except OSError as error:
+        raise SettingsError(f"{path.name} cannot be read: {error.strerror}") from None
+    except (ValueError, RecursionError) as error:
+        raise SettingsError(f"{path.name} is not valid JSON: {error}") from None
+    if not isinstance(value, dict):
+        raise SettingsError(f"{path.name} must hold a JSON object")
+    return value

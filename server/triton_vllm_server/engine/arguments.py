@@ -1,0 +1,152 @@
+"""Turns `model.json` into `vllm serve`'s arguments, which the engine and its HTTP app share."""
+
+import argparse
+import dataclasses
+import json
+import os
+from collections.abc import Mapping
+from typing import Any
+
+from vllm.engine.arg_utils import AsyncEngineArgs
+from vllm.entrypoints.launchers import cli_args, launcher
+from vllm.platforms import current_platform
+from vllm.reasoning import ReasoningParserManager
+from vllm.tool_parsers import ToolParserManager
+from vllm.utils.argparse_utils import FlexibleArgumentParser
+
+from triton_vllm_protocol.errors import InvalidArgumentError
+from triton_vllm_protocol.values import boolean, brief, suggest
+from triton_vllm_server.config import adapter_files
+from triton_vllm_server.config.settings import READERS, Settings, SettingsError
+from triton_vllm_server.engine.cpu.defaults import apply_cpu_defaults
+from triton_vllm_server.engine.interface import Placement
+
+_PATH_KEYS = ("model", "tokenizer", "chat_template", "tool_parser_plugin")
+_REFUSED = {
+    "lora_modules": f"list adapters in {adapter_files.TABLE}",
+    "tool_server": "the backend calls no outside tools",
+}
+# Even a lone engine listens for peers, on whatever address the host's name has.
+_LOOPBACK_ONLY = {
+    "VLLM_HOST_IP": "127.0.0.1",
+    "GLOO_SOCKET_IFNAME": "lo",
+    "NCCL_SOCKET_IFNAME": "lo",
+}
+_LORA_RANKS = (16, 32, 64, 128, 256, 320, 512)
+_LORA_SLOTS = range(4, 9)
+
+
+def build_arguments(settings: Settings, placement: Placement) -> argparse.Namespace:
+    given = dict(settings.engine_args)
+    for key in _PATH_KEYS:
+        if isinstance(given.get(key), str) and os.path.exists(settings.folder / given[key]):
+            given[key] = str(settings.folder / given[key])
+    args = _parse(_lora_defaults(settings) | given)
+    args.max_num_queued_reqs = settings.max_num_queued_reqs or None
+    # vLLM reads an empty list as "any host"; no host is named "/".
+    args.allowed_media_domains = args.allowed_media_domains or ["/"]
+    _check_parallelism(args, placement)
+    if not spans_machines(args):
+        for name, value in _LOOPBACK_ONLY.items():
+            os.environ.setdefault(name, value)
+    if current_platform.is_cpu():
+        apply_cpu_defaults(args, given, placement)
+    return args
+
+
+def spans_machines(args: argparse.Namespace) -> bool:
+    local_replicas = args.data_parallel_size_local
+    return bool(
+        args.nnodes > 1
+        or _uses_ray(args)
+        or (local_replicas is not None and local_replicas < args.data_parallel_size)
+    )
+
+
+def _uses_ray(args: argparse.Namespace) -> bool:
+    return "ray" in (args.distributed_executor_backend, args.data_parallel_backend)
+
+
+def _lora_defaults(settings: Settings) -> dict[str, Any]:
+    """Room for the listed adapters, and for a few more, to run in one batch."""
+    ranks = adapter_files.listed_ranks(settings)
+    highest = max((rank for rank in ranks if rank <= _LORA_RANKS[-1]), default=0)
+    slots = min(max(len(ranks), _LORA_SLOTS[0]), _LORA_SLOTS[-1])
+    in_memory = settings.engine_args.get("max_cpu_loras")
+    return {
+        "enable_lora": (settings.folder / adapter_files.TABLE).exists(),
+        "max_loras": min(slots, in_memory) if isinstance(in_memory, int) else slots,
+        "max_lora_rank": next(rank for rank in _LORA_RANKS if rank >= highest),
+    }
+
+
+def _parse(values: Mapping[str, Any]) -> argparse.Namespace:
+    parser = cli_args.make_arg_parser(FlexibleArgumentParser())
+    parser.exit_on_error = False
+    # Not the rest of `vllm serve`'s flags: an `api_key` or a `host` here would guard nothing.
+    known = {
+        field.name
+        for group in (AsyncEngineArgs, cli_args.BaseFrontendArgs)
+        for field in dataclasses.fields(group)
+    }
+    actions = {action.dest: action for action in parser._actions if action.dest in known}
+    args = argparse.Namespace()
+    for key, value in values.items():
+        if key in _REFUSED:
+            raise SettingsError(f"model.json: {key} is not supported: {_REFUSED[key]}")
+        if key not in actions:
+            hint = suggest(key, [*actions, *READERS])
+            raise SettingsError(f"model.json: unknown key {brief(key)}{hint}")
+        try:
+            # argparse's own method: vLLM's rewrites values that look like flags or dotted keys.
+            _, extra = argparse.ArgumentParser.parse_known_args(
+                parser, _words(actions[key], value), args
+            )
+        except argparse.ArgumentError as error:
+            raise SettingsError(f"model.json: {key}: {error.message}") from None
+        except InvalidArgumentError as error:
+            raise SettingsError(f"model.json: {error.message}") from None
+        if extra:
+            raise SettingsError(f"model.json: {key} cannot be {brief(value)}")
+    _validate(args)
+    return args
+
+
+def _words(action: argparse.Action, value: Any) -> list[str]:
+    flag = "--" + action.dest.replace("_", "-")
+    if action.nargs == 0:
+        if boolean(action.dest, value):
+            return [flag]
+        return [word for word in action.option_strings if word.startswith("--no-")][:1]
+    if action.nargs == "?" and isinstance(value, bool):
+        return [flag] if value else []
+    if action.nargs in ("+", "*") and isinstance(value, list):
+        return [flag, *map(_word, value)] if value else []
+    return [f"{flag}={_word(value)}"]
+
+
+def _word(value: Any) -> str:
+    return value if isinstance(value, str) else json.dumps(value)
+
+
+def _validate(args: argparse.Namespace) -> None:
+    if args.tool_parser_plugin:
+        ToolParserManager.import_tool_parser(args.tool_parser_plugin)
+    if args.reasoning_parser_plugin:
+        ReasoningParserManager.import_reasoning_parser(args.reasoning_parser_plugin)
+    try:
+        cli_args.validate_parsed_serve_args(args)
+        launcher.validate_api_server_args(args)
+    except (KeyError, TypeError, ValueError) as error:
+        raise SettingsError(f"model.json: {error}") from None
+
+
+def _check_parallelism(args: argparse.Namespace, placement: Placement) -> None:
+    if _uses_ray(args) and current_platform.is_cpu():
+        raise SettingsError('model.json: Ray needs GPUs; on a CPU use the "mp" executor')
+    workers = args.tensor_parallel_size * args.pipeline_parallel_size * args.data_parallel_size
+    if workers > 1 and (placement.gpu is not None or placement.instances > 1):
+        raise SettingsError(
+            f"model.json spreads the model over {workers} devices, so config.pbtxt needs "
+            "instance_group [{ count: 1, kind: KIND_MODEL }]"
+        )

@@ -1,0 +1,1 @@
+"""What vLLM needs to run well on a CPU."""

@@ -1,0 +1,109 @@
+"""Settings for a CPU, chosen from the machine and the model. The user's own always win."""
+
+import argparse
+import logging
+import os
+from collections.abc import Mapping
+from typing import Any
+
+from vllm.config import CompilationConfig
+from vllm.engine.arg_utils import AsyncEngineArgs
+
+from triton_vllm_server.config import machine
+from triton_vllm_server.engine.interface import Placement
+
+_log = logging.getLogger(__name__)
+
+_MIB = 1 << 20
+_WEIGHTS_SHARE = 0.5
+"""Of this model's memory, what float32 weights may take."""
+_CACHE_SHARE = 1 / 8
+"""Of what the weights leave, what the KV cache takes. A laptop has other work too."""
+_PARAMETERS_PER_THREAD = 10_000_000
+"""With fewer, threads spend longer waiting for each other than multiplying."""
+_MAX_SEQUENCES = 256
+_BLOCK_TOKENS = 128
+
+
+def apply_cpu_defaults(
+    args: argparse.Namespace, given: Mapping[str, Any], placement: Placement
+) -> None:
+    model = AsyncEngineArgs.from_cli_args(args).create_model_config()
+    parameters = _count_parameters(model)
+    memory = machine.usable_memory() * placement.memory_share
+    if "gpu_memory_utilization" in given:  # on a CPU, vLLM reads it as a share of main memory
+        memory = min(memory, machine.usable_memory() * args.gpu_memory_utilization)
+    element_bytes = model.dtype.itemsize
+    fits = 4 * parameters <= memory * _WEIGHTS_SHARE
+    is_widened = "dtype" not in given and not model.quantization and fits
+    if is_widened:
+        args.dtype, element_bytes = "float32", 4
+
+    workers = args.tensor_parallel_size * args.pipeline_parallel_size
+    if "kv_cache_memory_bytes" not in given and not os.environ.get("VLLM_CPU_KVCACHE_SPACE"):
+        spare = memory - parameters * element_bytes
+        args.kv_cache_memory_bytes = _cache_bytes(model, args, element_bytes, spare) // workers
+    _choose_executor(args, workers, parameters)
+    _choose_compilation(args, given)
+    if args.worker_cls == "auto":
+        # The compiler cannot trace packed weights.
+        worker = "PackingWorker" if is_widened and args.enforce_eager else "Worker"
+        args.worker_cls = f"{__package__}.worker.{worker}"
+    _log.info(
+        "on this CPU: dtype %s, %s threads, KV cache %s MiB",
+        args.dtype,
+        os.environ.get("OMP_NUM_THREADS", "vLLM's choice of"),
+        args.kv_cache_memory_bytes // _MIB if args.kv_cache_memory_bytes else "as set",
+    )
+
+
+def _count_parameters(model: Any) -> int:
+    """An estimate from the configuration, since the weights may not be downloaded yet."""
+    hidden = model.get_hidden_size()
+    config = model.hf_text_config
+    inner = getattr(config, "intermediate_size", None)
+    inner = inner if isinstance(inner, int) else 4 * hidden
+    if experts := model.get_num_experts():
+        inner = experts * (getattr(config, "moe_intermediate_size", None) or inner)
+    layer = 4 * hidden * hidden + 3 * hidden * inner
+    return int(model.get_total_num_hidden_layers() * layer + model.get_vocab_size() * hidden)
+
+
+def _cache_bytes(model: Any, args: argparse.Namespace, element_bytes: int, spare: float) -> int:
+    """At least one full context, and no more than a full batch could use."""
+    width = model.get_total_num_kv_heads() * model.get_head_size()
+    token_bytes = 2 * model.get_total_num_hidden_layers() * width * element_bytes
+    context_bytes = token_bytes * (model.max_model_len + 2 * _BLOCK_TOKENS)
+    sequences = args.max_num_seqs or _MAX_SEQUENCES
+    useful = context_bytes * (1 if model.runner_type == "pooling" else sequences)
+    return int(max(context_bytes, min(useful, spare * _CACHE_SHARE), 64 * _MIB))
+
+
+def _choose_executor(args: argparse.Namespace, workers: int, parameters: int) -> None:
+    local_workers = max(workers * args.data_parallel_size // args.nnodes, 1)
+    if "VLLM_CPU_OMP_THREADS_BIND" in os.environ:
+        return  # binding is the work of vLLM's default executor
+    if workers == 1 and args.distributed_executor_backend in (None, "uni"):
+        # vLLM's default runs the model in a further process, and spins a core to wait for it.
+        os.environ.setdefault("VLLM_ENABLE_V1_MULTIPROCESSING", "0")
+    elif machine.memory_nodes() >= local_workers > 1:
+        return  # vLLM gives each worker a node of its own
+    else:
+        os.environ["VLLM_CPU_OMP_THREADS_BIND"] = "nobind"
+    threads = min(machine.usable_cores() // local_workers, parameters // _PARAMETERS_PER_THREAD)
+    os.environ.setdefault("OMP_NUM_THREADS", str(max(threads, 1)))
+
+
+def _choose_compilation(args: argparse.Namespace, given: Mapping[str, Any]) -> None:
+    """Compiling needs a C++ compiler, and takes longer than all the rest of a start."""
+    if "compilation_config" in given or "optimization_level" in given:
+        return
+    if args.pipeline_parallel_size > 1:
+        # A pipeline dies in plain eager mode on a CPU. Tracing once, uncompiled, is its equal.
+        args.enforce_eager = False
+        args.compilation_config = CompilationConfig(mode=2, backend="eager")
+    elif "enforce_eager" not in given:
+        args.enforce_eager = True
+    if args.enforce_eager:
+        # Or the sampler compiles itself at the first request for logprobs, while all others wait.
+        os.environ.setdefault("TORCH_COMPILE_DISABLE", "1")

@@ -1,0 +1,47 @@
+"""Beam search, which vLLM runs above the engine, one token at a time. `n` is the beam's width."""
+
+from collections.abc import AsyncGenerator
+from types import SimpleNamespace
+from typing import Any
+
+from vllm.sampling_params import BeamSearchParams
+
+from triton_vllm_protocol.errors import InvalidArgumentError
+from triton_vllm_server.engine.generation.prompts import EngineInput
+
+_SEARCH_FIELDS = ("temperature", "ignore_eos", "length_penalty", "include_stop_str_in_output")
+_HONOURED = frozenset(
+    {
+        *_SEARCH_FIELDS,
+        *("use_beam_search", "n", "max_tokens", "lora_name", "logprobs"),
+        *("add_special_tokens", "truncate_prompt_tokens", "cache_salt"),
+        *("top_p", "top_k", "min_p", "seed"),  # a search draws nothing, so these mean nothing
+    }
+)
+_DEFAULT_MAX_TOKENS = 16
+
+
+async def beam_search(
+    llm: Any, prompt: EngineInput, sampling: dict[str, Any], request_id: str, lora: Any
+) -> AsyncGenerator[Any, None]:
+    from vllm.entrypoints.generate.beam_search.online import BeamSearchOnlineMixin
+
+    if ignored := [name for name in sampling if name not in _HONOURED and sampling[name]]:
+        raise InvalidArgumentError(f"{ignored[0]} cannot be used with use_beam_search")
+    width, most_logprobs = sampling.get("n", 1), llm.model_config.max_logprobs
+    if 0 <= most_logprobs < 2 * width:
+        raise InvalidArgumentError(
+            f"n is {width}, but a beam is at most half of max_logprobs ({most_logprobs}) wide"
+        )
+    room = max(llm.model_config.max_model_len - len(prompt["prompt_token_ids"]), 1)
+    params = BeamSearchParams(
+        beam_width=width,
+        max_tokens=min(sampling.get("max_tokens", _DEFAULT_MAX_TOKENS) or room, room),
+        **{name: sampling[name] for name in _SEARCH_FIELDS if name in sampling},
+    )
+    host = SimpleNamespace(engine_client=llm, renderer=llm.renderer)
+    async for output in BeamSearchOnlineMixin.beam_search(host, prompt, request_id, params, lora):
+        if "logprobs" not in sampling:
+            for choice in output.outputs:
+                choice.logprobs = None
+        yield output

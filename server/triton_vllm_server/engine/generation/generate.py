@@ -1,0 +1,123 @@
+"""Runs one text request on the engine and emits its events."""
+
+import contextlib
+import itertools
+from collections.abc import AsyncGenerator
+from typing import Any
+
+from vllm.sampling_params import (
+    RepetitionDetectionParams,
+    RequestOutputKind,
+    SamplingParams,
+    StructuredOutputsParams,
+)
+
+from triton_vllm_protocol.errors import InternalError, InvalidArgumentError
+from triton_vllm_protocol.events import Delta, Logprob, Started, TokenLogprobs
+from triton_vllm_protocol.requests import Generate, Resume
+from triton_vllm_server.engine.generation.beam_search import beam_search
+from triton_vllm_server.engine.generation.prompts import Prompts
+from triton_vllm_server.engine.generation.resume import resumed
+from triton_vllm_server.engine.interface import Job, engine_stopped
+
+_NOT_FOR_THE_SAMPLER = frozenset(
+    {
+        "add_special_tokens",
+        "cache_salt",
+        "length_penalty",
+        "lora_name",
+        "priority",
+        "truncate_prompt_tokens",
+        "use_beam_search",
+    }
+)
+_KNOWN_TO_THIS_VLLM = frozenset(SamplingParams.__struct_fields__)
+_LOWEST_LOGPROB = -9999.0  # for minus infinity, which JSON lacks; OpenAI's API does the same
+
+_numbers = itertools.count()
+
+
+def new_request_id() -> str:
+    """Callers' own ids collide."""
+    return f"triton-{next(_numbers)}"
+
+
+async def generate(llm: Any, prompts: Prompts, job: Job, request: Generate, lora: Any) -> None:
+    prompt = await prompts.render(request)
+    started = Started(job.id, len(prompt["prompt_token_ids"]))
+    if job.echo:
+        started.prompt_text = request.text or prompts.text_of(prompt)
+    request_id = new_request_id()
+    if request.sampling.get("use_beam_search"):
+        outputs = beam_search(llm, prompt, request.sampling, request_id, lora)
+    else:
+        params = _sampling_params(request, job)
+        options = {
+            "lora_request": lora,
+            "trace_headers": job.trace,
+            "priority": _priority(llm, request),
+        }
+        if isinstance(request.resume, Resume):
+            prompts.check_token_ids("resume.token_ids", request.resume.token_ids)
+            outputs = resumed(llm, prompt, params, request_id, request.resume, options)
+        else:
+            outputs = llm.generate(prompt, params, request_id, **options)
+    await _emit_all(job, started, outputs)
+
+
+async def _emit_all(job: Job, started: Started, outputs: AsyncGenerator[Any, None]) -> None:
+    is_first = True
+    async with contextlib.aclosing(outputs):
+        async for output in outputs:
+            if is_first:
+                is_first = False
+                started.cached_tokens = min(output.num_cached_tokens or 0, started.prompt_tokens)
+                if output.prompt_logprobs is not None:
+                    scores = output.prompt_logprobs[: started.prompt_tokens]
+                    started.prompt_logprobs = [each and _candidates(each) for each in scores]
+                job.emit(started)
+            for choice in output.outputs:
+                reason = choice.finish_reason
+                if reason == "abort":  # not by us: we cancel the task
+                    raise engine_stopped("it aborted the request")
+                if reason == "error":
+                    raise InternalError("the engine failed on this request; see the server's log")
+                delta = Delta(job.id, choice.index, choice.text, list(choice.token_ids), reason)
+                if choice.logprobs is not None:
+                    delta.logprobs = [_candidates(each) for each in choice.logprobs]
+                    delta.cumulative_logprob = choice.cumulative_logprob
+                job.emit(delta)
+
+
+def _candidates(position: dict[int, Any]) -> TokenLogprobs:
+    return {
+        token: Logprob(max(_LOWEST_LOGPROB, each.logprob), each.rank, each.decoded_token)
+        for token, each in position.items()
+    }
+
+
+def _sampling_params(request: Generate, job: Job) -> Any:
+    fields = {
+        name: value for name, value in request.sampling.items() if name not in _NOT_FOR_THE_SAMPLER
+    }
+    if request.sampling.get("length_penalty", 1) != 1:
+        raise InvalidArgumentError("length_penalty needs use_beam_search")
+    if unknown := fields.keys() - _KNOWN_TO_THIS_VLLM:
+        raise InvalidArgumentError(f"{min(unknown)} needs a newer vLLM than this server has")
+    if "structured_outputs" in fields:
+        fields["structured_outputs"] = StructuredOutputsParams(**fields["structured_outputs"])
+    if "repetition_detection" in fields:
+        fields["repetition_detection"] = RepetitionDetectionParams(**fields["repetition_detection"])
+    if not request.stream:
+        fields.pop("stream_interval", None)
+    elif job.stream_interval > 1 and "stream_interval" in _KNOWN_TO_THIS_VLLM:
+        fields.setdefault("stream_interval", job.stream_interval)
+    kind = RequestOutputKind.DELTA if request.stream else RequestOutputKind.FINAL_ONLY
+    return SamplingParams(**fields, output_kind=kind, skip_clone=True)
+
+
+def _priority(llm: Any, request: Generate) -> int:
+    priority: int = request.sampling.get("priority", 0)
+    if priority and llm.vllm_config.scheduler_config.policy != "priority":
+        raise InvalidArgumentError('priority needs "scheduling_policy": "priority" in model.json')
+    return priority

@@ -1,0 +1,91 @@
+"""vLLM's own HTTP handlers, called in-process on the model's engine."""
+
+import asyncio
+import importlib
+from argparse import Namespace
+from types import SimpleNamespace
+from typing import Any, Final
+
+from triton_vllm_protocol.requests import Http
+from triton_vllm_server.config.settings import Settings
+from triton_vllm_server.engine.generation.pictures import decode_pictures
+from triton_vllm_server.engine.http.body import ROUTES, check_route, plan_request
+from triton_vllm_server.engine.http.call import CURRENT_CALL, Call
+from triton_vllm_server.engine.http.engine_client import RelayEngine
+from triton_vllm_server.engine.interface import Job
+
+_ROUTERS: Final = {
+    "generate": ("openai.completion", "openai.chat_completion", "openai.responses", "anthropic"),
+    "embed": ("pooling.embed",),
+}
+_CHECK_INLINE_BYTES: Final = 64 << 10
+_WIND_DOWN_SECONDS: Final = 5
+
+
+class HttpApp:
+    def __init__(self, app: Any, llm: Any, task: str, limits: Settings) -> None:
+        self._app = app
+        self._llm = llm
+        self._task = task
+        self._limits = limits
+        self._running: set[asyncio.Task[None]] = set()
+
+    @classmethod
+    async def create(cls, llm: Any, args: Namespace, limits: Settings) -> "HttpApp":
+        task = "embed" if llm.model_config.runner_type == "pooling" else "generate"
+        app, init_app_state = await asyncio.to_thread(_build_app, task)
+        engine = RelayEngine(llm)
+        await init_app_state(engine, app.state, args, (task,))
+        engine.completions = getattr(app.state, "openai_serving_completion", None)
+        app.state.server = SimpleNamespace(should_exit=False)  # set when the engine dies
+        # The backend has already chosen the model and the adapter, and knows what to call them.
+        models = app.state.openai_serving_models
+        models.is_base_model = lambda name: True
+        models.model_name = lambda lora=None: CURRENT_CALL.get().request.reply_model
+        return cls(app, llm, task, limits)
+
+    async def call(self, job: Job, request: Http, lora: Any) -> None:
+        check_route(request.path, self._task)
+        inputs = (request, self._limits, self._app.state.args)
+        if len(request.body) <= _CHECK_INLINE_BYTES:
+            plan = plan_request(*inputs)
+        else:
+            plan = await asyncio.to_thread(plan_request, *inputs)
+        if plan.pictures:  # vLLM's own decoder takes any format and far larger sizes
+            await asyncio.to_thread(decode_pictures, plan.pictures, self._limits)
+        call = Call(job, request, plan, lora)
+        # Cancelling the app would leave a whole request running in the engine. Hanging up ends it.
+        running = asyncio.create_task(self._run(call))
+        self._running.add(running)
+        running.add_done_callback(self._running.discard)
+        try:
+            await asyncio.shield(running)
+        except asyncio.CancelledError:
+            call.hang_up()
+            await asyncio.wait([running], timeout=_WIND_DOWN_SECONDS)
+            raise
+        call.finish(engine_dead=self._llm.errored)
+
+    async def _run(self, call: Call) -> None:
+        CURRENT_CALL.set(call)
+        try:
+            await self._app(call.scope(), call.receive, call.send)
+        except Exception as error:
+            call.crashed(error)
+
+
+def _build_app(task: str) -> tuple[Any, Any]:
+    """An app with only the allowed routes, and none of `vllm serve`'s middleware.
+
+    The imports take seconds, so this runs in a thread.
+    """
+    from fastapi import FastAPI  # type: ignore[import-not-found]  # only in the runtime
+    from vllm.entrypoints.launchers.api_server.app_state import init_app_state
+    from vllm.entrypoints.serve.exception_handling.register import init_exception_handler
+
+    app = FastAPI(openapi_url=None)
+    for package in (*_ROUTERS[task], "serve.tokenize"):
+        router = importlib.import_module(f"vllm.entrypoints.{package}.api_router").router
+        app.router.routes += [route for route in router.routes if route.path in ROUTES]
+    init_exception_handler(app)
+    return app, init_app_state

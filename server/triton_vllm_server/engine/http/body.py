@@ -1,0 +1,188 @@
+"""Which requests may reach vLLM's HTTP app, and in what form."""
+
+from argparse import Namespace
+from dataclasses import dataclass
+from typing import Any, Final
+
+import msgspec
+
+from triton_vllm_protocol.errors import InvalidArgumentError, NotFoundError
+from triton_vllm_protocol.requests import Http
+from triton_vllm_protocol.sampling import FIELDS
+from triton_vllm_protocol.values import Reader, brief, integer, parse_json, refusal, string
+from triton_vllm_server.config.settings import Settings
+from triton_vllm_server.engine.http.media import read_media
+from triton_vllm_server.engine.http.tools import hold_forced_calls_to_their_schemas
+
+COMPLETIONS: Final = "/v1/completions"
+CHAT: Final = "/v1/chat/completions"
+RESPONSES: Final = "/v1/responses"
+MESSAGES: Final = "/v1/messages"
+EMBEDDINGS: Final = "/v1/embeddings"
+
+ROUTES: Final = {
+    COMPLETIONS: "generate",
+    CHAT: "generate",
+    RESPONSES: "generate",
+    MESSAGES: "generate",
+    EMBEDDINGS: "embed",
+    "/tokenize": None,
+    "/detokenize": None,
+}
+"""The allow-list, with the task that a model needs for each route."""
+
+MAX_SEQUENCES: Final = 4096
+"""Of one request: its prompts times its choices."""
+
+_ENGINE_INTERNALS: Final = "it reaches into the engine"
+_NO_STORE: Final = "responses are not stored, so send the whole conversation"
+_REFUSED: Final = {
+    "kv_transfer_params": _ENGINE_INTERNALS,
+    "ec_transfer_params": _ENGINE_INTERNALS,
+    "vllm_xargs": _ENGINE_INTERNALS,
+    "prompt_embeds": _ENGINE_INTERNALS,
+    "routed_experts_prompt_start": _ENGINE_INTERNALS,
+    "media_io_kwargs": "set it in model.json",
+    "mm_processor_kwargs": "set it in model.json",
+    "suffix": "text can only be added after the prompt",
+    "background": _NO_STORE,
+    "previous_response_id": _NO_STORE,
+    "conversation": _NO_STORE,
+}
+
+_INT32: Final = 2**31 - 1
+_READERS: Final[dict[str, Reader[Any]]] = {
+    **FIELDS,
+    "max_tokens": integer(0, _INT32),
+    "max_completion_tokens": FIELDS["max_tokens"],
+    "max_output_tokens": FIELDS["max_tokens"],
+    "default_max_tokens": FIELDS["max_tokens"],
+    "top_logprobs": FIELDS["logprobs"],
+    "truncate_prompt_tokens": integer(-1, _INT32),
+    "dimensions": integer(1, _INT32),
+    "stream": FIELDS["ignore_eos"],
+    "echo": FIELDS["ignore_eos"],
+    "request_id": string(1, 256),
+    "session_id": string(0, 256),
+}
+# In chat, `logprobs` is a switch and `top_logprobs` the count.
+_CHAT_READERS: Final = {**_READERS, "logprobs": FIELDS["ignore_eos"]}
+
+
+@dataclass(frozen=True)
+class Plan:
+    """A checked body, and what the engine must do beyond what vLLM's app asks of it."""
+
+    body: bytes
+    pictures: list[bytes]
+    stream: bool
+    scoring: bool = False  # the one token that vLLM must generate is no part of the answer
+    fill_context: bool = False
+    default_max_tokens: int | None = None  # unlike `max_tokens`, it yields to a full context
+    keep_best: int | None = None
+
+
+def check_route(path: str, task: str) -> None:
+    if path not in ROUTES:
+        raise NotFoundError(f"there is no route {brief(path)}; the routes are {', '.join(ROUTES)}")
+    if ROUTES[path] not in (None, task):
+        kind = "an embedding model" if task == "embed" else "a text generation model"
+        raise InvalidArgumentError(f"model names {kind}, which cannot answer {path}")
+
+
+def plan_request(request: Http, limits: Settings, args: Namespace) -> Plan:
+    """Raises `InvalidArgumentError` naming the field. vLLM's app then checks the rest."""
+    body = _read_body(request)
+    media = read_media(body, limits, args)
+    text_size = len(request.body) - media.inline_characters
+    limits.check_size("the body without its pictures", text_size, "max_prompt_bytes")
+    _check_sequences(request.path, body, limits)
+    body["model"] = request.reply_model
+    if request.path == RESPONSES:
+        body["store"] = False
+    if request.path == EMBEDDINGS:
+        _check_encoding(body)
+    hold_forced_calls_to_their_schemas(body)
+    wishes = _take_length_wishes(request.path, body)
+    keep_best = _take_best_of(request.path, body)
+    stream = bool(body.get("stream"))
+    return Plan(msgspec.json.encode(body), media.pictures, stream, keep_best=keep_best, **wishes)
+
+
+def _read_body(request: Http) -> dict[str, Any]:
+    body = parse_json("the body", request.body)
+    if type(body) is not dict:
+        raise refusal("the body", "a JSON object", body)
+    readers = _CHAT_READERS if request.path == CHAT else _READERS
+    for name, value in body.items():
+        if name in _REFUSED and value:
+            raise InvalidArgumentError(f"{name} is not supported: {_REFUSED[name]}")
+        if name == "lora_name":
+            raise InvalidArgumentError("lora_name is not supported: name the adapter in model")
+        if name in readers and value is not None:
+            body[name] = readers[name](name, value)
+    if body.get("n", 1) is None:
+        del body["n"]
+    return body
+
+
+def _check_sequences(path: str, body: dict[str, Any], limits: Settings) -> None:
+    choices = 1
+    for name in ("n", "best_of"):
+        choices = max(choices, body.get(name) or 1)
+        limits.check_size(name, choices, "max_n")
+    fields = {COMPLETIONS: ("prompt",), EMBEDDINGS: ("input", "messages")}.get(path, ())
+    for name in fields:
+        prompts = body.get(name)
+        if prompts == []:
+            raise InvalidArgumentError(f"{name} must not be empty")
+        is_batch = type(prompts) is list and type(prompts[0]) in (str, list)
+        if is_batch and len(body[name]) * choices > MAX_SEQUENCES:
+            raise InvalidArgumentError(
+                f"{name} asks for {len(body[name]) * choices} sequences; "
+                f"the limit is {MAX_SEQUENCES} a request"
+            )
+
+
+def _check_encoding(body: dict[str, Any]) -> None:
+    # vLLM's binary formats describe their content in a header, and headers are not relayed.
+    if body.get("encoding_format") is None:
+        body.pop("encoding_format", None)
+    elif body["encoding_format"] not in ("float", "base64"):
+        raise refusal("encoding_format", "'float' or 'base64'", body["encoding_format"])
+
+
+def _take_length_wishes(path: str, body: dict[str, Any]) -> dict[str, Any]:
+    default = body.pop("default_max_tokens", None)
+    length_fields = ("max_tokens", "max_completion_tokens", "max_output_tokens")
+    if any(body.get(name) is not None for name in length_fields):
+        return {"scoring": path == COMPLETIONS and body.get("max_tokens") == 0}
+    asks_for_all = path == COMPLETIONS and "max_tokens" in body
+    if body.get("use_beam_search"):
+        # The app runs a beam search itself, a token at a time, so only it can end one.
+        if asks_for_all:
+            raise InvalidArgumentError("max_tokens must be a number with use_beam_search")
+        body["max_tokens"] = default
+        return {}
+    if path == COMPLETIONS and (asks_for_all or default):
+        body["max_tokens"] = body.get("min_tokens") or 1  # the app would read null as 16
+        return {"fill_context": True, "default_max_tokens": None if asks_for_all else default}
+    return {"default_max_tokens": default}
+
+
+def _take_best_of(path: str, body: dict[str, Any]) -> int | None:
+    """Ask the app for `best_of` choices, and return how many of them the caller wants."""
+    wanted: int = body.get("n", 1)
+    candidates = body.pop("best_of", None) or wanted
+    if candidates == wanted:
+        return None
+    if candidates < wanted:
+        raise refusal("best_of", f"at least n, which is {wanted}", candidates)
+    if path != COMPLETIONS or body.get("stream") or body.get("use_beam_search"):
+        raise InvalidArgumentError(
+            f"best_of above n works only in {COMPLETIONS}, without stream or use_beam_search"
+        )
+    if body.get("temperature") == 0 and wanted == 1:
+        return None  # greedy candidates are all alike
+    body["n"] = candidates
+    return wanted

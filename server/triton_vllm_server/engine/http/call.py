@@ -1,0 +1,149 @@
+"""One call of an ASGI app: the part that a web server would play."""
+
+import asyncio
+from collections.abc import MutableMapping
+from contextvars import ContextVar
+from typing import Any, Final
+
+import msgspec
+
+from triton_vllm_protocol.errors import (
+    InternalError,
+    ResourceExhaustedError,
+    TritonVLLMError,
+)
+from triton_vllm_protocol.events import HttpBody, HttpHead
+from triton_vllm_protocol.requests import Http
+from triton_vllm_server.engine.http.body import Plan
+from triton_vllm_server.engine.interface import Job, engine_stopped
+
+CURRENT_CALL: Final[ContextVar["Call"]] = ContextVar("current_call")
+"""Set for the app's task, and so for every task that the app starts for this call."""
+
+_ERROR_EVENTS: Final = (b'data: {"error"', b"event: error\n", b"event: response.failed\n")
+_LONGEST_ID: Final = 256  # every chunk of a stream repeats it
+_TRACE_HEADERS: Final = ("traceparent", "tracestate")
+
+
+class Call:
+    """Holds the reply back until the engine has answered, so that its status is the true one."""
+
+    def __init__(self, job: Job, request: Http, plan: Plan, lora: Any) -> None:
+        self.job = job
+        self.request = request
+        self.plan = plan
+        self.lora = lora
+        self.engine_answered = False
+        self.dropped_tokens = 0  # of `best_of` candidates that the caller does not get
+        self._status = 500
+        self._content_type = "application/json"
+        self._held: list[bytes] = []
+        self._error: TritonVLLMError | None = None
+        self._body_sent = self._flowing = False
+        self._hung_up = asyncio.Event()
+
+    def scope(self) -> dict[str, Any]:
+        trace = self.job.trace or {}
+        headers: dict[str, str] = {name: trace[name] for name in _TRACE_HEADERS if name in trace}
+        headers["content-type"] = "application/json"
+        if self.job.label and self.job.label.isascii() and len(self.job.label) <= _LONGEST_ID:
+            headers["x-request-id"] = self.job.label
+        return {
+            "type": "http",
+            # From 2.4 on, Starlette no longer listens for the disconnect that aborts a stream.
+            "asgi": {"version": "3.0", "spec_version": "2.3"},
+            "http_version": "1.1",
+            "method": "POST",
+            "scheme": "http",
+            "path": self.request.path,
+            "query_string": b"",
+            "headers": [(name.encode(), value.encode()) for name, value in headers.items()],
+        }
+
+    async def receive(self) -> dict[str, Any]:
+        if not self._body_sent:
+            self._body_sent = True
+            return {"type": "http.request", "body": self.plan.body}
+        await self._hung_up.wait()
+        return {"type": "http.disconnect"}
+
+    async def send(self, message: MutableMapping[str, Any]) -> None:
+        if self._hung_up.is_set():
+            return
+        if message["type"] == "http.response.start":
+            self._status = message["status"]
+            self._content_type = dict(message["headers"]).get(b"content-type", b"").decode()
+        elif data := message.get("body"):
+            if data.startswith(_ERROR_EVENTS):
+                self.fail(*_read_error_event(data))
+            elif self._flowing:
+                self.job.emit(HttpBody(self.job.id, data))
+            else:
+                self._held.append(data)
+                if self.engine_answered and self._content_type.startswith("text/event-stream"):
+                    self._release()
+
+    def hang_up(self) -> None:
+        self._hung_up.set()
+
+    def fail(self, status: int, error_body: bytes) -> None:
+        """End the call with this error in place of whatever the app would say next."""
+        if not self._hung_up.is_set():
+            self._status, self._content_type = status, "application/json"
+            self._held = [error_body]
+            self.hang_up()
+
+    def break_off(self, error: TritonVLLMError) -> None:
+        if not self._hung_up.is_set():
+            self._error = error
+            self.hang_up()
+
+    def crashed(self, error: Exception) -> None:
+        """The app raises an unexpected error even when it has already answered it."""
+        if self._status == 200:
+            self.break_off(InternalError(f"{type(error).__name__}: {error}"))
+
+    def finish(self, *, engine_dead: bool) -> None:
+        """Send what is still held. Raises where the caller may retry, or a stream broke off."""
+        if self._error is not None:
+            raise self._error
+        if self._status >= 500 or (self._flowing and self._status != 200):
+            raise self._server_error(engine_dead)
+        if self.dropped_tokens and self._status == 200:
+            self._held = [_charge_for(self.dropped_tokens, b"".join(self._held))]
+        if not self._flowing:
+            self._release()
+
+    def _release(self) -> None:
+        self._flowing = True
+        self.job.emit(HttpHead(self.job.id, self._status, self._content_type))
+        self.job.emit(HttpBody(self.job.id, b"".join(self._held)))
+        self._held = []
+
+    def _server_error(self, engine_dead: bool) -> TritonVLLMError:
+        if engine_dead:
+            return engine_stopped("its process died")
+        message = _error_in(b"".join(self._held)).get("message") or "vLLM gave no reason"
+        return (ResourceExhaustedError if self._status == 503 else InternalError)(str(message))
+
+
+def _error_in(body: bytes) -> dict[str, Any]:
+    try:
+        reply = msgspec.json.decode(body, type=dict[str, Any])
+    except msgspec.DecodeError:
+        return {}
+    error = reply.get("error") or reply.get("response", {}).get("error") or reply
+    return error if type(error) is dict else {}
+
+
+def _read_error_event(event: bytes) -> tuple[int, bytes]:
+    body = event.partition(b"data: ")[2].strip()
+    code = _error_in(body).get("code")
+    return code if type(code) is int and code >= 400 else 500, body
+
+
+def _charge_for(tokens: int, body: bytes) -> bytes:
+    reply = msgspec.json.decode(body)
+    reply["usage"]["completion_tokens"] += tokens
+    reply["usage"]["total_tokens"] += tokens
+    return msgspec.json.encode(reply)

@@ -1,0 +1,142 @@
+"""The `Engine` seam on vLLM's `AsyncLLM`."""
+
+import asyncio
+import contextlib
+import importlib
+import os
+from typing import TYPE_CHECKING, Any
+
+import psutil
+from vllm.engine.arg_utils import AsyncEngineArgs
+from vllm.lora.request import LoRARequest
+from vllm.pooling_params import PoolingParams
+from vllm.usage.usage_lib import UsageContext
+from vllm.v1.engine.async_llm import AsyncLLM
+
+from triton_vllm_protocol.events import Tokens, Vector
+from triton_vllm_protocol.requests import Embed, Generate, Http, Request
+from triton_vllm_server.config.settings import Settings, SettingsError
+from triton_vllm_server.engine.adapter_shapes import check_shapes
+from triton_vllm_server.engine.arguments import build_arguments, spans_machines
+from triton_vllm_server.engine.errors import translate
+from triton_vllm_server.engine.generation.generate import generate, new_request_id
+from triton_vllm_server.engine.generation.prompts import Prompts
+from triton_vllm_server.engine.interface import Adapter, EngineFacts, Job, Placement
+from triton_vllm_server.engine.stat_logger import StatLogger
+from triton_vllm_server.engine.stats import Stats
+
+if TYPE_CHECKING:
+    from triton_vllm_server.engine.http.app import HttpApp
+
+_SHUTDOWN_SECONDS = 5.0
+
+
+class VllmEngine:
+    def __init__(self, settings: Settings, placement: Placement, stats: Stats) -> None:
+        self._settings = settings
+        self._args = build_arguments(settings, placement)
+        engine_args = AsyncEngineArgs.from_cli_args(self._args)
+        # The context picks default batch sizes: take those of `vllm serve`.
+        context = UsageContext.OPENAI_API_SERVER
+        self._llm = AsyncLLM.from_vllm_config(
+            engine_args.create_engine_config(context), usage_context=context
+        )
+        self._processes = _engine_processes()
+        self._llm.logger_manager.stat_loggers = [StatLogger(stats)]
+        self._prompts = Prompts(self._llm, self._args, settings)
+        self._http: asyncio.Task[HttpApp] | None = None
+        model, source = self._llm.model_config, self._args.model
+        self.facts = EngineFacts(
+            task="embed" if model.runner_type == "pooling" else "generate",
+            source=os.path.basename(source.rstrip("/")) if os.path.exists(source) else source,
+            context_length=model.max_model_len,
+            takes_images=model.is_multimodal_model,
+            takes_adapters=self._llm.vllm_config.lora_config is not None,
+        )
+
+    async def start(self) -> None:
+        tasks = await self._llm.get_supported_tasks()
+        if self.facts.task not in tasks:
+            raise SettingsError(
+                f"this model can only {', '.join(tasks)}; the backend serves generate and embed"
+            )
+        await self._llm.reset_mm_cache()  # of the profiling run's pictures
+
+    async def run(self, job: Job, request: Request, adapter: Adapter | None) -> None:
+        lora = self._lora_request(adapter) if adapter else None
+        try:
+            if isinstance(request, Generate):
+                await generate(self._llm, self._prompts, job, request, lora)
+            elif isinstance(request, Http):
+                await (await self._http_app()).call(job, request, lora)
+            elif isinstance(request, Embed):
+                await self._embed(job, request, lora)
+            else:
+                prompt = await self._prompts.render_unbounded(request)
+                job.emit(Tokens(job.id, prompt["prompt_token_ids"], self._prompts.text_of(prompt)))
+        except Exception as error:
+            raise translate(error, engine_died=self._llm.errored) from None
+
+    async def load_adapter(self, adapter: Adapter) -> None:
+        await asyncio.to_thread(check_shapes, adapter.folder, self._llm.model_config)
+        try:
+            await self._llm.add_lora(self._lora_request(adapter))
+        except Exception as error:
+            await self._llm.remove_lora(adapter.id)  # it may be half in its slot
+            cause = str(error).removeprefix("Call to add_lora method failed: ")
+            raise SettingsError(cause) from None
+
+    async def unload_adapter(self, adapter: Adapter) -> None:
+        await self._llm.remove_lora(adapter.id)
+
+    async def ping(self) -> None:
+        await self._llm.is_sleeping()
+
+    def has_work(self) -> bool:
+        return bool(self._llm.output_processor.has_unfinished_requests())
+
+    def cause_of_death(self) -> str | None:
+        return "its process died" if self._llm.errored else None
+
+    def shut_down(self) -> None:
+        if handler := self._llm.output_handler:  # first, or it reports the end as a crash
+            handler.get_loop().call_soon_threadsafe(handler.cancel)
+        self._llm.shutdown(timeout=_SHUTDOWN_SECONDS)
+        for process in self._processes:  # a frozen one, or the workers of a killed one
+            with contextlib.suppress(psutil.Error):
+                process.kill()
+
+    async def _embed(self, job: Job, request: Embed, lora: Any) -> None:
+        prompt = await self._prompts.completion(request.input, [], {})
+        params = PoolingParams(task="embed", dimensions=request.dimensions)
+        async for output in self._llm.encode(
+            prompt, params, new_request_id(), lora_request=lora, trace_headers=job.trace
+        ):
+            job.emit(Vector(job.id, output.outputs.data.tolist(), len(output.prompt_token_ids)))
+
+    def _lora_request(self, adapter: Adapter) -> Any:
+        # vLLM keys cached prefixes by name, so each state of the files needs its own.
+        # Other machines cannot see the private copy.
+        folder = adapter.source if spans_machines(self._args) else adapter.folder
+        return LoRARequest(f"{adapter.name}@{adapter.id}", adapter.id, str(folder))
+
+    async def _http_app(self) -> "HttpApp":
+        """Built on first use: a server without a gateway never pays for it."""
+        if self._http is None:
+            self._http = asyncio.create_task(self._build_http_app())
+        return self._http.result() if self._http.done() else await asyncio.shield(self._http)
+
+    async def _build_http_app(self) -> "HttpApp":
+        module = await asyncio.to_thread(importlib.import_module, f"{__package__}.http.app")
+        app: HttpApp = await module.HttpApp.create(self._llm, self._args, self._settings)
+        return app
+
+
+def _engine_processes() -> list[psutil.Process]:
+    """The stub's descendants, but for the helper that `multiprocessing` keeps for all engines."""
+    processes = []
+    for child in psutil.Process().children(recursive=True):
+        with contextlib.suppress(psutil.Error):
+            if "resource_tracker" not in " ".join(child.cmdline()):
+                processes.append(child)
+    return processes
