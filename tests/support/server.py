@@ -43,6 +43,8 @@ class Server(Endpoints):
     since it reports some crashes only as information.
     """
 
+    command = staticmethod(command)
+
     def __init__(self, models, *, flags=(), env=None, ports=None, may_crash=False, verbose=True):
         super().__init__(models, ports)
         self.flags = ["--verbose"] * verbose + list(flags)
@@ -84,7 +86,7 @@ class Server(Endpoints):
         """Start, or start again on the same ports, and wait for the ready line."""
         assert self.process is None or self.process.poll() is not None, "it is running already"
         ports = zip(("--grpc-port", "--http-port", "--metrics-port"), self.ports, strict=True)
-        line = [command("llm-server"), "--model-repository", self.repository]
+        line = [self.command("llm-server"), "--model-repository", self.repository]
         line += [word for flag, port in ports for word in (flag, port)] + self.flags
         with self.log_path.open("a") as log:
             earlier = len(self.log)
