@@ -13,9 +13,8 @@ _LOOK_BACK: Final = (
     "frequency_penalty",
     "bad_words",
     "repetition_detection",
-    "use_beam_search",
 )
-"""These keep state about the generated tokens, which would be lost once they join the prompt.
+"""These keep state about the generated tokens, which a version 1 server joins to the prompt.
 `repetition_penalty` is not among them, since vLLM applies it to the prompt as well."""
 
 
@@ -25,34 +24,24 @@ class CountedDelta(Delta, tag=-1):
     token_count: int = 0
 
 
-def can_continue(sampling: Mapping[str, Any]) -> bool:
-    """Whether a second engine, given the tokens so far, would go on as the first would have."""
-    return (
-        sampling.get("n", 1) == 1
-        and "seed" not in sampling
-        and sampling.get("thinking_token_budget", -1) == -1
-        and not any(sampling.get(field) for field in _LOOK_BACK)
-    )
-
-
 class _Draft:
-    __slots__ = ("cumulative_logprob", "finish_reason", "logprobs", "pieces", "token_ids")
-
     def __init__(self) -> None:
         self.pieces: list[str] = []
         self.token_ids: list[int] = []
         self.finish_reason: str | None = None
         self.cumulative_logprob: float | None = None
+        self.earlier_logprob = 0.0  # the sum at the last hand-over
         self.logprobs: list[TokenLogprobs] | None = None
 
 
 class Answer:
-    __slots__ = ("_drafts", "_earlier_logprob", "_started", "_token_count")
+    def __init__(self, sampling: Mapping[str, Any]) -> None:
+        self._sampling = sampling
+        self.reset()
 
-    def __init__(self, choices: int) -> None:
-        self._drafts = [_Draft() for _ in range(choices)]
+    def reset(self) -> None:
+        self._drafts = [_Draft() for _ in range(self._sampling.get("n", 1))]
         self._started: Started | None = None
-        self._earlier_logprob = 0.0
         self._token_count = 0
 
     def add(self, event: Event) -> Chunk | None:
@@ -68,7 +57,7 @@ class Answer:
         draft.token_ids += event.token_ids
         draft.finish_reason = event.finish_reason
         if (cumulative := event.cumulative_logprob) is not None:
-            draft.cumulative_logprob = cumulative = cumulative + self._earlier_logprob
+            draft.cumulative_logprob = cumulative = cumulative + draft.earlier_logprob
         if event.logprobs is not None:
             if draft.logprobs is None:
                 draft.logprobs = []
@@ -85,8 +74,8 @@ class Answer:
     def _start(self, event: Started) -> None:
         if self._started is None or not any(draft.pieces for draft in self._drafts):
             self._started = event
-        else:  # a hand-over: the new engine's sum starts at 0
-            self._earlier_logprob = self._drafts[0].cumulative_logprob or 0.0
+        for draft in self._drafts:  # after a hand-over, the new engine's sums start at 0
+            draft.earlier_logprob = draft.cumulative_logprob or 0.0
 
     def usage(self) -> Usage:
         generated = self._token_count + sum(len(draft.token_ids) for draft in self._drafts)
@@ -110,16 +99,29 @@ class Answer:
         return Completion(choices, self.usage(), prompt_logprobs)
 
     def is_whole_with(self, unread: Iterable[Event]) -> bool:
-        endings = sum(draft.finish_reason is not None for draft in self._drafts)
-        endings += sum(isinstance(each, Delta) and bool(each.finish_reason) for each in unread)
-        return endings == len(self._drafts)
+        return all(point.finished for point in self.resume_point(unread))
 
-    def resume_point(self, unread: Iterable[Event]) -> Resume:
-        """Where the first choice stands once the events that are still unread have been added."""
-        draft = self._drafts[0]
-        point = Resume(draft.token_ids.copy(), sum(map(len, draft.pieces)))
+    def resume_point(self, unread: Iterable[Event]) -> list[Resume]:
+        points = [
+            Resume(draft.token_ids.copy(), sum(map(len, draft.pieces)), bool(draft.finish_reason))
+            for draft in self._drafts
+        ]
         for event in unread:
             if isinstance(event, Delta):
+                point = points[event.index]
                 point.token_ids += event.token_ids
                 point.text_length += len(event.text)
-        return point
+                point.finished = bool(event.finish_reason)
+        return points
+
+    def resume_version(self) -> int | None:
+        sampling = self._sampling
+        if sampling.get("use_beam_search"):
+            return None
+        stateless = (
+            len(self._drafts) == 1
+            and "seed" not in sampling
+            and sampling.get("thinking_token_budget", -1) == -1
+            and not any(sampling.get(field) for field in _LOOK_BACK)
+        )
+        return 1 if stateless else 2

@@ -8,18 +8,20 @@ from typing import TYPE_CHECKING
 
 import msgspec
 
-from triton_vllm_client._answer import Answer, can_continue
+from triton_vllm_client._answer import Answer
 from triton_vllm_client._search import Search
 from triton_vllm_client._work import Work
 from triton_vllm_protocol.errors import (
     DeadlineExceededError,
+    FailedPreconditionError,
     RequestCancelledError,
     TritonVLLMError,
 )
 from triton_vllm_protocol.events import Event
-from triton_vllm_protocol.requests import Generate
+from triton_vllm_protocol.requests import Request, Resume
 
 if TYPE_CHECKING:
+    from triton_vllm_client._relay import Checkpoints
     from triton_vllm_client._replicas.pool import Pool
     from triton_vllm_client._replicas.replica import Replica
     from triton_vllm_client._transport.link import Link
@@ -31,7 +33,7 @@ class Call:
     Only a call that must wait for a server has a task, and only one with a timeout has a timer.
     """
 
-    def __init__(self, pool: Pool, work: Work, answer: Answer | None = None) -> None:
+    def __init__(self, pool: Pool, work: Work, answer: Answer | Checkpoints | None = None) -> None:
         self.work = work
         self.encoded = work.encoded
         self.events: deque[Event] = deque()
@@ -40,6 +42,8 @@ class Call:
         self.deadline: float | None = None
         self._pool = pool
         self._answer = answer
+        self._resume: list[Resume] | bytes | None = None
+        self._version = 2 if work.newer_field else 1
         self._waiter: asyncio.Future[None] | None = None
         self._timer: asyncio.TimerHandle | None = None
         self._search: Search | None = None
@@ -66,8 +70,7 @@ class Call:
 
     def raise_if_failed(self) -> None:
         if (error := self._error) is not None:
-            # A copy, since many calls can end with one error and each needs its own traceback.
-            raise type(error)(error.message) from error.__cause__
+            raise error.copy()
 
     async def run(self) -> deque[Event]:
         """All the events of a call whose caller wants only the whole answer."""
@@ -100,6 +103,10 @@ class Call:
     def finish(self, error: TritonVLLMError | None) -> None:
         """The link is through with this try."""
         place, self._place = self._place, None
+        if isinstance(error, FailedPreconditionError) and self._resume:
+            broke = self._search and self._search.setback
+            assert broke
+            return self._end(broke.copy(f"{broke.message} (cannot be continued: {error.message})"))
         if error is None or place is None or not error.retryable:
             return self._end(error)
         replica, link, _ = place
@@ -113,21 +120,17 @@ class Call:
 
     def _prepare_next_try(self, link: Link) -> bool:
         """Start over if the caller has seen nothing, else go on from what has arrived."""
-        if not self.delivered:
+        if self._answer is None or not self.delivered:
             self.events.clear()
+            if self._answer is not None:
+                self._answer.reset()
             return True
-        request = self.work.request
-        if self._answer is None or not isinstance(request, Generate):
+        point, version = self._answer.resume_point(self.events), self._answer.resume_version()
+        if not (self._pool.retry.continue_streams and link.can_resume and point and version):
             return False
-        allowed = self._pool.retry.continue_streams and link.can_resume
-        if not allowed or not can_continue(request.sampling):
-            return False
-        # From the bytes, since the caller may have changed its messages meanwhile.
-        continued = msgspec.msgpack.decode(self.work.encoded, type=Generate)
-        continued.resume = self._answer.resume_point(self.events)
-        previous, self.encoded = self.encoded, msgspec.msgpack.encode(continued)
-        if self._search is not None and self.encoded != previous:
+        if self._search is not None and point != self._resume:
             self._search.note_progress()
+        self._resume, self._version = point, version
         return True
 
     def _begin_search(self) -> None:
@@ -147,6 +150,19 @@ class Call:
     def _send(self, replica: Replica) -> None:
         link = replica.link
         assert link is not None  # only a connected replica is chosen
+        assert replica.status is not None
+        version = replica.status.protocol
+        if self._resume:
+            if version < self._version or not link.can_resume:
+                return self._end(self._search and self._search.setback)
+            # From the bytes, since the caller may have changed its messages meanwhile.
+            request = msgspec.msgpack.decode(self.work.encoded, type=Request)
+            request.resume = self._resume if version > 1 else self._resume[0]
+            self.encoded = msgspec.msgpack.encode(request)
+        elif version < self._version and link.can_resume:
+            return self._end(
+                FailedPreconditionError(f"{self.work.newer_field} needs a newer server")
+            )
         try:
             self._place = (replica, link, link.submit(self))
         except TritonVLLMError as error:

@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any, Self, TypeVar
 from triton_vllm_client import _work
 from triton_vllm_client._answer import Answer
 from triton_vllm_client._call import Call
-from triton_vllm_client._relay import HttpReply, open_reply
+from triton_vllm_client._relay import Checkpoints, HttpReply, open_reply
 from triton_vllm_client._replicas.addresses import parse_addresses
 from triton_vllm_client._results import Completion, Embedding, Tokenized
 from triton_vllm_client._settings import TLS, Retry, check_metadata
@@ -94,7 +94,7 @@ class Client:
         """
         request = _work.generate_request(prompt, images, lora, sampling, fields, stream=False)
         work = Work(request, self._name(model), timeout, request_id, trace)
-        answer = Answer(request.sampling.get("n", 1))
+        answer = Answer(request.sampling)
         for event in await Call(self._open_pool(), work, answer).run():
             answer.add(event)
         return answer.completion()
@@ -115,7 +115,7 @@ class Client:
         """Like `generate`, but the answer comes in chunks as it is made."""
         request = _work.generate_request(prompt, images, lora, sampling, fields, stream=True)
         work = Work(request, self._name(model), timeout, request_id, trace)
-        answer = Answer(request.sampling.get("n", 1))
+        answer = Answer(request.sampling)
         return Stream(answer, lambda: Call(self._open_pool(), work, answer))
 
     async def embed(
@@ -125,12 +125,13 @@ class Client:
         model: str | None = None,
         lora: str | None = None,
         dimensions: int | None = None,
+        truncate_prompt_tokens: int | None = None,
         timeout: float | None = None,
         request_id: str | None = None,
         trace: Mapping[str, str] | None = None,
     ) -> Embedding:
         """Embed one text, or one list of token ids. Concurrent calls are batched."""
-        request = _work.embed_request(input, dimensions, lora)
+        request = _work.embed_request(input, dimensions, lora, truncate_prompt_tokens)
         work = Work(request, self._name(model), timeout, request_id, trace)
         vector = _only(Vector, await Call(self._open_pool(), work).run())
         return Embedding(vector.values, vector.prompt_tokens)
@@ -169,7 +170,8 @@ class Client:
         name = self._name(model)
         shown = (lora or name) if reply_model is None else reply_model
         work = Work(_work.http_request(path, body, shown, lora), name, timeout, request_id, trace)
-        return open_reply(Call(self._open_pool(), work))
+        checkpoints = Checkpoints()
+        return open_reply(Call(self._open_pool(), work, checkpoints), checkpoints)
 
     async def status(self, model: str | None = None) -> ModelStatus:
         """Ask what a model is and how it is doing. Counts are summed over the replicas."""

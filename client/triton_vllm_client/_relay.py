@@ -1,21 +1,41 @@
 """Replies of vLLM's own HTTP routes, carried over gRPC."""
 
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Iterable
 from contextlib import asynccontextmanager
 from typing import Self
 
 from triton_vllm_client._call import Call
-from triton_vllm_protocol.errors import InternalError
-from triton_vllm_protocol.events import HttpBody, HttpHead
+from triton_vllm_protocol.errors import InternalError, UnavailableError
+from triton_vllm_protocol.events import Event, HttpBody, HttpHead
+
+
+class Checkpoints:
+    """The server's own record of a streamed reply, from which another server can go on."""
+
+    def __init__(self) -> None:
+        self.read = bytearray()
+
+    def reset(self) -> None:
+        self.read.clear()
+
+    def is_whole_with(self, unread: Iterable[Event]) -> bool:
+        return False  # only a server can tell
+
+    def resume_point(self, unread: Iterable[Event]) -> bytes:
+        return b"".join([self.read, *(e.checkpoint for e in unread if type(e) is HttpBody)])
+
+    def resume_version(self) -> int:
+        return 2
 
 
 class HttpReply:
     """A status, a content type, and the body as an async iterator of bytes."""
 
-    __slots__ = ("_call", "content_type", "status")
+    __slots__ = ("_call", "_checkpoints", "content_type", "status")
 
-    def __init__(self, call: Call, head: HttpHead) -> None:
+    def __init__(self, call: Call, checkpoints: Checkpoints, head: HttpHead) -> None:
         self._call = call
+        self._checkpoints = checkpoints
         self.status = head.status
         self.content_type = head.content_type
 
@@ -25,18 +45,30 @@ class HttpReply:
     async def __anext__(self) -> bytes:
         """All of the body that has arrived since the last read."""
         call = self._call
-        while not call.events and not call.ended:
-            await call.news()
-        if not call.events:
-            call.raise_if_failed()
-            raise StopAsyncIteration
-        data = b"".join([event.data for event in call.events if type(event) is HttpBody])
-        call.events.clear()
-        return data
+        while call.events or not call.ended:
+            if not call.events:
+                await call.news()
+            elif data := self._take_body():
+                call.delivered = True
+                return data
+        call.raise_if_failed()
+        raise StopAsyncIteration
+
+    def _take_body(self) -> bytes:
+        events, pieces = self._call.events, []
+        while events:
+            if type(event := events.popleft()) is HttpBody:
+                pieces.append(event.data)
+                self._checkpoints.read += event.checkpoint
+            elif type(event) is HttpHead and event.status != self.status:  # it started over
+                events.clear()
+                self._call.abort()
+                raise UnavailableError(f"the reply broke off, and a retry got HTTP {event.status}")
+        return b"".join(pieces)
 
 
 @asynccontextmanager
-async def open_reply(call: Call) -> AsyncIterator[HttpReply]:
+async def open_reply(call: Call, checkpoints: Checkpoints) -> AsyncIterator[HttpReply]:
     try:
         call.start()
         while not call.events and not call.ended:
@@ -45,7 +77,6 @@ async def open_reply(call: Call) -> AsyncIterator[HttpReply]:
             call.raise_if_failed()
         if not call.events or not isinstance(head := call.events.popleft(), HttpHead):
             raise InternalError("the server's reply has no HTTP status")
-        call.delivered = True
-        yield HttpReply(call, head)
+        yield HttpReply(call, checkpoints, head)
     finally:
         call.abort()

@@ -7,7 +7,7 @@ import random
 from typing import TYPE_CHECKING, Final
 
 from triton_vllm_client._work import Work
-from triton_vllm_protocol.errors import TritonVLLMError, UnavailableError
+from triton_vllm_protocol.errors import Reason, TritonVLLMError, UnavailableError
 
 if TYPE_CHECKING:
     from triton_vllm_client._replicas.pool import Pool
@@ -46,12 +46,12 @@ class Search:
         self._tried.add(replica)
         # A quick retry can meet the same dead engine again, before its server has noticed.
         engine = (replica, replica.status.engine_restarts if replica.status else 0)
-        if error.message.startswith("the engine stopped") and engine != self._last_dead_engine:
+        if error.reason == Reason.ENGINE_STOPPED and engine != self._last_dead_engine:
             self._last_dead_engine = engine
             self._engine_deaths += 1
             if self._engine_deaths == MAX_ENGINE_DEATHS:
                 note = f"given up, since {MAX_ENGINE_DEATHS} engines stopped under this request"
-                return UnavailableError(f"{error.message} ({note})")
+                return UnavailableError(f"{error.message} ({note})", Reason.KEEPS_CRASHING)
         return error if self._waited >= self._pool.patience(resuming=resuming) else None
 
     def note_progress(self) -> None:

@@ -26,7 +26,7 @@ _TRACE_KEYS: Final = ("traceparent", "tracestate")
 _UNENCODABLE: Final = (TypeError, ValueError, OverflowError, RecursionError)
 
 _encode: Final = msgspec.msgpack.Encoder().encode
-_dimensions: Final = integer(1, _INT32)
+_positive: Final = integer(1, _INT32)
 
 
 class Work:
@@ -48,6 +48,12 @@ class Work:
         self.timeout = _seconds(timeout)
         self.label = "" if request_id is None else _name("request_id", request_id)
         self.trace = _trace_headers(_current_trace() if trace is None else trace)
+
+    @property
+    def newer_field(self) -> str | None:
+        """A field that a version 1 server would skip instead of honouring."""
+        truncates = isinstance(self.request, Embed) and self.request.truncate_prompt_tokens
+        return "truncate_prompt_tokens" if truncates else None
 
     @property
     def adapter(self) -> str | None:
@@ -85,13 +91,16 @@ def generate_request(
     return request
 
 
-def embed_request(source: str | Sequence[int], dimensions: int | None, lora: str | None) -> Embed:
+def embed_request(
+    source: str | Sequence[int], dimensions: int | None, lora: str | None, truncate: int | None
+) -> Embed:
     return Embed(
         str.__str__(source)
         if isinstance(source, str)
         else _token_ids("input", _items("input", source, "text or token ids")),
-        None if dimensions is None else _dimensions("dimensions", dimensions),
+        None if dimensions is None else _positive("dimensions", dimensions),
         _adapter(lora),
+        None if truncate is None else _positive("truncate_prompt_tokens", truncate),
     )
 
 

@@ -9,9 +9,9 @@ the session's requests until the next batch takes over, or until no request is l
 session holds nothing in the server.
 """
 
-from typing import Final
+from typing import Final, get_args
 
-from msgspec import Raw, Struct
+from msgspec import Raw, Struct, ValidationError, msgpack
 
 from triton_vllm_protocol.events import Event
 
@@ -54,3 +54,30 @@ class Frame(Struct, array_like=True, gc=False):
     last: bool
     events: list[Event]
     version: int = 1
+
+
+class _RawFrame(Struct, array_like=True):
+    run: int
+    number: int
+    last: bool
+    events: list[Raw]
+    version: int = 1
+
+
+class _Tagged(Struct, array_like=True):
+    tag: int
+
+
+_KNOWN_TAGS: Final = {kind.__struct_config__.tag for kind in get_args(Event)}
+_frames: Final = msgpack.Decoder(Frame)
+_events: Final = msgpack.Decoder(Event)
+
+
+def decode_frame(payload: bytes | memoryview) -> Frame:
+    """Skips a newer release's events. Only a frame that has some pays for a second pass."""
+    try:
+        return _frames.decode(payload)
+    except ValidationError:
+        raw = msgpack.decode(payload, type=_RawFrame)
+    known = [each for each in raw.events if msgpack.decode(each, type=_Tagged).tag in _KNOWN_TAGS]
+    return Frame(raw.run, raw.number, raw.last, list(map(_events.decode, known)), raw.version)

@@ -1,6 +1,6 @@
 """Questions and orders beside the work: JSON in `control`, answered once in `control_reply`."""
 
-from typing import Final, Literal
+from typing import Final
 
 from msgspec import Struct
 
@@ -26,9 +26,9 @@ class ModelStatus(Struct, frozen=True, kw_only=True):
     """What a model is and how it is doing."""
 
     name: str
-    state: Literal["serving", "recovering", "draining"]
+    state: str  # "serving", "recovering", "draining", or a newer release's
     detail: str = ""  # why it is not serving
-    task: Literal["generate", "embed"]
+    task: str  # "generate", "embed", a newer release's, or "other" for another backend's model
     source: str  # the Hugging Face id, or the folder's last part; never a server path
     context_length: int
     takes_images: bool = False

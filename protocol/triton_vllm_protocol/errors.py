@@ -1,7 +1,7 @@
 """The one error tree. A gRPC stream loses the status, so the code travels in the text."""
 
 from enum import StrEnum
-from typing import ClassVar
+from typing import ClassVar, Self
 
 
 class Reason(StrEnum):
@@ -9,6 +9,9 @@ class Reason(StrEnum):
 
     ENGINE_STOPPED = "engine_stopped"  # it died or stalled while it held this request
     CONTEXT_LENGTH = "context_length"  # the prompt and its answer do not fit the model
+    CONNECTION_LOST = "connection_lost"  # the server, or the way to it, went while it was open
+    KEEPS_CRASHING = "keeps_crashing"  # given up: too many engines or servers died under it
+    NOT_A_LANGUAGE_MODEL = "not_a_language_model"  # another backend's model, without our tensors
 
 
 class TritonVLLMError(Exception):
@@ -24,6 +27,12 @@ class TritonVLLMError(Exception):
 
     def __str__(self) -> str:
         return f"{self.code}: {self.message}"
+
+    def copy(self, message: str | None = None) -> Self:
+        """The same kind, reason and cause. Each task that raises a shared error needs its own."""
+        error = type(self)(self.message if message is None else message, self.reason)
+        error.__cause__ = self.__cause__
+        return error
 
 
 class InvalidArgumentError(TritonVLLMError):
@@ -85,9 +94,9 @@ class InternalError(TritonVLLMError):
 ERRORS_BY_CODE = {error.code: error for error in TritonVLLMError.__subclasses__()}
 
 
-def parse_error(text: str) -> TritonVLLMError:
+def parse_error(text: str, reason: str = "") -> TritonVLLMError:
     """Rebuild an error from its wire form. Text without a known code gives the base class."""
     code, _, message = text.partition(": ")
     if code in ERRORS_BY_CODE:
-        return ERRORS_BY_CODE[code](message)
-    return TritonVLLMError(text)
+        return ERRORS_BY_CODE[code](message, reason)
+    return TritonVLLMError(text, reason)

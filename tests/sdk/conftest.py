@@ -27,10 +27,11 @@ def hand_overs(monkeypatch):
     """Each point from which a stream was continued, to prove that a fault struck mid-stream."""
     points = []
     resume_point = Answer.resume_point
+    resume_version = Answer.resume_version
 
-    def record(answer, unread):
-        points.append(resume_point(answer, unread))
-        return points[-1]
+    def record(answer, unread=()):
+        points.append(resume_point(answer, unread)[0])
+        return resume_version(answer)
 
-    monkeypatch.setattr(Answer, "resume_point", record)
+    monkeypatch.setattr(Answer, "resume_version", record)
     return points

@@ -187,7 +187,7 @@ async def test_a_request_that_kills_engines_is_given_up_alone():
 
 def test_meeting_one_dead_engine_again_counts_as_one_death():
     search = _search.Search(Mock(patience=lambda resuming: 1), work=None)
-    place, death = Mock(), UnavailableError("the engine stopped: it died")
+    place, death = Mock(), UnavailableError("the engine stopped: it died", "engine_stopped")
 
     def is_given_up_after(restarts):
         place.status.engine_restarts = restarts

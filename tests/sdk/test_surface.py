@@ -22,7 +22,7 @@ def test_public_names_are_frozen():
     assert set(sdk.__all__) == {
         *("Client", "Retry", "TLS", "Stream", "HttpReply", "Prompt", "Message"),
         *("Completion", "Choice", "Chunk", "Usage", "Logprob"),
-        *("Embedding", "Tokenized", "ModelStatus"),
+        *("Embedding", "Tokenized", "ModelStatus", "Reason"),
         *("TritonVLLMError", "InvalidArgumentError", "NotFoundError", "FailedPreconditionError"),
         *("PermissionDeniedError", "ResourceExhaustedError", "UnavailableError"),
         *("DeadlineExceededError", "RequestCancelledError", "InternalError"),

@@ -11,7 +11,7 @@ from triton_vllm_protocol.errors import TritonVLLMError
 
 STRAGGLER_WAIT: Final = 1.0
 _MAX_REASONS: Final = 4
-_STATES_BEST_FIRST: Final = ("serving", "recovering", "draining")
+_STATE_RANKS: Final = {"serving": 0, "recovering": 1, "draining": 2}
 _COUNTS: Final = (
     "open_requests",
     "open_responses",
@@ -58,22 +58,21 @@ def merge_errors(errors: Sequence[TritonVLLMError]) -> TritonVLLMError:
     reasons = list(dict.fromkeys(error.message for error in errors))
     if len(reasons) > _MAX_REASONS:
         reasons[_MAX_REASONS:] = [f"and {len(reasons) - _MAX_REASONS} more"]
-    merged = type(errors[0])("; ".join(reasons))
-    merged.__cause__ = errors[0].__cause__
-    return merged
+    return errors[0].copy("; ".join(reasons))
 
 
 def merge_statuses(statuses: Sequence[ModelStatus]) -> ModelStatus:
     """Describe the model as the replicas in the best state do, and add up the counts of all."""
     if len(statuses) == 1:
         return statuses[0]
-    best = min(statuses, key=lambda status: _STATES_BEST_FIRST.index(status.state))
+    best = min(statuses, key=lambda status: _STATE_RANKS.get(status.state, len(_STATE_RANKS)))
     peers = [status for status in statuses if status.state == best.state]
     adapters = {name for status in peers for name in status.adapters}
     broken = {name for status in peers for name in status.broken_adapters} - adapters
     return msgspec.structs.replace(
         best,
         context_length=min(status.context_length for status in peers),
+        protocol=min(status.protocol for status in peers),
         adapters=tuple(sorted(adapters)),
         broken_adapters=tuple(sorted(broken)),
         kv_cache_usage=sum(status.kv_cache_usage for status in peers) / len(peers),

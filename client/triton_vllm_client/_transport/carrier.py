@@ -5,25 +5,26 @@ from typing import Any, Final
 
 import msgspec
 
-from triton_vllm_client._transport.errors import TurnedAwayError
+from triton_vllm_client._transport.errors import TurnedAwayError, from_backend
 from triton_vllm_client._transport.link import Link
 from triton_vllm_client._transport.messages import single_tensor_payload, single_tensor_request
 from triton_vllm_protocol import tensors
 from triton_vllm_protocol.carrier import (
     RENEW_AFTER_BYTES,
     RENEW_AFTER_FRAMES,
+    VERSION,
     Batch,
     Frame,
     Submission,
+    decode_frame,
 )
-from triton_vllm_protocol.errors import TritonVLLMError, parse_error
+from triton_vllm_protocol.errors import TritonVLLMError
 from triton_vllm_protocol.events import Done, Failed
 
 MAX_BATCH_REQUESTS: Final = 256
 MAX_BATCH_BYTES: Final = 1 << 20  # a larger request travels alone
 
 _encode: Final = msgspec.msgpack.Encoder().encode
-_decode_frame: Final = msgspec.msgpack.Decoder(Frame).decode
 
 
 class FrameOrder:
@@ -61,7 +62,7 @@ class CarrierLink(Link):
     def _next_request(self) -> Any | None:
         if not (self._unsent or self._aborted or self._renewal_due):
             return None
-        batch = Batch(self._session, self._take_submissions(), self._aborted)
+        batch = Batch(self._session, self._take_submissions(), self._aborted, VERSION)
         self._aborted = []
         self._leg_frames = self._leg_bytes = 0
         self._renewal_due = False
@@ -102,12 +103,12 @@ class CarrierLink(Link):
             self._renewal_due = True
             self._has_mail.set()
         find_call = self.calls.get
-        for frame in self._order.release(_decode_frame(payload)):
+        for frame in self._order.release(decode_frame(payload)):
             for event in frame.events:
                 if type(event) is Done:
                     self._finish(event.id, None)
                 elif type(event) is Failed:
-                    self._finish(event.id, parse_error(event.error))
+                    self._finish(event.id, from_backend(event.error, event.reason))
                 elif (call := find_call(event.id)) is not None:
                     call.receive(event)
 

@@ -11,15 +11,18 @@ from triton_vllm_protocol.errors import (
     InternalError,
     InvalidArgumentError,
     PermissionDeniedError,
+    Reason,
     ResourceExhaustedError,
     TritonVLLMError,
     UnavailableError,
+    parse_error,
 )
 
-_CODED: Final = re.compile(rf"(?:in ensemble '[^']*', )*({'|'.join(ERRORS_BY_CODE)}): (.*)", re.S)
+_CODED: Final = re.compile(rf"(?:in ensemble '[^']*', )*((?:{'|'.join(ERRORS_BY_CODE)}): .*)", re.S)
 _NOT_LOADED: Final = re.compile(
     r"unknown model|no available versions|not at ready state|Server (is )?(not ready|stopping)"
 )
+_TOO_LONG: Final = re.compile(r"INVALID_ARGUMENT: .*maximum (context|model) length")
 _STUB_LOST: Final = re.compile(r"[Ss]tub process|shared memory pool")
 _WRONG_TENSORS: Final = re.compile(r"unexpected (inference|shape)|expected \d+ inputs|data-type")
 _DIAL_NOISE: Final = re.compile(r"failed to connect to all addresses; last error: (\w+: )?")
@@ -31,10 +34,19 @@ class TurnedAwayError(UnavailableError):
     """Triton is stopping or loading, and did not pass the request on. Older ones still run."""
 
 
+def from_backend(text: str, reason: str = "") -> TritonVLLMError:
+    """Version 1 servers and plain tensors give no reason, so here alone their words are read."""
+    if not reason and text.startswith("UNAVAILABLE: the engine stopped"):
+        reason = Reason.ENGINE_STOPPED
+    elif not reason and _TOO_LONG.match(text):
+        reason = Reason.CONTEXT_LENGTH
+    return parse_error(text, reason)
+
+
 def from_response(text: str, server: object) -> TritonVLLMError:
     """For the error text of a response on a stream."""
     if coded := _CODED.fullmatch(text):
-        return ERRORS_BY_CODE[coded[1]](coded[2])
+        return from_backend(coded[1])
     if _NOT_LOADED.search(text):
         return TurnedAwayError(f"{server} is stopping, or loading the model: {text}")
     if _STUB_LOST.search(text):

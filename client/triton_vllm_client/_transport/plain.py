@@ -10,7 +10,7 @@ from triton_vllm_client._transport.plain_reply import PlainReply
 from triton_vllm_client._transport.plain_request import Inputs
 from triton_vllm_protocol import tensors
 from triton_vllm_protocol.control import Abort, ModelStatus
-from triton_vllm_protocol.errors import TritonVLLMError, UnavailableError
+from triton_vllm_protocol.errors import TritonVLLMError
 
 if TYPE_CHECKING:
     from triton_vllm_client._call import Call
@@ -28,8 +28,6 @@ class PlainLink(Link):
         self._replies: dict[int, PlainReply] = {}
 
     def submit(self, call: Call) -> int:
-        if call.delivered:
-            raise UnavailableError(f"{self._channel.endpoint} cannot continue a broken stream")
         inputs = self._signature.inputs_for(call.work.request)
         number = super().submit(call)
         self._inputs[number] = inputs
@@ -48,7 +46,7 @@ class PlainLink(Link):
         await self._check_ready()
         self.silent_for = 0.0
         return ModelStatus(
-            name=model, state="serving", task="generate", source="", context_length=0
+            name=model, state="serving", task=self._signature.task, source="", context_length=0
         )
 
     def _next_request(self) -> Any | None:

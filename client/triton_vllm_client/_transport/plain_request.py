@@ -8,7 +8,7 @@ import msgspec
 
 from triton_vllm_client._transport.messages import MESSAGES, pack_strings
 from triton_vllm_protocol import tensors
-from triton_vllm_protocol.errors import FailedPreconditionError
+from triton_vllm_protocol.errors import FailedPreconditionError, Reason
 from triton_vllm_protocol.requests import Embed, Generate, Request, Tokenize
 
 UNCAPPED: Final = 2**31 - 1
@@ -30,8 +30,12 @@ class Signature:
         self.outputs = {tensor.name for tensor in metadata.outputs}
         if not any(name in self.inputs for name in _ENTRANCES):
             raise FailedPreconditionError(
-                f"{model!r} is not a language model: it has no {tensors.TEXT_INPUT!r} input"
+                f"{model!r} is not a language model: it has no {tensors.TEXT_INPUT!r} input",
+                Reason.NOT_A_LANGUAGE_MODEL,
             )
+        # Any model may call its input `text_input`; an ensemble may hide the sampling fields.
+        generates = self.is_ensemble or tensors.SAMPLING_PARAMETERS in self.inputs
+        self.task = "generate" if generates else "other"
 
     def inputs_for(self, request: Request) -> Inputs:
         """Raises if the model lacks a tensor that the request cannot do without."""
@@ -90,11 +94,14 @@ class Signature:
     def _embedding(self, request: Embed) -> Inputs:
         inputs: Inputs = {}
         pooling = {} if request.dimensions is None else {"dimensions": [request.dimensions]}
-        body = msgspec.json.encode({"input": request.input, "pooling_params": pooling})
-        self._put(inputs, tensors.EMBEDDING_REQUEST, [body], "embed")
-        if request.lora_name is not None:
-            sampling = [self._sampling({"lora_name": request.lora_name})]
-            self._put(inputs, tensors.SAMPLING_PARAMETERS, sampling, "take an adapter")
+        body = {"input": request.input, "pooling_params": pooling}
+        for field in ("lora_name", "truncate_prompt_tokens"):
+            value = getattr(request, field)
+            if value is not None and self.is_ensemble:
+                body[field] = value
+            elif value:  # NVIDIA's backend would skip the key
+                raise self._lacks(tensors.CARRIER, f"embed with {field}")
+        self._put(inputs, tensors.EMBEDDING_REQUEST, [msgspec.json.encode(body)], "embed")
         return inputs
 
     def _sampling(self, sampling: dict[str, Any]) -> bytes:
