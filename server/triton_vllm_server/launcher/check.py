@@ -9,13 +9,13 @@ import msgspec
 
 from triton_vllm_server.launcher.console import LaunchError, write
 from triton_vllm_server.launcher.options import Options
-from triton_vllm_server.launcher.ports import Address
-from triton_vllm_server.launcher.probe import Answer, Endpoint, Probe, ProbeError
+from triton_vllm_server.launcher.ports import ListenAddress
+from triton_vllm_server.launcher.supervision.probe import GrpcTarget, Probe, ProbeError, ProbeResult
 
 
 def check(options: Options) -> int:
-    endpoint = _endpoint(options)
-    answers = _ask(endpoint, options)
+    target = _target(options)
+    answers = _ask(target, options)
     for name in options.model:
         answers.setdefault(name, "not loaded")
     passed = True
@@ -29,13 +29,13 @@ def check(options: Options) -> int:
             state = answer.state + (f" ({answer.detail})" if answer.detail else "")
         write(f"{name}: {state}", sys.stdout)
     if not answers and not options.live:
-        raise LaunchError(f"the server at {endpoint.url} has no model on this backend loaded.")
+        raise LaunchError(f"the server at {target.url} has no model on this backend loaded.")
     return 0 if passed else 1
 
 
-def _ask(endpoint: Endpoint, options: Options) -> dict[str, Answer]:
-    probe = Probe(endpoint)
-    results: queue.SimpleQueue[dict[str, Answer] | ProbeError] = queue.SimpleQueue()
+def _ask(target: GrpcTarget, options: Options) -> dict[str, ProbeResult]:
+    probe = Probe(target)
+    results: queue.SimpleQueue[dict[str, ProbeResult] | ProbeError] = queue.SimpleQueue()
 
     def ask() -> None:
         try:
@@ -50,25 +50,25 @@ def _ask(endpoint: Endpoint, options: Options) -> dict[str, Answer]:
     try:
         result = results.get(timeout=options.check_timeout)
     except queue.Empty:
-        silence = f"no answer from {endpoint.url} in {options.check_timeout:g} s."
+        silence = f"no answer from {target.url} in {options.check_timeout:g} s."
         raise LaunchError(silence) from None
     finally:
         probe.close()
     if isinstance(result, ProbeError):
-        raise LaunchError(f"cannot check {endpoint.url}: {result}")
+        raise LaunchError(f"cannot check {target.url}: {result}")
     return result
 
 
-def _endpoint(options: Options) -> Endpoint:
-    url = options.url or str(Address(options.host.strip("[]"), options.grpc_port).reachable)
+def _target(options: Options) -> GrpcTarget:
+    url = options.url or str(ListenAddress(options.host.strip("[]"), options.grpc_port).reachable)
     metadata = tuple(options.metadata)
     if options.tls or options.tls_ca or options.tls_cert or options.tls_server_name:
         ca, cert, key = map(_text, (options.tls_ca, options.tls_cert, options.tls_key))
-        return Endpoint(url, True, ca, cert, key, options.tls_server_name, metadata)
-    return (None if metadata else _launchers_own(url)) or Endpoint(url, metadata=metadata)
+        return GrpcTarget(url, True, ca, cert, key, options.tls_server_name, metadata)
+    return (None if metadata else _launchers_own(url)) or GrpcTarget(url, metadata=metadata)
 
 
-def _launchers_own(url: str) -> Endpoint | None:
+def _launchers_own(url: str) -> GrpcTarget | None:
     """Borrow the credentials of this user's llm-server at `url`, so a probe needs none."""
     if sys.platform != "linux":
         return None
@@ -76,11 +76,11 @@ def _launchers_own(url: str) -> Endpoint | None:
 
     for workspace in Workspace.existing():
         try:
-            endpoint = msgspec.json.decode(workspace.endpoint_file.read_bytes(), type=Endpoint)
+            target = msgspec.json.decode(workspace.target_file.read_bytes(), type=GrpcTarget)
         except (OSError, msgspec.DecodeError):
             continue  # it is starting or stopping
-        if endpoint.url == url.replace("localhost:", "127.0.0.1:") and workspace.is_locked():
-            return endpoint
+        if target.url == url.replace("localhost:", "127.0.0.1:") and workspace.is_locked():
+            return target
     return None
 
 

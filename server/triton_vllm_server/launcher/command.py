@@ -9,7 +9,7 @@ from pathlib import Path
 from triton_vllm_protocol.control import DRAIN_FILE_VARIABLE
 from triton_vllm_server.launcher.console import LaunchError
 from triton_vllm_server.launcher.options import Options
-from triton_vllm_server.launcher.ports import Address
+from triton_vllm_server.launcher.ports import ListenAddress
 from triton_vllm_server.launcher.runtime.choose import Runtime
 from triton_vllm_server.launcher.workspace import Workspace
 
@@ -47,7 +47,7 @@ def triton_command(
     runtime: Runtime,
     workspace: Workspace,
     repository: Path,
-    addresses: dict[str, Address],
+    addresses: dict[str, ListenAddress],
     tls_flags: Sequence[str],
 ) -> list[str]:
     command = [

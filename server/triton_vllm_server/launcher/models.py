@@ -23,7 +23,7 @@ _ASSIGNMENT = re.compile(r"(?:(?P<model>[^:=]+):)?(?P<key>[^=]+)=(?P<value>.*)",
 
 
 @dataclass
-class Model:
+class ModelSpec:
     settings: dict[str, Any]
     adapters: dict[str, str] = field(default_factory=dict)
 
@@ -34,16 +34,16 @@ def template_folder() -> Path:
     return in_wheel if in_wheel.is_dir() else package.parents[1] / "model_repository" / DEFAULT_NAME
 
 
-def plan_models(options: Options, device: Device) -> dict[str, Model]:
-    models: dict[str, Model] = {}
+def plan_models(options: Options, device: Device) -> dict[str, ModelSpec]:
+    models: dict[str, ModelSpec] = {}
     for text in options.model:
         name, source = _name_and_source(text, alone=len(options.model) == 1)
         if name in models:
             raise LaunchError(f"two models are named {name}.\nName them: --model NAME={source}")
-        models[name] = Model({"model": source})
+        models[name] = ModelSpec({"model": source})
     if not models:
         defaults = json.loads((template_folder() / "1" / "model.json").read_text())
-        models[DEFAULT_NAME] = Model(defaults)
+        models[DEFAULT_NAME] = ModelSpec(defaults)
     _apply_engine_args(options, models)
     _apply_adapters(options, models)
     if device == "gpu" and len(models) > 1:
@@ -51,7 +51,7 @@ def plan_models(options: Options, device: Device) -> dict[str, Model]:
     return models
 
 
-def write_repository(models: dict[str, Model], folder: Path) -> None:
+def write_repository(models: dict[str, ModelSpec], folder: Path) -> None:
     for name, model in models.items():
         version = folder / name / "1"
         version.mkdir(parents=True)
@@ -100,7 +100,7 @@ def _name_and_source(text: str, *, alone: bool) -> tuple[str, str]:
     return name, source
 
 
-def _apply_engine_args(options: Options, models: dict[str, Model]) -> None:
+def _apply_engine_args(options: Options, models: dict[str, ModelSpec]) -> None:
     assignments = [_assignment("--engine-arg", text, models) for text in options.engine_arg]
     # A setting for one model wins over a setting for all, wherever it stands.
     for targets, key, text in sorted(assignments, key=lambda each: -len(each[0])):
@@ -121,7 +121,7 @@ def _engine_value(key: str, text: str) -> Any:
     return os.path.abspath(path) if is_path and os.path.exists(path) else text
 
 
-def _apply_adapters(options: Options, models: dict[str, Model]) -> None:
+def _apply_adapters(options: Options, models: dict[str, ModelSpec]) -> None:
     for text in options.lora:
         targets, name, path = _assignment("--lora", text, models)
         if len(targets) > 1:
@@ -140,7 +140,9 @@ def _apply_adapters(options: Options, models: dict[str, Model]) -> None:
         targets[0].adapters[name] = str(folder)
 
 
-def _assignment(flag: str, text: str, models: dict[str, Model]) -> tuple[list[Model], str, str]:
+def _assignment(
+    flag: str, text: str, models: dict[str, ModelSpec]
+) -> tuple[list[ModelSpec], str, str]:
     parts = _ASSIGNMENT.fullmatch(text)
     if parts is None:
         raise LaunchError(f"{flag} takes NAME=VALUE, not {brief(text)}.")
@@ -151,7 +153,7 @@ def _assignment(flag: str, text: str, models: dict[str, Model]) -> tuple[list[Mo
     return [models[name]] if name else list(models.values()), parts["key"], parts["value"]
 
 
-def _share_gpu(models: list[Model]) -> None:
+def _share_gpu(models: list[ModelSpec]) -> None:
     key = "gpu_memory_utilization"
     unset = [model for model in models if key not in model.settings]
     named = [model.settings.get(key) for model in models]

@@ -18,7 +18,7 @@ _TRIES = 50
 
 
 @dataclass(frozen=True)
-class Address:
+class ListenAddress:
     host: str  # an IP address, once it has been claimed
     port: int
 
@@ -34,12 +34,14 @@ class Address:
         return ipaddress.ip_address(self.host).is_loopback
 
     @property
-    def reachable(self) -> "Address":
+    def reachable(self) -> "ListenAddress":
         """Where a client on this machine finds it."""
-        return Address({"0.0.0.0": LOOPBACK, "::": "::1"}.get(self.host, self.host), self.port)
+        return ListenAddress(
+            {"0.0.0.0": LOOPBACK, "::": "::1"}.get(self.host, self.host), self.port
+        )
 
 
-def claim_addresses(options: Options) -> dict[str, Address]:
+def claim_addresses(options: Options) -> dict[str, ListenAddress]:
     """The listeners that are on, by name: grpc, http, metrics, gateway."""
     host = _resolve(options.host)
     # Triton's HTTP port knows no TLS, and would be a way around it.
@@ -50,8 +52,10 @@ def claim_addresses(options: Options) -> dict[str, Address]:
         "metrics": (host, options.metrics_port),
         "gateway": (_resolve(options.gateway_host or host), options.gateway_port),
     }
-    on = {name: Address(host, port) for name, (host, port) in wanted.items() if port is not None}
-    claimed: dict[str, Address] = {}
+    on = {
+        name: ListenAddress(host, port) for name, (host, port) in wanted.items() if port is not None
+    }
+    claimed: dict[str, ListenAddress] = {}
     with ExitStack() as held:
         for name in sorted(on, key=lambda name: on[name].port == 0):
             for other, address in claimed.items():
@@ -60,7 +64,7 @@ def claim_addresses(options: Options) -> dict[str, Address]:
                         f"--{other}-port and --{name}-port are both {address.port}.\nChange one."
                     )
             listener = held.enter_context(_bind(name, on[name]))
-            claimed[name] = Address(on[name].host, listener.getsockname()[1])
+            claimed[name] = ListenAddress(on[name].host, listener.getsockname()[1])
     return {name: claimed[name] for name in on}
 
 
@@ -72,7 +76,7 @@ def _resolve(host: str) -> str:
     return str(min(found, key=lambda each: each[0] != socket.AF_INET)[4][0])
 
 
-def _bind(name: str, address: Address) -> socket.socket:
+def _bind(name: str, address: ListenAddress) -> socket.socket:
     # Without SO_REUSEPORT this fails even beside a Triton that would share its port.
     family = socket.AF_INET6 if ":" in address.host else socket.AF_INET
     for port in _unassigned_ports() if address.port == 0 else ():

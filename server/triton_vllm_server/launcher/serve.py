@@ -12,15 +12,15 @@ import msgspec
 
 from triton_vllm_server.launcher import command, models, tls
 from triton_vllm_server.launcher.console import say, write
-from triton_vllm_server.launcher.gateway import Gateway, gateway_command
 from triton_vllm_server.launcher.options import Options
-from triton_vllm_server.launcher.ports import Address, claim_addresses
-from triton_vllm_server.launcher.processes import Guard
+from triton_vllm_server.launcher.ports import ListenAddress, claim_addresses
 from triton_vllm_server.launcher.runtime.choose import choose_runtime
 from triton_vllm_server.launcher.runtime.locks import Device
 from triton_vllm_server.launcher.runtime.machine import detect_device
-from triton_vllm_server.launcher.supervisor import Supervisor
-from triton_vllm_server.launcher.triton import TritonPlan
+from triton_vllm_server.launcher.supervision.gateway import Gateway, gateway_command
+from triton_vllm_server.launcher.supervision.processes import ProcessGroups
+from triton_vllm_server.launcher.supervision.supervisor import ProcessSupervisor
+from triton_vllm_server.launcher.supervision.triton import TritonConfig
 from triton_vllm_server.launcher.workspace import PLAIN_PATH, Workspace
 
 
@@ -29,24 +29,31 @@ def serve(options: Options) -> None:
         threading.Thread(target=_stop_at_end_of_input, daemon=True).start()
     command.check_triton_args(options.triton_args)
     addresses = claim_addresses(options)
-    with Workspace.create() as workspace, contextlib.closing(Guard(workspace.folder)) as guard:
-        plan = _prepare(options, addresses, workspace)
+    with (
+        Workspace.create() as workspace,
+        contextlib.closing(ProcessGroups(workspace.folder)) as groups,
+    ):
+        config = _prepare(options, addresses, workspace)
         start_gateway = None
         if address := addresses.get("gateway"):
-            arguments = gateway_command(options, address, plan.endpoint)
+            arguments = gateway_command(options, address, config.target)
             start_gateway = functools.partial(
-                Gateway, arguments, address.port, guard, verbose=options.verbose
+                Gateway, arguments, address.port, groups, verbose=options.verbose
             )
         say("starting Triton; a model may take minutes to download and load")
-        Supervisor(plan, start_gateway, guard).run(functools.partial(_announce, addresses))
+        ProcessSupervisor(config, start_gateway, groups).run(
+            functools.partial(_announce, addresses)
+        )
 
 
-def _prepare(options: Options, addresses: dict[str, Address], workspace: Workspace) -> TritonPlan:
+def _prepare(
+    options: Options, addresses: dict[str, ListenAddress], workspace: Workspace
+) -> TritonConfig:
     device = options.device or detect_device()
     repository = _repository(options, device, workspace)
     security = tls.secure(options, str(addresses["grpc"].reachable), workspace.folder)
-    endpoint = msgspec.structs.replace(security.endpoint, metadata=command.grpc_keys(options))
-    workspace.endpoint_file.write_bytes(msgspec.json.encode(endpoint))
+    target = msgspec.structs.replace(security.target, metadata=command.grpc_keys(options))
+    workspace.target_file.write_bytes(msgspec.json.encode(target))
     runtime = choose_runtime(options.runtime, options.vllm_wheel, device)
     workspace.install_backend(runtime.backends, models.template_folder() / "1" / "model.py")
     if runtime.embedded and not addresses["grpc"].is_loopback:
@@ -54,13 +61,13 @@ def _prepare(options: Options, addresses: dict[str, Address], workspace: Workspa
             "warning: the embedded Triton dates from 2024 and lacks later security fixes. Let only "
             f"trusted clients reach {options.host}, or use NVIDIA's current image."
         )
-    return TritonPlan(
+    return TritonConfig(
         command.triton_command(
             options, runtime, workspace, repository, addresses, security.triton_flags
         ),
         command.triton_environment(options, runtime, workspace),
         {address.port for name, address in addresses.items() if name != "gateway"},
-        endpoint,
+        target,
         workspace,
         options,
     )
@@ -77,7 +84,7 @@ def _repository(options: Options, device: Device, workspace: Workspace) -> Path:
     return workspace.repository
 
 
-def _announce(addresses: dict[str, Address], names: list[str]) -> None:
+def _announce(addresses: dict[str, ListenAddress], names: list[str]) -> None:
     places = " ".join(f"{name}={address}" for name, address in addresses.items())
     write(f"llm-server is ready: {places} models={','.join(names)}", sys.stdout)
 

@@ -11,21 +11,21 @@ from cryptography.hazmat.primitives.asymmetric import ec
 
 from triton_vllm_server.launcher.console import LaunchError
 from triton_vllm_server.launcher.options import Options
-from triton_vllm_server.launcher.probe import Endpoint
+from triton_vllm_server.launcher.supervision.probe import GrpcTarget
 
 _PEM = serialization.Encoding.PEM
 
 
 @dataclass(frozen=True)
-class Security:
+class TlsSetup:
     triton_flags: list[str]
-    endpoint: Endpoint  # for the probe and the gateway
+    target: GrpcTarget  # for the probe and the gateway
 
 
-def secure(options: Options, url: str, folder: Path) -> Security:
+def secure(options: Options, url: str, folder: Path) -> TlsSetup:
     """Copy the credentials into `folder`, so that Triton and its probe always agree on them."""
     if options.tls_cert is None or options.tls_key is None:
-        return Security([], Endpoint(url))
+        return TlsSetup([], GrpcTarget(url))
     chain = _certificates("--tls-cert", options.tls_cert)
     _check_dates(chain[0], options.tls_cert)
     key = _matching_key(chain[0], options.tls_key)
@@ -50,7 +50,7 @@ def secure(options: Options, url: str, folder: Path) -> Security:
         trusted = save("clients.crt", _pem([*client_authorities, certificate]))
         flags += ["--grpc-use-ssl-mutual=true", f"--grpc-root-cert={trusted}"]
     roots = save("roots.crt", _pem([*chain, *authorities]))
-    return Security(flags, Endpoint(url, True, roots, own_cert, own_key, _a_name(chain[0])))
+    return TlsSetup(flags, GrpcTarget(url, True, roots, own_cert, own_key, _a_name(chain[0])))
 
 
 def _certificates(flag: str, file: Path) -> list[x509.Certificate]:

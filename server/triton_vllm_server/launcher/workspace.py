@@ -10,7 +10,7 @@ from pathlib import Path
 
 import triton_vllm_protocol
 import triton_vllm_server
-from triton_vllm_server.launcher import reaper
+from triton_vllm_server.launcher.supervision import reaper
 
 _PREFIX = "llm-server-run-"
 _IN_USE = "in-use"
@@ -26,7 +26,7 @@ class Workspace:
         self.repository = folder / "models"
         self.temporary = folder / "tmp"
         self.drain_file = folder / "drain"
-        self.endpoint_file = folder / "endpoint.json"
+        self.target_file = folder / "endpoint.json"
 
     @classmethod
     @contextlib.contextmanager

@@ -25,14 +25,14 @@ _PROGRESS = ("Downloading", "Prepared", "Installed", "Bytecode compiled")
 
 
 @dataclass(frozen=True)
-class Recipe:
+class RuntimeSpec:
     device: Device
     python: Interpreter
     requirements: str  # each line pinned by hash
     origin: str  # who built the vLLM in it
 
     @classmethod
-    def locked(cls, device: Device, python: Interpreter, vllm_wheel: Path | None) -> "Recipe":
+    def locked(cls, device: Device, python: Interpreter, vllm_wheel: Path | None) -> "RuntimeSpec":
         lines = lock_file(device, python.version).read_text().splitlines()
         if vllm_wheel:
             if not (vllm_wheel.is_file() and vllm_wheel.match("vllm*-*.whl")):
@@ -62,13 +62,13 @@ class Recipe:
         return machine.cache_folder() / "runtimes" / f"{self.device}-{self.python.version}-{digest}"
 
 
-def ensure_built(recipe: Recipe) -> Interpreter:
-    folder = recipe.folder
+def ensure_built(spec: RuntimeSpec) -> Interpreter:
+    folder = spec.folder
     if python := _finished(folder):
         return python
     try:
         with exclusively(Path(f"{folder}.lock")) as lock:
-            return _finished(folder) or _build(recipe, lock)
+            return _finished(folder) or _build(spec, lock)
     except OSError as error:
         if error.errno in (errno.ENOSPC, errno.EDQUOT):
             raise machine.disk_full(folder.parent, "it is full") from error
@@ -82,29 +82,22 @@ def _finished(folder: Path) -> Interpreter | None:
     return describe(folder / "bin" / "python") if (folder / _FINISHED).exists() else None
 
 
-def _build(recipe: Recipe, lock: int) -> Interpreter:
+def _build(spec: RuntimeSpec, lock: int) -> Interpreter:
     # An environment cannot be moved, so it is built in place and marked last.
-    folder, gigabytes = recipe.folder, _GIGABYTES[recipe.device]
+    folder, gigabytes = spec.folder, _GIGABYTES[spec.device]
     shutil.rmtree(folder, ignore_errors=True)
     machine.check_disk(folder.parent, gigabytes)
     say(
-        f"building the {recipe.device.upper()} runtime in {folder}. This happens once.\n"
-        f"  It downloads {recipe.requirements.count('==')} packages from your Python package "
+        f"building the {spec.device.upper()} runtime in {folder}. This happens once.\n"
+        f"  It downloads {spec.requirements.count('==')} packages from your Python package "
         f"index, each pinned by hash, and takes up to {gigabytes} GB.\n"
         "  Triton 2.51 comes from NVIDIA's nvidia-pytriton.\n"
-        f"  {recipe.origin}"
+        f"  {spec.origin}"
     )
     started = time.monotonic()
     try:
-        _uv(
-            folder,
-            lock,
-            "venv",
-            "--no-project",
-            f"--python={recipe.python.executable}",
-            str(folder),
-        )
-        (folder / "requirements.txt").write_text(recipe.requirements)
+        _uv(folder, lock, "venv", "--no-project", f"--python={spec.python.executable}", str(folder))
+        (folder / "requirements.txt").write_text(spec.requirements)
         _uv(
             folder,
             lock,
@@ -163,5 +156,5 @@ def _uv(folder: Path, lock: int, *arguments: str) -> None:
             raise machine.disk_full(folder.parent, "it, or uv's cache, filled up")
         raise LaunchError(
             f"uv could not build the runtime:\n{report}\nCheck the network (UV_DEFAULT_INDEX names "
-            "a mirror) and run the command again; finished downloads are kept."
+            "a mirror) and run the command again; finished downloads are restarter."
         )

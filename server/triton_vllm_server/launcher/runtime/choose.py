@@ -9,7 +9,7 @@ from pathlib import Path
 
 from triton_vllm_server.launcher.console import LaunchError
 from triton_vllm_server.launcher.runtime import embedded, machine
-from triton_vllm_server.launcher.runtime.build import Recipe, ensure_built
+from triton_vllm_server.launcher.runtime.build import RuntimeSpec, ensure_built
 from triton_vllm_server.launcher.runtime.interpreter import Interpreter, describe, find_base_python
 from triton_vllm_server.launcher.runtime.locks import Device
 
@@ -33,7 +33,7 @@ def choose_runtime(named: Path | None, vllm_wheel: Path | None, device: Device) 
             if python and "vllm" in python.packages:
                 return _installed(python, triton)
     machine.check_platform()
-    return _embedded(ensure_built(Recipe.locked(device, find_base_python(), vllm_wheel)))
+    return _embedded(ensure_built(RuntimeSpec.locked(device, find_base_python(), vllm_wheel)))
 
 
 def _named(path: Path) -> Runtime:

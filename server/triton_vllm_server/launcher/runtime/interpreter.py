@@ -13,7 +13,7 @@ from uv import find_uv_bin
 from triton_vllm_server.launcher.console import LaunchError
 from triton_vllm_server.launcher.runtime.locks import PYTHON_VERSIONS
 
-_QUESTIONS = """
+_DESCRIBE = """
 import ctypes, importlib.util, json, os, sys, sysconfig
 
 def package(name):
@@ -48,7 +48,7 @@ def describe(python: str | Path) -> Interpreter | None:
     """Nothing, if `python` is not a working Python."""
     try:
         answer = subprocess.run(
-            [python, "-I", "-c", _QUESTIONS],
+            [python, "-I", "-c", _DESCRIBE],
             stdin=subprocess.DEVNULL,
             capture_output=True,
             timeout=60,

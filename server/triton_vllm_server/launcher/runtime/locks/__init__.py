@@ -1,4 +1,4 @@
-"""The runtime's recipes (`*.in`, `*.overrides`) and the locks made from them (`*.txt`)."""
+"""The runtime's inputs (`*.in`, `*.overrides`) and the locks made from them (`*.txt`)."""
 
 from pathlib import Path
 from typing import Final, Literal

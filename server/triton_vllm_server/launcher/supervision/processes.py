@@ -12,13 +12,13 @@ from typing import IO
 
 import psutil
 
-from triton_vllm_server.launcher import reaper
+from triton_vllm_server.launcher.supervision import reaper
 
 _PR_SET_CHILD_SUBREAPER = 36
-_LONGEST_LINE = 1 << 16
+_MAX_LINE_BYTES = 1 << 16
 
 
-class Guard:
+class ProcessGroups:
     """Keeps the reaper told of the process groups that it must end if the launcher dies."""
 
     def __init__(self, workspace: Path) -> None:
@@ -30,21 +30,21 @@ class Guard:
 
     def add(self, process: subprocess.Popen[bytes]) -> None:
         self._children[process.pid] = process
-        self._tell(f"+{process.pid}")
+        self._notify_reaper(f"+{process.pid}")
 
-    def end(self, process: subprocess.Popen[bytes]) -> None:
-        reaper.end_group(process.pid, self._workspace)
+    def kill(self, process: subprocess.Popen[bytes]) -> None:
+        reaper.kill_group(process.pid, self._workspace)
         process.poll()
         del self._children[process.pid]
-        self._tell(f"-{process.pid}")
-        self.tend()
+        self._notify_reaper(f"-{process.pid}")
+        self.poll()
 
-    def tend(self) -> None:
+    def poll(self) -> None:
         """Collect the orphans that have ended, and replace a reaper that was killed."""
         if self._reaper.poll() is not None:
             self._reaper = self._start_reaper()
             for group in self._children:
-                self._tell(f"+{group}")
+                self._notify_reaper(f"+{group}")
         while ended := os.waitid(os.P_ALL, 0, os.WEXITED | os.WNOHANG | os.WNOWAIT):
             own = self._children.get(ended.si_pid)
             if ended.si_pid == self._reaper.pid:
@@ -52,14 +52,14 @@ class Guard:
             if own is None or own.poll() is None:
                 os.waitpid(ended.si_pid, 0)
 
-    def end_strays(self) -> None:
+    def kill_orphans(self) -> None:
         """End the orphans that had left their process group."""
         for child in psutil.Process().children():
             if child.pid != self._reaper.pid and child.pid not in self._children:
                 with contextlib.suppress(ProcessLookupError):
                     if (group := os.getpgid(child.pid)) not in (*self._children, os.getpgrp()):
-                        reaper.end_group(group, self._workspace)
-        self.tend()
+                        reaper.kill_group(group, self._workspace)
+        self.poll()
 
     def close(self) -> None:
         self._reaper.communicate()
@@ -73,23 +73,23 @@ class Guard:
             start_new_session=True,
         )
 
-    def _tell(self, line: str) -> None:
+    def _notify_reaper(self, line: str) -> None:
         assert self._reaper.stdin is not None
         with contextlib.suppress(BrokenPipeError):
             self._reaper.stdin.write(f"{line}\n".encode())
 
 
-class Child:
+class ChildProcess:
     """A program in a session of its own, so that Ctrl-C reaches only the launcher."""
 
     def __init__(
         self,
         command: Sequence[str],
         environment: Mapping[str, str],
-        guard: Guard,
+        groups: ProcessGroups,
         on_line: Callable[[str], None],
     ) -> None:
-        self._guard = guard
+        self._groups = groups
         self._process = subprocess.Popen(
             command,
             env=environment,
@@ -99,17 +99,20 @@ class Child:
             start_new_session=True,
         )
         self.info = psutil.Process(self._process.pid)
-        guard.add(self._process)
+        groups.add(self._process)
         self._pump = threading.Thread(
             target=_pump, args=(self._process.stdout, on_line), daemon=True
         )
         self._pump.start()
 
-    def how_it_ended(self) -> str | None:
+    def exit_reason(self) -> str | None:
         status = self._process.poll()
         if status is None:
             return None
         return f"was killed by signal {-status}" if status < 0 else f"exited with status {status}"
+
+    def has_exited(self) -> bool:
+        return self._process.poll() is not None
 
     def listens_on(self, ports: set[int]) -> bool:
         """Whether this very process does; an answer on the port could be another server's."""
@@ -122,13 +125,13 @@ class Child:
     def terminate(self) -> None:
         self._process.terminate()
 
-    def kill_all(self) -> None:
-        self._guard.end(self._process)
+    def kill(self) -> None:
+        self._groups.kill(self._process)
         self._pump.join(timeout=2)
 
 
 def _pump(output: IO[bytes], on_line: Callable[[str], None]) -> None:
     with output:
-        while line := output.readline(_LONGEST_LINE):
+        while line := output.readline(_MAX_LINE_BYTES):
             # Of a progress bar that redraws itself, only the last state is kept.
             on_line(line.rstrip().rpartition(b"\r")[2].decode(errors="replace"))

@@ -1,4 +1,4 @@
-"""One life of `tritonserver`: its start, its health and its end."""
+"""One `tritonserver` process: its start, its health and its end."""
 
 import shutil
 import time
@@ -6,14 +6,14 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
 from triton_vllm_protocol.control import ModelStatus
-from triton_vllm_server.launcher import reaper
 from triton_vllm_server.launcher.console import say
-from triton_vllm_server.launcher.log import TritonLog
 from triton_vllm_server.launcher.options import Options
-from triton_vllm_server.launcher.probe import Endpoint
-from triton_vllm_server.launcher.prober import Prober
-from triton_vllm_server.launcher.processes import Child, Guard
-from triton_vllm_server.launcher.watch import Stubs, Watch
+from triton_vllm_server.launcher.supervision import reaper
+from triton_vllm_server.launcher.supervision.log import TritonLog
+from triton_vllm_server.launcher.supervision.probe import GrpcTarget
+from triton_vllm_server.launcher.supervision.prober import Prober
+from triton_vllm_server.launcher.supervision.processes import ChildProcess, ProcessGroups
+from triton_vllm_server.launcher.supervision.watchdog import Stubs, Watchdog
 from triton_vllm_server.launcher.workspace import Workspace
 
 _PROGRESS_SECONDS = 30
@@ -21,32 +21,32 @@ _FIRST_ANSWER_SECONDS = 30  # at least; a short --probe-timeout must not fail a 
 
 
 @dataclass(frozen=True)
-class TritonPlan:
+class TritonConfig:
     command: Sequence[str]
     environment: Mapping[str, str]
     ports: set[int]
-    endpoint: Endpoint
+    target: GrpcTarget
     workspace: Workspace
     options: Options
 
 
-class Triton:
+class Triton(ChildProcess):
     name = "Triton"
 
-    def __init__(self, plan: TritonPlan, guard: Guard) -> None:
-        self._plan, self._guard = plan, guard
-        plan.workspace.temporary.mkdir(exist_ok=True)
-        self._log = TritonLog(verbose=plan.options.verbose)
-        self._child = Child(plan.command, plan.environment, guard, self._log.add)
-        self._stubs = Stubs(self._child.info)
+    def __init__(self, config: TritonConfig, groups: ProcessGroups) -> None:
+        self._config = config
+        config.workspace.temporary.mkdir(exist_ok=True)
+        self._log = TritonLog(verbose=config.options.verbose)
+        super().__init__(config.command, config.environment, groups, self._log.add)
+        self._stubs = Stubs(self.info)
         self._prober: Prober | None = None
-        self._watch: Watch | None = None
+        self._watchdog: Watchdog | None = None
         self._engines: list[tuple[str, int]] = []
         self._started = self._reported = self._listening_since = time.monotonic()
 
     @property
     def ready(self) -> bool:
-        return self._watch is not None
+        return self._watchdog is not None
 
     @property
     def models(self) -> list[str]:
@@ -59,11 +59,11 @@ class Triton:
         return prober is not None and len(prober.loaded) > len(prober.answers or ())
 
     def fault(self) -> str | None:
-        if ending := self._child.how_it_ended():
+        if ending := self.exit_reason():
             return ending
         if self._stubs.any_dead():
             return "lost a model's Python process (out of memory, perhaps)"
-        fault = self._watch.fault() if self._watch else self._follow_start()
+        fault = self._watchdog.fault() if self._watchdog else self._follow_start()
         self._note_new_engines()
         return fault
 
@@ -74,7 +74,7 @@ class Triton:
         """What a draining Triton still has to finish; None until its models have noticed."""
         if self._prober is None or self._prober.answers is None:
             return None
-        self._prober.hurry()
+        self._prober.probe_now()
         statuses = self._statuses()
         if any(status.state != "draining" for status in statuses):
             return None
@@ -84,21 +84,18 @@ class Triton:
         self._stubs.refresh()
         if self._prober:
             self._prober.finish()
-        self._child.terminate()
-
-    def has_exited(self) -> bool:
-        return self._child.how_it_ended() is not None
+        super().terminate()
 
     def has_unloaded(self) -> bool:
         return not self._stubs.any_running()
 
     def kill(self) -> None:
-        self._child.kill_all()
-        self._guard.end_strays()
+        super().kill()
+        self._groups.kill_orphans()
         if self._prober:
             self._prober.close()
-        reaper.remove_shared_memory(self._plan.workspace.folder)
-        shutil.rmtree(self._plan.workspace.temporary, ignore_errors=True)
+        reaper.remove_shared_memory(self._config.workspace.folder)
+        shutil.rmtree(self._config.workspace.temporary, ignore_errors=True)
 
     def _statuses(self) -> list[ModelStatus]:
         answers = (self._prober and self._prober.answers) or {}
@@ -108,21 +105,21 @@ class Triton:
         engines = [(each.name, each.engine_restarts) for each in self._statuses() if each.healthy]
         if engines != self._engines:
             self._engines = engines
-            reaper.note_scratch(self._child.info.pid, self._plan.workspace.folder)
+            reaper.record_shared_memory(self.info.pid, self._config.workspace.folder)
 
     def _follow_start(self) -> str | None:
         """Loading has no time limit: a download, or the wait for another node, may take hours."""
-        now, options = time.monotonic(), self._plan.options
+        now, options = time.monotonic(), self._config.options
         self._stubs.refresh()
         if now - self._reported >= _PROGRESS_SECONDS:
             self._reported = now
             say(f"still loading after {now - self._started:.0f} s")
         if self._prober is None:
-            if self._child.listens_on(self._plan.ports):  # Triton listens once it has loaded
-                self._prober = Prober(self._plan.endpoint, options.probe_timeout)
+            if self.listens_on(self._config.ports):  # Triton listens once it has loaded
+                self._prober = Prober(self._config.target, options.probe_timeout)
                 self._listening_since = now
         elif self._prober.answers is not None and not self._prober.problem:
-            self._watch = Watch(self._child.info, self._stubs, self._prober, options)
+            self._watchdog = Watchdog(self.info, self._stubs, self._prober, options)
             self._log.serving = True
             for failure in self._log.failures():
                 say(failure)

@@ -6,35 +6,35 @@ from collections.abc import Callable
 from typing import Generic, TypeVar
 
 from triton_vllm_server.launcher.console import LaunchError, say
-from triton_vllm_server.launcher.gateway import Gateway
-from triton_vllm_server.launcher.processes import Guard
-from triton_vllm_server.launcher.triton import Triton, TritonPlan
+from triton_vllm_server.launcher.supervision.gateway import Gateway
+from triton_vllm_server.launcher.supervision.processes import ProcessGroups
+from triton_vllm_server.launcher.supervision.triton import Triton, TritonConfig
 
 _TICK = 0.25
-_LONGEST_PAUSE = 60.0
-_STEADY_SECONDS = 120.0  # after serving for this long, a program's earlier faults are forgotten
+_MAX_BACKOFF = 60.0
+_STABLE_SECONDS = 120.0  # after serving for this long, a program's earlier faults are forgotten
 _UNLOAD_SECONDS = 4.0
 _FLUSH_SECONDS = 1.0
 
 _Program = TypeVar("_Program", Triton, Gateway)
 
 
-class Kept(Generic[_Program]):
-    """A program that is started again whenever it fails, with longer pauses in a crash loop."""
+class Restarter(Generic[_Program]):
+    """A program that is started again whenever it fails, with a growing backoff in a crash loop."""
 
     def __init__(self, start: Callable[[], _Program]) -> None:
         self._start: Callable[[], _Program] = start
         self.program: _Program | None = None
         self._has_served = False
         self._ready_since: float | None = None
-        self._pause = 0.0
+        self._backoff = 0.0
         self._next_start = 0.0
 
     @property
     def ready(self) -> bool:
         return self._ready_since is not None
 
-    def tend(self) -> None:
+    def poll(self) -> None:
         if self.program is None:
             if time.monotonic() >= self._next_start:
                 self.program = self._start()
@@ -55,24 +55,27 @@ class Kept(Generic[_Program]):
         self.kill()
         if not self._has_served:  # the settings are at fault, and trying again would not help
             raise LaunchError(program.diagnosis(fault))
-        if ready_since is not None and time.monotonic() - ready_since >= _STEADY_SECONDS:
-            self._pause = 0.0
+        if ready_since is not None and time.monotonic() - ready_since >= _STABLE_SECONDS:
+            self._backoff = 0.0
         if ready_since is None:
             say(program.diagnosis(fault))
-        when = f"in {self._pause:g} s" if self._pause else "now"
+        when = f"in {self._backoff:g} s" if self._backoff else "now"
         say(f"{program.name} {fault}; restarting it {when}")
-        self._next_start = time.monotonic() + self._pause
-        self._pause = min(max(1.0, 2 * self._pause), _LONGEST_PAUSE)
+        self._next_start = time.monotonic() + self._backoff
+        self._backoff = min(max(1.0, 2 * self._backoff), _MAX_BACKOFF)
 
 
-class Supervisor:
+class ProcessSupervisor:
     def __init__(
-        self, plan: TritonPlan, start_gateway: Callable[[], Gateway] | None, guard: Guard
+        self,
+        config: TritonConfig,
+        start_gateway: Callable[[], Gateway] | None,
+        groups: ProcessGroups,
     ) -> None:
-        self._plan, self._guard = plan, guard
-        self._triton = Kept(lambda: Triton(plan, guard))
-        self._gateway = Kept(start_gateway) if start_gateway else None
-        self._all: list[Kept[Triton] | Kept[Gateway]] = [self._triton]
+        self._config, self._groups = config, groups
+        self._triton = Restarter(lambda: Triton(config, groups))
+        self._gateway = Restarter(start_gateway) if start_gateway else None
+        self._all: list[Restarter[Triton] | Restarter[Gateway]] = [self._triton]
         if self._gateway:
             self._all.append(self._gateway)
         self._signals = 0
@@ -85,26 +88,26 @@ class Supervisor:
         announced = False
         try:
             while not self._signals:
-                for kept in self._all:
-                    kept.tend()
+                for restarter in self._all:
+                    restarter.poll()
                 if not announced and self._triton.program and all(k.ready for k in self._all):
                     announced = True
                     announce(self._triton.program.models)
-                self._guard.tend()
+                self._groups.poll()
                 time.sleep(_TICK)
             if self._triton.program and self._triton.ready:
                 self._stop(self._triton.program)
         finally:
-            for kept in self._all:
-                kept.kill()
+            for restarter in self._all:
+                restarter.kill()
 
     def _count_signal(self, number: int, frame: object) -> None:
         self._signals += 1
 
     def _stop(self, triton: Triton) -> None:
-        timeout = self._plan.options.drain_timeout
+        timeout = self._config.options.drain_timeout
         deadline = time.monotonic() + timeout
-        if not self._plan.options.stop_on_stdin_eof:  # there, stopping is the parent's business
+        if not self._config.options.stop_on_stdin_eof:  # there, stopping is the parent's business
             say(f"stopping once open requests end, or in {timeout:g} s; signal again to stop now")
         if self._drain(triton, timeout):
             # Triton waits for the work of other backends itself, but also for any idle stream.
@@ -116,7 +119,7 @@ class Supervisor:
             say(f"open requests that were cut off: {cut_off}")
 
     def _drain(self, triton: Triton, timeout: float) -> bool:
-        self._plan.workspace.drain_file.touch()
+        self._config.workspace.drain_file.touch()
         gateway = self._gateway.program if self._gateway else None
         if gateway:
             gateway.terminate()

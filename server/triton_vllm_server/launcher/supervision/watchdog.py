@@ -5,9 +5,9 @@ import time
 import psutil
 
 from triton_vllm_server.launcher.options import Options
-from triton_vllm_server.launcher.prober import Prober
+from triton_vllm_server.launcher.supervision.prober import Prober
 
-_LONGEST_STEP = 2.0  # a longer gap between two looks means that the launcher itself was paused
+_MAX_POLL_GAP = 2.0  # a longer gap between two looks means that the launcher itself was paused
 _ZOMBIE_SECONDS = 2.0  # Triton collects a stub that it has unloaded well within this
 
 
@@ -36,16 +36,16 @@ class Stubs:
         return any(now - since >= _ZOMBIE_SECONDS for since in self._dead_since.values())
 
 
-class Watch:
+class Watchdog:
     """Looks at a Triton that has become ready."""
 
     def __init__(
         self, triton: psutil.Process, stubs: Stubs, prober: Prober, options: Options
     ) -> None:
         self._triton, self._stubs, self._prober, self._options = triton, stubs, prober, options
-        self._signs = prober.signs_of_life
+        self._heartbeats = prober.heartbeats
         self._silence = 0.0
-        self._looked = time.monotonic()
+        self._last_poll = time.monotonic()
         self._loaded = prober.loaded
         self._baseline = self._memory()
 
@@ -70,10 +70,10 @@ class Watch:
 
     def _note_silence(self) -> None:
         now = time.monotonic()
-        self._silence += min(now - self._looked, _LONGEST_STEP)
-        self._looked = now
-        if self._signs != self._prober.signs_of_life:
-            self._signs, self._silence = self._prober.signs_of_life, 0.0
+        self._silence += min(now - self._last_poll, _MAX_POLL_GAP)
+        self._last_poll = now
+        if self._heartbeats != self._prober.heartbeats:
+            self._heartbeats, self._silence = self._prober.heartbeats, 0.0
 
     def _memory(self) -> int:
         try:

@@ -18,11 +18,11 @@ from triton_vllm_protocol.control import GetStatus, ModelStatus
 ModelKey = tuple[str, str]
 """A name and a version."""
 
-Answer = ModelStatus | str
+ProbeResult = ModelStatus | str
 """A status, or the error that came in its place."""
 
 
-class Endpoint(msgspec.Struct, frozen=True):
+class GrpcTarget(msgspec.Struct, frozen=True):
     """A gRPC port, and the PEM files and metadata that a client needs for it."""
 
     url: str
@@ -34,7 +34,7 @@ class Endpoint(msgspec.Struct, frozen=True):
     metadata: tuple[tuple[str, str], ...] = ()
 
 
-class Queueing(NamedTuple):
+class QueueStats(NamedTuple):
     """The requests that have left Triton's queue for a model, and their time in it together."""
 
     requests: int
@@ -48,33 +48,33 @@ class ProbeError(Exception):
 class Probe:
     """Every method but `close` blocks until Triton answers, so call them in a thread."""
 
-    def __init__(self, endpoint: Endpoint) -> None:
-        self.asking: tuple[ModelKey, float] | None = None  # whom, and since when
-        self._channel = _connect(endpoint)
+    def __init__(self, target: GrpcTarget) -> None:
+        self.in_flight: tuple[ModelKey, float] | None = None  # whom, and since when
+        self._channel = _connect(target)
         self._stub = service_pb2_grpc.GRPCInferenceServiceStub(self._channel)
-        self._metadata = endpoint.metadata
+        self._metadata = target.metadata
         self._ours: dict[ModelKey, bool] = {}
 
     def is_ready(self) -> bool:
         return bool(self._call(self._stub.ServerReady, service_pb2.ServerReadyRequest()).ready)
 
-    def loaded(self) -> dict[ModelKey, Queueing]:
+    def loaded(self) -> dict[ModelKey, QueueStats]:
         # Unlike the repository index, statistics stay open when administration is closed.
         reply = self._call(self._stub.ModelStatistics, service_pb2.ModelStatisticsRequest())
         queues = {(m.name, m.version): m.inference_stats.queue for m in reply.model_stats}
-        return {model: Queueing(each.count, each.ns / 1e9) for model, each in queues.items()}
+        return {model: QueueStats(each.count, each.ns / 1e9) for model, each in queues.items()}
 
-    def statuses(self, models: list[ModelKey]) -> dict[str, Answer]:
+    def statuses(self, models: list[ModelKey]) -> dict[str, ProbeResult]:
         """The answers of those of `models` that run on our backend."""
         self._ours = {model: self._is_ours(model) for model in models}
         asked = [model for model in models if self._ours[model]]
-        answers: dict[str, Answer] = {}
+        answers: dict[str, ProbeResult] = {}
         for name, version in asked:
-            self.asking = ((name, version), time.monotonic())
+            self.in_flight = ((name, version), time.monotonic())
             try:
                 answer = self._ask(name, version)
             finally:
-                self.asking = None
+                self.in_flight = None
             if isinstance(answer, str):  # it may have been replaced by another kind of model
                 del self._ours[name, version]
             several = sum(other == name for other, _ in asked) > 1
@@ -98,48 +98,43 @@ class Probe:
         try:
             return method(request, metadata=self._metadata)
         except (grpc.RpcError, ValueError) as error:  # ValueError: the channel was closed
-            raise ProbeError(_describe(error)) from None
+            raise ProbeError(error.details() if isinstance(error, grpc.Call) else error) from None
 
-    def _ask(self, name: str, version: str) -> Answer:
+    def _ask(self, name: str, version: str) -> ProbeResult:
         request = service_pb2.ModelInferRequest(model_name=name, model_version=version)
-        order = request.inputs.add(name=tensors.CONTROL, datatype="BYTES", shape=[1])
-        order.contents.bytes_contents.append(msgspec.json.encode(GetStatus()))
+        control = request.inputs.add(name=tensors.CONTROL, datatype="BYTES", shape=[1])
+        control.contents.bytes_contents.append(msgspec.json.encode(GetStatus()))
         request.outputs.add(name=tensors.CONTROL_REPLY)
         # Each question has a stream of its own, read to its end: Triton cannot unload a model,
         # nor exit, while a stream that has used it stays open.
-        try:
-            responses = list(self._stub.ModelStreamInfer(iter([request]), metadata=self._metadata))
-        except (grpc.RpcError, ValueError) as error:
-            raise ProbeError(_describe(error)) from None
-        for response in responses:
+        for response in self._call(self._read_stream, request):
             if response.error_message:
                 return str(response.error_message)
             for content in response.infer_response.raw_output_contents:
                 return _decode(content[4:])  # after the element's length
         return "the stream ended without a status"
 
+    def _read_stream(self, request: Any, **options: Any) -> list[Any]:
+        return list(self._stub.ModelStreamInfer(iter([request]), **options))
 
-def _decode(reply: bytes) -> Answer:
+
+def _decode(reply: bytes) -> ProbeResult:
     try:
         return msgspec.json.decode(reply, type=ModelStatus)
     except msgspec.DecodeError as error:
         return f"its status cannot be read: {error}"
 
 
-def _describe(error: Exception) -> str:
-    return str(error.details() if isinstance(error, grpc.Call) else error)
-
-
-def _connect(endpoint: Endpoint) -> grpc.Channel:
+def _connect(target: GrpcTarget) -> grpc.Channel:
     settings: list[tuple[str, Any]] = [
         ("grpc.enable_http_proxy", 0),
         ("grpc.use_local_subchannel_pool", 1),
         ("grpc.max_reconnect_backoff_ms", 1000),
     ]
-    if not endpoint.tls:
-        return grpc.insecure_channel(endpoint.url, settings)
-    if endpoint.server_name:
-        settings.append(("grpc.ssl_target_name_override", endpoint.server_name))
-    files = (endpoint.ca, endpoint.key, endpoint.cert)
+    if not target.tls:
+        return grpc.insecure_channel(target.url, settings)
+    if target.server_name:
+        settings.append(("grpc.ssl_target_name_override", target.server_name))
+    files = (target.ca, target.key, target.cert)
     pems = (Path(file).read_bytes() if file else None for file in files)
-    return grpc.secure_channel(endpoint.url, grpc.ssl_channel_credentials(*pems), settings)
+    return grpc.secure_channel(target.url, grpc.ssl_channel_credentials(*pems), settings)

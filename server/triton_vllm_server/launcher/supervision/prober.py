@@ -4,25 +4,31 @@ import contextlib
 import threading
 import time
 
-from triton_vllm_server.launcher.probe import Answer, Endpoint, ModelKey, Probe, ProbeError
+from triton_vllm_server.launcher.supervision.probe import (
+    GrpcTarget,
+    ModelKey,
+    Probe,
+    ProbeError,
+    ProbeResult,
+)
 
-_LONGEST_INTERVAL = 2.0
+_MAX_INTERVAL = 2.0
 
 
 class Prober:
-    def __init__(self, endpoint: Endpoint, timeout: float) -> None:
-        self.signs_of_life = 0
-        self.answers: dict[str, Answer] | None = None  # of the last whole round
+    def __init__(self, target: GrpcTarget, timeout: float) -> None:
+        self.heartbeats = 0
+        self.answers: dict[str, ProbeResult] | None = None  # of the last whole round
         self.loaded: list[ModelKey] = []
         self.problem = ""
-        self.interval = min(_LONGEST_INTERVAL, timeout / 4)
-        self._probe = Probe(endpoint)
+        self.interval = min(_MAX_INTERVAL, timeout / 4)
+        self._probe = Probe(target)
         self._wake = threading.Event()
         self._finished = threading.Event()
         for job in (self._ask_models, self._follow_queue):
             threading.Thread(target=job, daemon=True).start()
 
-    def hurry(self) -> None:
+    def probe_now(self) -> None:
         self._wake.set()
 
     def finish(self) -> None:
@@ -41,7 +47,7 @@ class Prober:
                 answers = self._probe.statuses(self.loaded)
                 errors = [each for each in answers.values() if isinstance(each, str)]
                 self.problem, self.answers = errors[0] if errors else "", answers
-                self.signs_of_life += not errors
+                self.heartbeats += not errors
             except ProbeError as error:
                 self.problem = str(error)
             self._wake.wait(self.interval)
@@ -55,16 +61,16 @@ class Prober:
         """
         before = None
         while not self._finished.wait(self.interval):
-            asking = self._probe.asking
-            if asking is None:
+            in_flight = self._probe.in_flight
+            if in_flight is None:
                 before = None
                 continue
-            model, since = asking
+            model, since = in_flight
             with contextlib.suppress(ProbeError):
                 now = self._probe.loaded()
                 if before and model in before and model in now:
                     left = now[model].requests - before[model].requests
                     waited = now[model].seconds - before[model].seconds
                     if left > 0 and waited / left > (time.monotonic() - since) / 2:
-                        self.signs_of_life += 1
+                        self.heartbeats += 1
                 before = now

@@ -17,42 +17,42 @@ from typing import NamedTuple
 
 SHARED_MEMORY = Path("/dev/shm")
 # What Python, OpenMP and vLLM leave there when killed. Any other mapped file may be the user's.
-_SCRATCH = re.compile(r"psm_|sem\.mp-|__KMP_REGISTERED_LIB_|vllm_dist_")
+_LEAKED_NAME = re.compile(r"psm_|sem\.mp-|__KMP_REGISTERED_LIB_|vllm_dist_")
 _MAPPED_INODE = re.compile(r" (\d+) +/dev/shm/")  # a semaphore is mapped under another name
-_SCRATCH_LIST = "scratch"
-_PATIENCE_SECONDS = 30  # a process may take long to give back a GPU
+_SHARED_MEMORY_LIST = "shared-memory"
+_KILL_TIMEOUT = 30  # a process may take long to give back a GPU
 
 
-class _Process(NamedTuple):
+class _ProcessIds(NamedTuple):
     parent: int
     group: int
 
 
-def note_scratch(group: int, workspace: Path) -> None:
+def record_shared_memory(group: int, workspace: Path) -> None:
     """List the shared memory of a group's processes, since a dead one no longer shows its own."""
-    maps = "".join(_read(pid, "maps") for pid in _family(group))
+    maps = "".join(_read(pid, "maps") for pid in _process_tree(group))
     inodes = set(map(int, _MAPPED_INODE.findall(maps)))
-    with contextlib.suppress(OSError), (workspace / _SCRATCH_LIST).open("a") as listing:
+    with contextlib.suppress(OSError), (workspace / _SHARED_MEMORY_LIST).open("a") as listing:
         for file in os.scandir(SHARED_MEMORY):
-            if _SCRATCH.match(file.name) and file.inode() in inodes:
+            if _LEAKED_NAME.match(file.name) and file.inode() in inodes:
                 print(file.name, file=listing)
 
 
-def end_group(group: int, workspace: Path) -> None:
+def kill_group(group: int, workspace: Path) -> None:
     """Kill a process group and its descendants, and wait until they are gone."""
-    note_scratch(group, workspace)
-    doomed = _family(group)
-    for target in (-group, *doomed):
+    record_shared_memory(group, workspace)
+    targets = _process_tree(group)
+    for target in (-group, *targets):
         with contextlib.suppress(ProcessLookupError, PermissionError):
             os.kill(target, signal.SIGKILL)
-    deadline = time.monotonic() + _PATIENCE_SECONDS
-    while doomed & _living().keys() and time.monotonic() < deadline:
+    deadline = time.monotonic() + _KILL_TIMEOUT
+    while targets & _living().keys() and time.monotonic() < deadline:
         time.sleep(0.05)
 
 
 def remove_shared_memory(workspace: Path) -> None:
-    """Remove Triton's regions, which are named after the workspace, and the listed scratch."""
-    listing = workspace / _SCRATCH_LIST
+    """Remove Triton's regions, which are named after the workspace, and the recorded files."""
+    listing = workspace / _SHARED_MEMORY_LIST
     listed = []
     with contextlib.suppress(OSError):
         listed = [SHARED_MEMORY / name for name in listing.read_text().splitlines()]
@@ -66,21 +66,21 @@ def remove_workspace(workspace: Path) -> None:
     shutil.rmtree(workspace, ignore_errors=True)
 
 
-def _family(group: int) -> set[int]:
+def _process_tree(group: int) -> set[int]:
     living = _living()
-    family = found = {pid for pid, process in living.items() if process.group == group}
-    while found := {pid for pid, each in living.items() if each.parent in found} - family:
-        family = family | found
-    return family
+    tree = found = {pid for pid, process in living.items() if process.group == group}
+    while found := {pid for pid, each in living.items() if each.parent in found} - tree:
+        tree = tree | found
+    return tree
 
 
-def _living() -> dict[int, _Process]:
+def _living() -> dict[int, _ProcessIds]:
     living = {}
     for pid in map(int, filter(str.isdigit, os.listdir("/proc"))):
         fields = _read(pid, "stat").rpartition(")")[2].split()
         # A process shows as a zombie while its other threads still hold its ports and memory.
         if fields and (fields[0] != "Z" or int(fields[17]) > 1):
-            living[pid] = _Process(parent=int(fields[1]), group=int(fields[2]))
+            living[pid] = _ProcessIds(parent=int(fields[1]), group=int(fields[2]))
     return living
 
 
@@ -98,7 +98,7 @@ def _watch(workspace: Path) -> None:
     for line in sys.stdin:
         (groups.add if line[0] == "+" else groups.discard)(int(line[1:]))
     for group in groups:
-        end_group(group, workspace)
+        kill_group(group, workspace)
     remove_workspace(workspace)
 
 

@@ -1,4 +1,4 @@
-"""One life of the `llm-gateway` beside Triton. It is a process: the server never imports it."""
+"""The `llm-gateway` beside Triton. It is a process: the server never imports it."""
 
 import math
 import os
@@ -8,12 +8,12 @@ from collections.abc import Sequence
 
 from triton_vllm_server.launcher.console import write
 from triton_vllm_server.launcher.options import Options
-from triton_vllm_server.launcher.ports import Address
-from triton_vllm_server.launcher.probe import Endpoint
-from triton_vllm_server.launcher.processes import Child, Guard
+from triton_vllm_server.launcher.ports import ListenAddress
+from triton_vllm_server.launcher.supervision.probe import GrpcTarget
+from triton_vllm_server.launcher.supervision.processes import ChildProcess, ProcessGroups
 
 
-def gateway_command(options: Options, address: Address, triton: Endpoint) -> list[str]:
+def gateway_command(options: Options, address: ListenAddress, triton: GrpcTarget) -> list[str]:
     flags = {
         "--url": triton.url,
         "--host": address.host,
@@ -33,31 +33,24 @@ def gateway_command(options: Options, address: Address, triton: Endpoint) -> lis
     ]
 
 
-class Gateway:
+class Gateway(ChildProcess):
     name = "the gateway"
 
-    def __init__(self, command: Sequence[str], port: int, guard: Guard, *, verbose: bool) -> None:
+    def __init__(
+        self, command: Sequence[str], port: int, groups: ProcessGroups, *, verbose: bool
+    ) -> None:
         self.ready = False
         self._port, self._verbose = port, verbose
         self._last_lines: deque[str] = deque(maxlen=2)
-        self._child = Child(command, os.environ, guard, self._add_line)
+        super().__init__(command, os.environ, groups, self._add_line)
 
     def fault(self) -> str | None:
-        self.ready = self.ready or self._child.listens_on({self._port})
-        return self._child.how_it_ended()
+        self.ready = self.ready or self.listens_on({self._port})
+        return self.exit_reason()
 
     def diagnosis(self, fault: str) -> str:
         lines = [f"the gateway {fault} before it was ready:", *self._last_lines]
         return "\n".join([*lines, "Check --gateway-args against llm-gateway --help."])
-
-    def terminate(self) -> None:
-        self._child.terminate()
-
-    def has_exited(self) -> bool:
-        return self._child.how_it_ended() is not None
-
-    def kill(self) -> None:
-        self._child.kill_all()
 
     def _add_line(self, line: str) -> None:
         self._last_lines.append(line)

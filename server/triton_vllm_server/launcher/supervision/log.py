@@ -16,7 +16,7 @@ _KEPT_LOGS = 20
 _OURS = "[triton-vllm]"
 _COLOUR = re.compile(r"\x1b\[[0-9;]*m")
 _TRITON_LINE = re.compile(r"(?:([IWE])\d{4} \S+|\S+Z ([IWE])) \d+ \S+:\d+\] ?(.*)")
-_CHATTER = re.compile(r"(\(.*\) )?(INFO|DEBUG) |Signal \(15\)|\+-|\| |$")
+_ROUTINE = re.compile(r"(\(.*\) )?(INFO|DEBUG) |Signal \(15\)|\+-|\| |$")
 _LOAD_FAILURE = re.compile(
     r"(?:failed to load|Poll failed for model directory) '(?P<model>[^']+)'(?: version \d+)?: "
     r"(?:(?:Internal|Invalid argument|Unavailable|Not found|Unknown): )?"
@@ -48,7 +48,7 @@ class TritonLog:
         self._verbose = verbose
         self._lines: deque[str] = deque(maxlen=_KEPT_LINES)
         self._failures: dict[str, str] = {}
-        self._first_complaint = ""
+        self._first_error = ""
         self._engine_error = ""
 
     def add(self, line: str) -> None:
@@ -58,11 +58,11 @@ class TritonLog:
         level = parts and (parts[1] or parts[2])
         if parts and level == "E" and not self.serving:
             self._note_failure(_unquote(parts[3]))
-        elif not parts and not self._first_complaint and re.match(r"\S*tritonserver: |error", line):
-            self._first_complaint = line
+        elif not parts and not self._first_error and re.match(r"\S*tritonserver: |error", line):
+            self._first_error = line
         elif not self._engine_error and (raised := _ENGINE_ERROR.match(line)):
             self._engine_error = raised[1]
-        notable = level != "I" if parts else not _CHATTER.match(line)
+        notable = level != "I" if parts else not _ROUTINE.match(line)
         # The traceback of a failed load belongs in the saved log; its cause is told afterwards.
         ours = _OURS in line and (self.serving or "Traceback (most recent" not in line)
         if ours and parts and not self._verbose:
@@ -80,8 +80,8 @@ class TritonLog:
         causes = self.failures()
         if not causes:
             last = [line for line in list(self._lines) if line.strip()][-3:]
-            causes = [f"Triton {ending} before it was ready:", self._first_complaint]
-            causes[1:] = causes[1:] if self._first_complaint else last
+            causes = [f"Triton {ending} before it was ready:", self._first_error]
+            causes[1:] = causes[1:] if self._first_error else last
         report = "\n".join(cause[:600] for cause in causes)
         remedies = [remedy for sign, remedy in _REMEDIES.items() if re.search(sign, report)]
         saved = None if self._verbose else self._save()
@@ -94,7 +94,7 @@ class TritonLog:
                 why = self._engine_error or why
             self._failures.setdefault(failure["model"], why)
         elif "failed to start" in message:
-            self._first_complaint = self._first_complaint or message
+            self._first_error = self._first_error or message
 
     def _save(self) -> Path | None:
         with contextlib.suppress(OSError):

@@ -1,0 +1,1 @@
+"""Keeps Triton and the gateway running: their processes, probes and logs."""
