@@ -13,7 +13,7 @@ from uv import find_uv_bin
 from tests.launcher.launch import Launched, generate, shared_memory_of, wait_until_gone
 from tests.support import weights
 from tests.support.endpoints import Endpoints
-from tests.support.processes import send_signal, tree
+from tests.support.processes import role, send_signal, tree
 from tests.support.runtime import ROOT, runtime_python
 from tests.support.waiting import wait_until
 
@@ -21,7 +21,7 @@ PROMPT = "one, two, three, four,"
 GREEDY = {"temperature": 0, "max_tokens": 32}
 
 
-def test_a_model_and_an_adapter_from_flags_and_nothing_left_after_sigkill(reference, tmp_path):
+def test_flags_then_a_quiet_rebuild_then_nothing_left_after_sigkill(reference, tmp_path):
     (tmp_path / "weights").symlink_to(weights.tiny_weights())
     (tmp_path / "adapter").symlink_to(weights.adapter("gamma"))
     flags = ["--model=weights", "--lora=mine=adapter", "--engine-arg=max-model-len=128"]
@@ -32,6 +32,10 @@ def test_a_model_and_an_adapter_from_flags_and_nothing_left_after_sigkill(refere
         assert generate(http, PROMPT, lora_name="mine", **GREEDY) == adapted
         with pytest.raises(AssertionError, match="128"):
             generate(http, PROMPT * 100)
+        earlier = len(server.stderr)
+        send_signal([each for each in server.processes() if role(each) == "engine"], signal.SIGKILL)
+        wait_until(lambda: "a new engine is serving" in server.stderr, "the rebuild", 500)
+        assert len(server.stderr[earlier:].splitlines()) < 8, server.stderr[earlier:]
         processes = server.processes()
         memory = shared_memory_of(processes)
         server.process.kill()

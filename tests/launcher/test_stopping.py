@@ -1,6 +1,7 @@
 """However the launcher ends, open requests get their chance and nothing is left behind."""
 
 import asyncio
+import contextlib
 import os
 import signal
 import subprocess
@@ -15,6 +16,7 @@ from tests.launcher.launch import (
     wait_until_gone,
     workspace_of,
 )
+from tests.support.endpoints import Endpoints
 from tests.support.models import scripted
 from tests.support.plain import PlainClient
 from tests.support.processes import role, send_signal
@@ -42,12 +44,31 @@ async def test_ctrl_c_finishes_open_requests_despite_an_idle_stream(models):
         left = traces(server)
         async with PlainClient(url) as idle, PlainClient(url) as client:
             await idle.ask(text_input="Hi")
-            call = await client.send(text_input="!delay=0.25", stream=True).started()
+            call = await client.send(text_input="!delay=0.1", stream=True).started()
             os.killpg(server.process.pid, signal.SIGINT)  # as a terminal does
-            assert (await call.result()).text == answer("!delay=0.25")
+            assert (await call.result()).text == answer("!delay=0.1")
             assert call.error is None
             assert await asyncio.to_thread(server.process.wait, 120) == 0
         wait_until_gone(*left)
+
+
+async def test_a_stop_drains_a_triton_that_the_launcher_has_not_yet_seen_ready(models):
+    ports = Endpoints(["vllm_model"])
+    flags = [f"--grpc-port={ports.grpc_port}", f"--http-port={ports.http_port}"]
+    with Launched(models, *flags, "--drain-timeout=1000") as server:
+        wait_until(lambda: "triton" in map(role, server.processes()), "Triton to start")
+        server.process.send_signal(signal.SIGSTOP)
+        async with contextlib.AsyncExitStack() as held:
+            held.callback(server.process.send_signal, signal.SIGCONT)
+            wait_until(ports.is_serving, "Triton to serve")
+            client = await held.enter_async_context(PlainClient(ports.grpc))
+            call = await client.send(text_input="!delay=0.1", stream=True).started()
+            server.process.terminate()
+            server.process.send_signal(signal.SIGCONT)
+            assert (await call.result()).error is None
+        assert call.text == answer("!delay=0.1")
+        assert server.process.wait(60) == 0
+        assert server.stdout == ""
 
 
 async def test_a_draining_server_takes_no_work_and_a_second_signal_stops_it(models):

@@ -45,7 +45,7 @@ class Gateway(ChildProcess):
         super().__init__(command, os.environ, groups, self._add_line)
 
     def fault(self) -> str | None:
-        self.ready = self.ready or self.listens_on({self._port})
+        self.ready = self.ready or self._port in self.listening_ports()
         return self.exit_reason()
 
     def diagnosis(self, fault: str) -> str:

@@ -16,7 +16,9 @@ _KEPT_LOGS = 20
 _OURS = "[triton-vllm]"
 _COLOUR = re.compile(r"\x1b\[[0-9;]*m")
 _TRITON_LINE = re.compile(r"(?:([IWE])\d{4} \S+|\S+Z ([IWE])) \d+ \S+:\d+\] ?(.*)")
-_ROUTINE = re.compile(r"(\(.*\) )?(INFO|DEBUG) |Signal \(15\)|\+-|\| |$")
+_ROUTINE = re.compile(r"(\(.*\) )?(INFO|DEBUG) |Signal \(15\)|\+-|\| |$|.*\d%( Completed )?\|")
+_VARYING = re.compile(r"\(\w+ pid=\d+\) |\d+")
+_FAILURE = re.compile(r"^E\d|ERROR|Error|Traceback|  File ")
 _LOAD_FAILURE = re.compile(
     r"(?:failed to load|Poll failed for model directory) '(?P<model>[^']+)'(?: version \d+)?: "
     r"(?:(?:Internal|Invalid argument|Unavailable|Not found|Unknown): )?"
@@ -44,32 +46,40 @@ class TritonLog:
     """Takes the lines of one Triton, its stubs and their engines."""
 
     def __init__(self, *, verbose: bool) -> None:
-        self.serving = False  # until then, all but our own lines are held back
+        self._serving = False  # until then, all but our own lines are held back
+        self._start_up_lines: set[str] = set()
         self._verbose = verbose
         self._lines: deque[str] = deque(maxlen=_KEPT_LINES)
         self._failures: dict[str, str] = {}
         self._first_error = ""
         self._engine_error = ""
 
+    def start_serving(self) -> None:
+        """Show warnings from now on, but not those of the start: each new engine repeats them."""
+        harmless = [line for line in list(self._lines) if not _FAILURE.search(line)]
+        self._start_up_lines = {_VARYING.sub("", line) for line in harmless}
+        self._serving = True
+
     def add(self, line: str) -> None:
         line = _COLOUR.sub("", line)
         self._lines.append(line)
         parts = _TRITON_LINE.match(line)
         level = parts and (parts[1] or parts[2])
-        if parts and level == "E" and not self.serving:
+        if parts and level == "E" and not self._serving:
             self._note_failure(_unquote(parts[3]))
         elif not parts and not self._first_error and re.match(r"\S*tritonserver: |error", line):
             self._first_error = line
         elif not self._engine_error and (raised := _ENGINE_ERROR.match(line)):
             self._engine_error = raised[1]
         notable = level != "I" if parts else not _ROUTINE.match(line)
+        notable = notable and _VARYING.sub("", line) not in self._start_up_lines
         # The traceback of a failed load belongs in the saved log; its cause is told afterwards.
-        ours = _OURS in line and (self.serving or "Traceback (most recent" not in line)
+        ours = _OURS in line and (self._serving or "Traceback (most recent" not in line)
         if ours and parts and not self._verbose:
             # Indented, a later line of the message cannot pass for a new entry.
             message = _unquote(parts[3]).replace("\n", "\n    ")
             write(f"{time.strftime('%F %T')} {message}", sys.stderr)
-        elif self._verbose or ours or (self.serving and notable):
+        elif self._verbose or ours or (self._serving and notable):
             write(line, sys.stderr)
 
     def failures(self) -> list[str]:

@@ -114,13 +114,13 @@ class ChildProcess:
     def has_exited(self) -> bool:
         return self._process.poll() is not None
 
-    def listens_on(self, ports: set[int]) -> bool:
-        """Whether this very process does; an answer on the port could be another server's."""
+    def listening_ports(self) -> set[int]:
+        """Those of this very process; an answer on a port could be another server's."""
         try:
             sockets = self.info.net_connections("tcp")
         except psutil.Error:
-            return False
-        return ports <= {each.laddr.port for each in sockets if each.status == psutil.CONN_LISTEN}
+            return set()
+        return {each.laddr.port for each in sockets if each.status == psutil.CONN_LISTEN}
 
     def terminate(self) -> None:
         self._process.terminate()

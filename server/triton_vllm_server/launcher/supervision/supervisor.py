@@ -95,7 +95,7 @@ class ProcessSupervisor:
                     announce(self._triton.program.models)
                 self._groups.poll()
                 time.sleep(_TICK)
-            if self._triton.program and self._triton.ready:
+            if self._triton.program and self._triton.program.takes_requests:
                 self._stop(self._triton.program)
         finally:
             for restarter in self._all:

@@ -49,6 +49,11 @@ class Triton(ChildProcess):
         return self._watchdog is not None
 
     @property
+    def takes_requests(self) -> bool:
+        """It does from the moment that it listens, which is before a probe has seen it ready."""
+        return self.ready or bool(self._config.ports & self.listening_ports())
+
+    @property
     def models(self) -> list[str]:
         return sorted({name for name, _ in self._prober.loaded}) if self._prober else []
 
@@ -115,12 +120,12 @@ class Triton(ChildProcess):
             self._reported = now
             say(f"still loading after {now - self._started:.0f} s")
         if self._prober is None:
-            if self.listens_on(self._config.ports):  # Triton listens once it has loaded
+            if self._config.ports <= self.listening_ports():  # Triton listens once it has loaded
                 self._prober = Prober(self._config.target, options.probe_timeout)
                 self._listening_since = now
         elif self._prober.answers is not None and not self._prober.problem:
             self._watchdog = Watchdog(self.info, self._stubs, self._prober, options)
-            self._log.serving = True
+            self._log.start_serving()
             for failure in self._log.failures():
                 say(failure)
         elif now - self._listening_since > max(options.probe_timeout, _FIRST_ANSWER_SECONDS):
