@@ -4,11 +4,14 @@ BIN := $(VENV)/bin
 # Most tests wait on a server, so three at a time suit even two cores.
 WORKERS ?= --numprocesses 3 --dist loadgroup
 
-.PHONY: demo test lint test-extended test-compat check-deploy bench soak runtime
+.PHONY: demo quick test lint test-extended test-compat check-deploy bench soak runtime
 
 demo: runtime  ## Answer the sample prompts with a private server
 	$(BIN)/llm-client --local --input-prompts prompts/prompts.txt --results-file results.txt
 	@cat results.txt
+
+quick: lint  ## The checks, and the tests that need no server
+	$(BIN)/pytest tests/unit $(ARGS)
 
 test: lint runtime  ## The checks and the tests
 	$(BIN)/pytest $(WORKERS) $(ARGS)

@@ -3,7 +3,7 @@
 That is the cancellation benchmark's control: a storm that Triton survives even so shows nothing.
 """
 
-from triton_vllm_server.backend.triton import instance
+from triton_vllm_server.backend import instance
 from triton_vllm_server.backend.wire import outbox
 
 
@@ -17,9 +17,9 @@ class UnprotectedOutbox(outbox.Outbox):
             return
         if order is None:
             self._send_final(key, self._held.pop(key, None))
-        elif response := outbox._response(order):
+        elif response := order() if callable(order) else order:
             if earlier := self._held.get(key):
-                self._open[key].sender.send(earlier)
+                self._open[key].sender.send(earlier, final=False)
             self._held[key] = response
 
 

@@ -2,18 +2,32 @@
 
 from __future__ import annotations  # Triton binds most of pb_utils only after the import
 
+import asyncio
+import gc
 import logging
+import os
+import sys
+import threading
+from functools import partial
+from pathlib import Path
 
 import triton_python_backend_utils as pb_utils
+import uvloop
 
-from triton_vllm_server.backend.triton import model_config
-from triton_vllm_server.backend.triton.instance import Instance
+from triton_vllm_server.backend.instance import Instance
+from triton_vllm_server.backend.triton import model_config, threads
+from triton_vllm_server.backend.triton.exchange import TritonSender, read_inference
 from triton_vllm_server.backend.triton.log import log_to_triton
-from triton_vllm_server.config.settings import SettingsError
+from triton_vllm_server.backend.triton.metrics import Metrics
+from triton_vllm_server.config.settings import SettingsError, read_settings
 from triton_vllm_server.engine.factory import create_engine
 from triton_vllm_server.engine.interface import EngineFactory
 
 _log = logging.getLogger(__name__)
+
+_WATCH_SECONDS = 0.25
+_SWITCH_SECONDS = 0.0005
+"""The outbox needs the interpreter's lock back after each message, and would wait 5 ms for it."""
 
 
 class TritonPythonModel:
@@ -26,11 +40,14 @@ class TritonPythonModel:
 
     def initialize(self, args: dict[str, str]) -> None:
         log_to_triton(args["model_name"])
+        threads.release_own_process(os.getppid())
+        sys.setswitchinterval(_SWITCH_SECONDS)
         self._instance: Instance | None = None
+        self._metrics: Metrics | None = None
+        self._loop = uvloop.new_event_loop()
+        threading.Thread(target=self._loop.run_forever, name="loop", daemon=True).start()
         try:
-            self._instance = Instance(args, type(self).engine_factory)
-            self._instance.start()
-            return
+            return asyncio.run_coroutine_threadsafe(self._start(args), self._loop).result()
         except SettingsError as error:
             cause = str(error)
         except Exception as error:
@@ -42,13 +59,43 @@ class TritonPythonModel:
     def execute(self, requests: list[pb_utils.InferenceRequest]) -> None:
         assert self._instance
         for request in requests:
-            self._instance.intake.accept(request)
+            self._instance.intake.accept(partial(read_inference, request), TritonSender(request))
 
     def is_ready(self) -> bool:
         """Triton asks from release 26.03 on."""
         return self._instance is not None and self._instance.stats.healthy
 
     def finalize(self) -> None:
-        instance, self._instance = self._instance, None
-        if instance:
-            instance.stop()
+        if self._instance:
+            self._loop.call_soon_threadsafe(self._watching.cancel)
+            asyncio.run_coroutine_threadsafe(self._instance.stop(), self._loop).result()
+            self._instance = None
+        self._loop.call_soon_threadsafe(self._loop.stop)
+        if self._metrics:
+            self._metrics.stop()
+        gc.collect()  # Triton's objects must go while the stub can still talk to it
+
+    async def _start(self, args: dict[str, str]) -> None:
+        name = args["model_name"]
+        settings = read_settings(Path(pb_utils.get_model_dir()).absolute())
+        placement = model_config.placement_of(args, settings.folder)
+        in_ensemble = model_config.is_ensemble_step(name, settings.folder)
+        factory = type(self).engine_factory
+        self._instance = Instance(name, settings, placement, factory, in_ensemble=in_ensemble)
+        self._watching = asyncio.create_task(self._watch_triton(settings.pin_triton_threads))
+        await self._instance.start()
+        if model_config.reports_metrics(args):
+            labels = {"model": name, "version": args["model_version"]}
+            self._metrics = await asyncio.to_thread(Metrics, self._instance.stats, labels)
+        gc.freeze()  # what is loaded by now need not be walked by each full collection
+
+    async def _watch_triton(self, pins: bool | None) -> None:
+        triton = os.getppid()
+        pins = threads.is_embedded_triton(triton) if pins is None else pins
+        tritons_threads = threads.TritonThreads(triton)
+        while os.getppid() == triton:
+            # Not while loading: Triton may be about to start the next model's stub.
+            if pins and self.is_ready():
+                tritons_threads.pin_new()
+            await asyncio.sleep(_WATCH_SECONDS)
+        os._exit(1)  # Triton is gone, and the engine follows the stub

@@ -5,6 +5,7 @@ import logging
 import math
 from dataclasses import dataclass
 
+from triton_vllm_protocol.carrier import VERSION
 from triton_vllm_protocol.control import ModelStatus
 from triton_vllm_protocol.errors import (
     DeadlineExceededError,
@@ -133,6 +134,7 @@ class Service:
             prefix_cache_queries=stats.prefix_cache_queries,
             prefix_cache_hits=stats.prefix_cache_hits,
             engine_restarts=stats.engine_restarts,
+            protocol=VERSION,
         )
 
     def _serving_engine(self) -> Engine:

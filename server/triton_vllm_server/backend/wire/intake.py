@@ -1,14 +1,11 @@
 """Sorts what Triton hands over into plain requests, carrier batches and control requests."""
 
-from __future__ import annotations  # Triton binds most of pb_utils only after the import
-
 import asyncio
 from collections.abc import Callable
 from functools import partial
-from typing import TypeVar
+from typing import NamedTuple, TypeVar
 
 import msgspec
-import triton_python_backend_utils as pb_utils
 
 from triton_vllm_protocol import tensors as names
 from triton_vllm_protocol.carrier import Batch
@@ -16,7 +13,7 @@ from triton_vllm_protocol.control import Abort, Control
 from triton_vllm_protocol.errors import InvalidArgumentError
 from triton_vllm_protocol.events import Event, Failed
 from triton_vllm_server.backend.lifecycle.service import Service
-from triton_vllm_server.backend.wire.outbox import Outbox
+from triton_vllm_server.backend.wire.outbox import Outbox, Sender
 from triton_vllm_server.backend.wire.plain_reply import PlainReply
 from triton_vllm_server.backend.wire.plain_request import Inputs, PlainRequest, read_plain_request
 from triton_vllm_server.backend.wire.sessions import Session
@@ -27,6 +24,15 @@ from triton_vllm_server.engine.interface import Job
 _T = TypeVar("_T")
 _decode_batch = msgspec.msgpack.Decoder(Batch).decode
 _decode_control: Callable[[bytes], Control] = msgspec.json.Decoder(Control).decode
+
+
+class Inference(NamedTuple):
+    """One Triton request."""
+
+    id: str
+    inputs: Inputs
+    parameters: str  # JSON
+    requested_outputs: set[str]
 
 
 class Intake:
@@ -44,41 +50,37 @@ class Intake:
         self._by_abort_token: dict[str, set[Job]] = {}
         siblings.listen(self._abort_here)
 
-    def accept(self, request: pb_utils.InferenceRequest) -> None:
-        tensors = request.inputs()
-        is_control = any(tensor.name() == names.CONTROL for tensor in tensors)
-        key = self._outbox.open(request.get_response_sender(), counted=not is_control)
-        label = ""
+    def accept(self, read: Callable[[], Inference], sender: Sender) -> None:
+        label, counted = "", True
+        action: Callable[[int], None]
         try:
-            label = request.request_id()
-            inputs = {tensor.name(): tensor.as_numpy().ravel().tolist() for tensor in tensors}
-            action = self._read(request, inputs, key, label)
+            inference = read()
+            label, counted = inference.id, names.CONTROL not in inference.inputs
+            action = self._decode(inference)
         except Exception as error:
             # Without its traceback, which would keep Triton's request alive.
-            action = partial(self._refuse, key, label, _detached(error))
-        self._loop.call_soon_threadsafe(action)
+            action = partial(self._refuse, label, _detached(error))
+        self._loop.call_soon_threadsafe(action, self._outbox.open(sender, counted=counted))
 
-    def _read(
-        self, request: pb_utils.InferenceRequest, inputs: Inputs, key: int, label: str
-    ) -> Callable[[], None]:
-        requested = request.requested_output_names()
+    def _decode(self, inference: Inference) -> Callable[[int], None]:
+        label, inputs, parameters, requested = inference
         if names.CARRIER in inputs:
             _require_output(names.NEWS, requested)
-            return partial(self._take_batch, key, _decoded(names.CARRIER, inputs, _decode_batch))
+            return partial(self._take_batch, _decoded(names.CARRIER, inputs, _decode_batch))
         if names.CONTROL in inputs:
             _require_output(names.CONTROL_REPLY, requested)
-            return partial(self._answer, key, _decoded(names.CONTROL, inputs, _decode_control))
-        plain = read_plain_request(inputs, request.parameters(), requested, self._settings)
-        return partial(self._take_plain, key, label, plain)
+            return partial(self._answer, _decoded(names.CONTROL, inputs, _decode_control))
+        plain = read_plain_request(inputs, parameters, requested, self._settings)
+        return partial(self._take_plain, label, plain)
 
-    def _refuse(self, key: int, label: str, error: Exception) -> None:
+    def _refuse(self, label: str, error: Exception, key: int) -> None:
         def emit(event: Event) -> None:
             assert isinstance(event, Failed)
             self._outbox.close(key, event.error)
 
         self._service.refuse(Job(key, emit, label), error)
 
-    def _take_plain(self, key: int, label: str, plain: PlainRequest) -> None:
+    def _take_plain(self, label: str, plain: PlainRequest, key: int) -> None:
         token = plain.abort_token
 
         def forget() -> None:
@@ -97,7 +99,7 @@ class Intake:
         self._outbox.on_cancel(key, client_left)
         self._service.submit(job, plain.request, plain.timeout)
 
-    def _take_batch(self, key: int, batch: Batch) -> None:
+    def _take_batch(self, batch: Batch, key: int) -> None:
         name = batch.session
         if batch.submit and name not in self._sessions:
             limit = self._settings.max_unread_bytes
@@ -110,7 +112,7 @@ class Intake:
         if batch.abort:
             self._siblings.tell(name, batch.abort)
 
-    def _answer(self, key: int, control: Control) -> None:
+    def _answer(self, control: Control, key: int) -> None:
         reply: object = {}
         if isinstance(control, Abort):
             for token in control.tokens:

@@ -2,10 +2,8 @@
 
 Triton 2.51 can crash or deadlock when a gRPC cancel meets a response in flight. Sending each
 FINAL flag as an empty message of its own, a moment after the last data, is half of the cure;
-`triton_threads` is the other half.
+`triton.threads` is the other half.
 """
-
-from __future__ import annotations  # Triton binds most of pb_utils only after the import
 
 import itertools
 import logging
@@ -15,22 +13,17 @@ import time
 from collections import deque
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Protocol
 
-import numpy as np
-import triton_python_backend_utils as pb_utils
-
-from triton_vllm_protocol.errors import InternalError, parse_error
-from triton_vllm_protocol.tensors import OUTPUTS
+from triton_vllm_protocol.errors import InternalError
 
 _log = logging.getLogger(__name__)
 
 Tensors = dict[str, list[Any]]
-_Order = Callable[[], Tensors | None] | Tensors | str | None
-"""Tensors, or a function that gives them when their turn comes; an error; None to close."""
-
-_NUMPY_TYPES = {"BYTES": np.object_, "FP32": np.float32, "UINT32": np.uint32}
-_DTYPES = {name: _NUMPY_TYPES[spec.datatype] for name, spec in OUTPUTS.items()}
+Response = Tensors | str
+"""Tensors, or an error."""
+_Order = Response | Callable[[], Tensors | None] | None
+"""A function gives its tensors when their turn comes. None closes the request."""
 
 _POLL_SECONDS = 0.4
 _POLL_OLDEST = 256
@@ -39,9 +32,17 @@ _POLL_OTHERS = 64
 the others take turns, and one cancel brings a look at all, since it ends a whole stream."""
 
 
+class Sender(Protocol):
+    """The way back to one Triton request's client."""
+
+    def send(self, response: Response | None, *, final: bool) -> None: ...
+
+    def is_cancelled(self) -> bool: ...
+
+
 @dataclass(slots=True)
 class _Open:
-    sender: pb_utils.InferenceResponseSender
+    sender: Sender
     opened: float
     on_cancel: Callable[[], None] | None = None
 
@@ -63,7 +64,7 @@ class Outbox:
         self._thread = threading.Thread(target=self._run, name="outbox", daemon=True)
         self._thread.start()
 
-    def open(self, sender: pb_utils.InferenceResponseSender, *, counted: bool) -> int:
+    def open(self, sender: Sender, *, counted: bool) -> int:
         key = next(self._keys)
         self._open[key] = _Open(sender, time.monotonic())
         if counted:
@@ -128,9 +129,9 @@ class Outbox:
             return
         try:
             if isinstance(order, str) and self._errors_are_final:
-                self._send_final(key, _response(order))
-            elif response := _response(order):
-                entry.sender.send(response)
+                self._send_final(key, order)
+            elif (response := order() if callable(order) else order) is not None:
+                entry.sender.send(response, final=False)
         except Exception as error:  # such as a full /dev/shm; the stream must not look whole
             _log.error("a response could not be sent: %s", error)
             self._give_up(key, str(InternalError(f"a response could not be sent: {error}")))
@@ -139,13 +140,13 @@ class Outbox:
         entry = self._open[key]
         if entry.on_cancel:
             entry.on_cancel()
-        self._send_final(key, _response(error))
+        self._send_final(key, error)
 
-    def _send_final(self, key: int, response: pb_utils.InferenceResponse | None = None) -> None:
+    def _send_final(self, key: int, response: Response | None = None) -> None:
         entry = self._open.pop(key, None)
         try:
             if entry:
-                entry.sender.send(response, flags=pb_utils.TRITONSERVER_RESPONSE_COMPLETE_FINAL)
+                entry.sender.send(response, final=True)
         except Exception as error:
             _log.error("a request could not be closed: %s", error)
         self._counted.discard(key)
@@ -178,26 +179,3 @@ class Outbox:
     def _watched(self, opened_by: float) -> list[int]:
         entries = self._open.copy().items()  # other threads add to it
         return [key for key, entry in entries if entry.on_cancel and entry.opened <= opened_by]
-
-
-def _response(order: _Order) -> pb_utils.InferenceResponse | None:
-    if isinstance(order, str):
-        return pb_utils.InferenceResponse([], pb_utils.TritonError(order, _triton_code(order)))
-    tensors = order() if callable(order) else order
-    if tensors is None:
-        return None
-    return pb_utils.InferenceResponse(
-        [pb_utils.Tensor(name, np.array(values, _DTYPES[name])) for name, values in tensors.items()]
-    )
-
-
-def _triton_code(text: str) -> int:
-    """Triton's nearest code, which its HTTP routes turn into a status."""
-    error = parse_error(text)
-    if error.retryable:
-        return pb_utils.TritonError.UNAVAILABLE
-    return {
-        "INVALID_ARGUMENT": pb_utils.TritonError.INVALID_ARG,
-        "FAILED_PRECONDITION": pb_utils.TritonError.INVALID_ARG,
-        "NOT_FOUND": pb_utils.TritonError.NOT_FOUND,
-    }.get(error.code, pb_utils.TritonError.INTERNAL)

@@ -83,10 +83,10 @@ class PlainReply:
 
     def _all_that_waits(self) -> Tensors | None:
         self._queued = False
-        has_news = False
+        has_output = False
         while self._events:
-            has_news |= self._absorb(self._events.popleft())
-        return self._take_response() if has_news else None
+            has_output |= self._absorb(self._events.popleft())
+        return self._take_response() if has_output else None
 
     def _take_response(self) -> Tensors:
         tensors = {name: self._elements(name) for name in self._outputs}

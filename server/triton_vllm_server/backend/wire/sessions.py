@@ -7,7 +7,7 @@ from collections.abc import Callable
 
 import msgspec
 
-from triton_vllm_protocol.carrier import Batch, Frame, Submission
+from triton_vllm_protocol.carrier import VERSION, Batch, Frame, Submission
 from triton_vllm_protocol.errors import InvalidArgumentError, ResourceExhaustedError
 from triton_vllm_protocol.events import Done, Event, Failed
 from triton_vllm_protocol.requests import Request
@@ -37,16 +37,16 @@ class Session:
         self._loop = asyncio.get_running_loop()
         self._run = secrets.randbits(62)
         self._frames = 0
-        self._leg: int | None = None
-        self._leg_bytes = 0
+        self._carrier: int | None = None
+        self._carried_bytes = 0
         self._jobs: dict[int, Job] = {}
-        self._news: list[Event] = []
+        self._events: list[Event] = []
 
-    def take(self, batch: Batch, leg: int) -> None:
-        if self._leg is not None:
-            self._outbox.close(self._leg)
-        self._leg, self._leg_bytes = leg, 0
-        self._outbox.on_cancel(leg, self._client_left)
+    def take(self, batch: Batch, carrier: int) -> None:
+        if self._carrier is not None:
+            self._outbox.close(self._carrier)
+        self._carrier, self._carried_bytes = carrier, 0
+        self._outbox.on_cancel(carrier, self._client_left)
         for submission in batch.submit:
             if submission.id in self._jobs:
                 self._end(str(InvalidArgumentError(f"the id {submission.id} is already in use")))
@@ -70,35 +70,35 @@ class Session:
             self._service.submit(job, request, submission.timeout)
 
     def _emit(self, event: Event) -> None:
-        if not self._news:
+        if not self._events:
             # Runs after every task that this engine step has woken.
             self._loop.call_soon(self._flush)
-        self._news.append(event)
+        self._events.append(event)
         if type(event) in _ENDINGS:
             del self._jobs[event.id]
 
     def _flush(self) -> None:
-        news, self._news = self._news, []
-        if self._leg is None:
+        events, self._events = self._events, []
+        if self._carrier is None:
             return
-        frame = _encode(Frame(self._run, self._frames, not self._jobs, news))
+        frame = _encode(Frame(self._run, self._frames, not self._jobs, events, VERSION))
         self._frames += 1
-        self._outbox.send(self._leg, {NEWS: [frame]})
+        self._outbox.send(self._carrier, {NEWS: [frame]})
         if not self._jobs:
             self._end()
-        elif self._leg_bytes > self._max_unread_bytes:
+        elif self._carried_bytes > self._max_unread_bytes:
             _log.warning("a client stopped reading; its %d requests are dropped", len(self._jobs))
             limit = f"max_unread_bytes is {self._max_unread_bytes}"
             self._end(str(ResourceExhaustedError(f"the client reads too slowly ({limit})")))
-        self._leg_bytes += len(frame) + _BYTES_TRITON_KEEPS_PER_RESPONSE
+        self._carried_bytes += len(frame) + _BYTES_TRITON_KEEPS_PER_RESPONSE
 
     def _client_left(self) -> None:
         self._loop.call_soon_threadsafe(self._end, "CANCELLED: the session's stream is gone")
 
     def _end(self, error: str | None = None) -> None:
-        if self._leg is None:
+        if self._carrier is None:
             return
-        self._outbox.close(self._leg, error)
-        self._leg = None
+        self._outbox.close(self._carrier, error)
+        self._carrier = None
         self._on_end()
         self.abort(list(self._jobs))
