@@ -11,7 +11,7 @@ import re
 import zlib
 from pathlib import Path
 
-from triton_vllm_protocol.errors import InvalidArgumentError, NotFoundError
+from triton_vllm_protocol.errors import InvalidArgumentError, NotFoundError, Reason
 from triton_vllm_protocol.events import Delta, Started, Tokens, Vector
 from triton_vllm_protocol.requests import Embed, Generate, Tokenize
 from triton_vllm_server.engine.interface import EngineFacts
@@ -98,7 +98,9 @@ class ScriptedEngine:
         prompt, sampling = _text_of(request), request.sampling
         prompt_tokens = len(prompt.split())
         if prompt_tokens > CONTEXT_LENGTH:
-            raise InvalidArgumentError(f"the prompt is longer than {CONTEXT_LENGTH} tokens")
+            raise InvalidArgumentError(
+                f"the prompt is longer than {CONTEXT_LENGTH} tokens", Reason.CONTEXT_LENGTH
+            )
         limit = sampling.get("max_tokens")
         if limit and limit > CONTEXT_LENGTH:  # a way to say "no limit"
             limit = None
@@ -106,7 +108,9 @@ class ScriptedEngine:
         choices = [_pieces(prompt, limit or natural, lora, i) for i in range(sampling.get("n", 1))]
         length = len(choices[0])
         reason = "length" if length == limit and "!empty" not in prompt else "stop"
-        first = len(request.resume.token_ids) if request.resume else 0
+        points = request.resume if isinstance(request.resume, list) else [request.resume]
+        firsts = [len(each.token_ids) if each else 0 for each in points] * len(choices)
+        first = min(firsts)
         self._stats.prompt_tokens += prompt_tokens
         for place in range(first, length):
             await self._step(prompt, place - first)
@@ -118,6 +122,8 @@ class ScriptedEngine:
             if start == first:
                 job.emit(Started(job.id, prompt_tokens, prompt_text=prompt if job.echo else None))
             for index, pieces in enumerate(choices):
+                if place < firsts[index]:
+                    continue
                 text, ids = "".join(pieces[start : place + 1]), list(range(start, place + 1))
                 job.emit(Delta(job.id, index, text, ids, reason if is_last else None))
         self._stats.finishes[reason] += len(choices)
