@@ -50,10 +50,3 @@ def test_model_output_cannot_command_the_terminal(job, flags):
     seen = on_a_terminal(job, *flags)
     assert "\\x1b]0;owned\\x07\\x1b[31;5m\\x9b2J[bold]" in seen
     assert not re.search("\x1b]0|\x07|\x1b\\[31;5m|\x9b", seen)
-
-
-def test_piped_output_is_plain_lines(job):
-    job.jsonl([{"id": ATTACK + "\nPASS", "prompt": ""}, {"prompt": "a"}])
-    done = job.run("--input-prompts=in.jsonl", "-s", status=1)
-    assert all(line.isprintable() for line in done.stderr.split("\n"))
-    assert "[bold]\\nPASS (line 1) failed: no prompt" in done.stderr

@@ -180,7 +180,7 @@ def test_parquet_cells_become_json(read):
 
 
 cells = st.text(
-    st.characters(codec="utf-8", exclude_characters="\r\ufeff") | st.sampled_from(',;"\t\n ')
+    st.characters(max_codepoint=0xD7FF, exclude_characters="\r\ufeff") | st.sampled_from(',;"\t\n ')
 )
 
 

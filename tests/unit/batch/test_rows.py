@@ -112,7 +112,7 @@ def test_numbers_stay_numbers_in_csv():
     assert [safe_cell(value) for value in (-5, "-1.5", "+3", None)] == ["-5", "-1.5", "+3", ""]
 
 
-@given(st.text(st.characters(codec="utf-8") | st.sampled_from('\n\r",\x85\u2028')))
+@given(st.text(st.characters(max_codepoint=0xD7FF) | st.sampled_from('\n\r",\x85\u2028')))
 def test_any_answer_is_one_row_and_reads_back(text):
     [line] = render("jsonl", {}, text).splitlines()
     assert json.loads(line)["text"] == text

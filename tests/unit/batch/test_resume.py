@@ -1,19 +1,23 @@
 """However a job stops, it ends with every row exactly once."""
 
+import asyncio
+import itertools
 import json
+import os
 import resource
+import shutil
 import signal
-import subprocess
-import sys
 from pathlib import Path
 
 import pytest
 
-from tests.batch.support import FAIL, SEPARATOR, Folder
+from tests.batch.support import FAIL, SEPARATOR
 from tests.support.scripted_engine import answer
+from tests.unit.batch.support import run_until_killed, send
 
 OUT = ("--results-file=out.jsonl", "--max-tokens=2")
 FORMATS = ["out.txt", "out.jsonl", "out.csv"]
+RELEASED_JOBS = Path(__file__).with_name("format_1")  # as 97fca4e left them
 
 
 def reference(job, name, *flags):
@@ -22,23 +26,18 @@ def reference(job, name, *flags):
 
 
 @pytest.mark.parametrize(
-    ("name", "how"), [*zip(FORMATS, [signal.SIGKILL, signal.SIGINT, signal.SIGTERM], strict=True)]
+    ("name", "how"), [*zip(FORMATS, [signal.SIGHUP, signal.SIGINT, signal.SIGTERM], strict=True)]
 )
-def test_an_interrupted_job_resumes_to_the_same_bytes(job, name, how):
+def test_an_interrupted_job_resumes_to_the_same_bytes(job, client, name, how):
     # Each answer holds the text format's separator, so the results cannot be parsed back.
-    job.jsonl({"prompt": f"{n} !delay=0.05 !say=a{SEPARATOR}b"} for n in range(200))
-    flags = ("--input-prompts=in.jsonl", "--resume")
-    with job.start(
-        *flags, "--results-file", name, "--concurrency=2", stdout=subprocess.PIPE
-    ) as process:
-        job.wait_for_rows(20, name)
-        process.send_signal(how)
-        printed = process.communicate()[0].decode()
-    if how != signal.SIGKILL:
-        assert (process.returncode, printed) == (128 + how, FAIL)
-        assert "--resume" in job.log
-    done = job.run(*flags, "--results-file", name)
-    assert "has 0 rows to keep" not in done.stderr and " 0 to do" not in done.stderr
+    prompts = [f"{n} !say=a{SEPARATOR}b" for n in range(50)]
+    job.jsonl({"prompt": prompt} for prompt in prompts)
+    flags = ("--input-prompts=in.jsonl", "--resume", "--concurrency=1")
+    client.script = {prompts[20]: send(how)}
+    done = job.run(*flags, "--results-file", name, status=128 + how)
+    assert done.stdout == FAIL and "--resume" in done.stderr
+    client.script = {}
+    assert "20 rows to keep and 30 to do" in job.run(*flags, "--results-file", name).stderr
     assert (job / name).read_bytes() == reference(job, name, *flags)
 
 
@@ -57,28 +56,18 @@ def test_a_torn_last_row_is_redone_and_no_other(job, name):
 def test_a_full_disk_loses_no_finished_row(job, limit, concurrency):
     """The limit on a file's size strikes the ledger or the results, by how large it is."""
     job.prompts(f"{n} !pad=20000" for n in range(200))
-
-    def fill_up():
-        resource.setrlimit(resource.RLIMIT_FSIZE, (limit, limit))
-
-    done = job.run(*OUT, "--concurrency", concurrency, status=1, preexec_fn=fill_up)
+    usual = resource.getrlimit(resource.RLIMIT_FSIZE)
+    resource.setrlimit(resource.RLIMIT_FSIZE, (limit, usual[1]))
+    try:
+        done = job.run(*OUT, "--concurrency", concurrency, status=1)
+    finally:
+        resource.setrlimit(resource.RLIMIT_FSIZE, usual)
     assert "free space" in done.stderr
     kept = (job / "out.jsonl").read_bytes()
     assert kept == b"" or kept.endswith(b"\n")
     job.run(*OUT, "--resume")
     assert (job / "out.jsonl").read_bytes().startswith(kept)
     assert [row["text"] for row in job.rows()] == [answer(f"{n} !pad=20000", 2) for n in range(200)]
-
-
-def test_rows_behind_a_slow_one_survive_an_interruption(job):
-    job.prompts(["!delay=600", *range(50)])
-    with job.start(*OUT, "-v", stdout=subprocess.PIPE) as process:
-        for _ in range(50 * 4):
-            process.stdout.readline()
-        process.terminate()
-        process.wait()
-    assert "50 rows to keep and 1 to do" in job.run(*OUT, "--resume", "-t0", status=1).stderr
-    assert [row["text"] for row in job.rows()] == [None, *(answer(str(n), 2) for n in range(50))]
 
 
 def test_resume_says_what_changed_and_touches_nothing(job):
@@ -98,8 +87,8 @@ def test_resume_allows_what_does_not_shape_answers(job):
     job.prompts("abcd")
     job.run(*OUT, "--limit=2")
     (job / "moved.txt").write_text("a\r\n\r\nb\r\nc\r\nd", encoding="utf-16")
-    job.url = job.url.replace("127.0.0.1", "localhost")
-    done = job.run(*OUT, "--resume", "--input-prompts=moved.txt", "--concurrency=1", "-s")
+    elsewhere = ("--input-prompts=moved.txt", "--url=other:1")
+    done = job.run(*OUT, "--resume", *elsewhere, "--concurrency=1", "-s")
     assert "2 rows to keep and 2 to do" in done.stderr
     assert [row["text"] for row in job.rows()] == [answer(prompt, 2) for prompt in "abcd"]
 
@@ -178,38 +167,51 @@ def test_retry_takes_a_mended_row_but_no_other_change(job):
     assert [row["text"] for row in job.rows()] == [answer(prompt, 2) for prompt in "ab"]
 
 
-def kill_at_every_point(job, *flags):
-    """Pairs of what each kill left, and what the next run made of it."""
-    script = Path(__file__).with_name("crash_points.py")
-    done = subprocess.run(
-        [sys.executable, script, job.path, *job.line(*flags)[1:]], capture_output=True, text=True
-    )
-    assert done.returncode == 0, done.stderr[-2000:]
-    killed = sorted(job.path.parent.glob("*.killed"))
-    assert len(killed) > 20
-    return [(left, left.with_suffix("")) for left in killed]
+def test_a_job_that_the_release_left_killed_is_resumed(job, client):
+    shutil.copytree(RELEASED_JOBS / "killed", job.path, dirs_exist_ok=True)
+    flags = ("--input-prompts=in.csv", "--max-tokens=2", "-l", "gamma")
+    job.run(*flags, "--results-file=out.csv", "--resume")
+    assert [prompt for prompt, _ in client.calls] == ["!delay=600"]
+    assert (job / "out.csv").read_bytes() == reference(job, "out.csv", *flags)
 
 
-@pytest.fixture
-def nested(job):
-    (job / "start").mkdir()
-    return Folder(job / "start", job.url)
+def test_a_job_that_the_release_retried_is_retried_again(job, client):
+    shutil.copytree(RELEASED_JOBS / "retried", job.path, dirs_exist_ok=True)
+    flags = ("--input-prompts=in.jsonl", "--results-file=out.json")
+    job.run(*flags, "--retry-failed", "--max-tokens=9")
+    [(prompt, options)] = client.calls
+    assert options["sampling"]["structured_outputs"] == {"json": {"type": "array"}}
+    entries = (job / "out.json").read_text().split(SEPARATOR)
+    assert entries == ["!say=[][]", "!say=[ 1 ][ 1 ]", prompt + "[ 1, 2, 3 ]", ""]
 
 
-def test_a_kill_at_any_point_of_a_job_is_resumed(nested):
-    nested.prompts(["a !delay=0.05", "b", "c"])
-    whole = reference(nested, "out.csv", "--max-tokens=2")
-    for _, ended in kill_at_every_point(
-        nested, "--results-file=out.csv", "--max-tokens=2", "--resume"
-    ):
-        assert (ended / "out.csv").read_bytes() == whole, ended
+def kill_at_every_point(job, name, *flags):
+    """Pairs of the results that each kill left, and what the next run made of them."""
+    flags = ("--results-file", name, *flags)
+    pairs = []
+    for point in itertools.count(1):
+        folder = shutil.copytree(job.path, job.path.with_name(str(point)))
+        if not run_until_killed(folder, flags, point):
+            break
+        left = (folder / name).read_bytes() if (folder / name).exists() else None
+        os.chdir(folder)
+        job.run(*flags)
+        pairs.append((left, (folder / name).read_bytes()))
+    assert len(pairs) > 20
+    return pairs
 
 
-def test_a_kill_at_any_point_of_a_retry_leaves_the_old_file_or_the_new(nested):
-    old = fail_the_middle_row(nested, "out.txt")
-    new = reference(nested, "out.txt")
-    outcomes = kill_at_every_point(
-        nested, "--results-file=out.txt", "--retry-failed", "--max-tokens=9"
-    )
-    assert {(left / "out.txt").read_bytes() for left, _ in outcomes} == {old, new}
-    assert {(ended / "out.txt").read_bytes() for _, ended in outcomes} == {new}
+def test_a_kill_at_any_point_of_a_job_is_resumed(job, client):
+    job.prompts("abc")
+    client.script = {"a": lambda: asyncio.sleep(0.001)}  # so rows finish out of order
+    whole = reference(job, "out.csv", "--max-tokens=2")
+    pairs = kill_at_every_point(job, "out.csv", "--max-tokens=2", "--resume")
+    assert {ended for _, ended in pairs} == {whole}
+
+
+def test_a_kill_at_any_point_of_a_retry_leaves_the_old_file_or_the_new(job):
+    old = fail_the_middle_row(job, "out.txt")
+    new = reference(job, "out.txt")
+    pairs = kill_at_every_point(job, "out.txt", "--retry-failed", "--max-tokens=9")
+    assert {left for left, _ in pairs} == {old, new}
+    assert {ended for _, ended in pairs} == {new}

@@ -1,0 +1,129 @@
+"""`llm-client` in this process, with a mock in place of the SDK's `Client`."""
+
+import asyncio
+import os
+import re
+import signal
+import sys
+from types import SimpleNamespace
+
+from tests.batch.support import Folder
+from tests.support.scripted_engine import answer
+from triton_vllm_client import Choice, Chunk, Completion, Embedding, ModelStatus, Tokenized, Usage
+from triton_vllm_client.batch.cli import main
+
+
+class InProcess(Folder):
+    def __init__(self, path, capfd):
+        super().__init__(path, None)
+        self._capfd = capfd
+
+    def run(self, *flags, status=0):
+        numbers = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
+        handlers = {number: signal.getsignal(number) for number in numbers}
+        try:
+            returned = main(list(map(str, flags)))
+        finally:
+            for number, handler in handlers.items():
+                signal.signal(number, handler)
+        stdout, stderr = self._capfd.readouterr()
+        assert returned == status, stderr
+        return SimpleNamespace(stdout=stdout, stderr=stderr)
+
+
+class MockClient:
+    """Gives the scripted engine's answers. `script[prompt]` is awaited before that one's."""
+
+    def __init__(self):
+        self.script = {}
+        self.calls = []  # each call's prompt and keyword arguments
+        self.options = None
+
+    def __call__(self, url, **options):
+        self.options = options
+        return self
+
+    async def __aenter__(self):
+        return self
+
+    async def __aexit__(self, *_):
+        pass
+
+    async def status(self):
+        name = self.options["model"]
+        return ModelStatus(
+            name=name,
+            state="serving",
+            task="embed" if name == "embedder" else "generate",
+            source="scripted",
+            context_length=10,
+            adapters=("gamma", "delta"),
+        )
+
+    async def tokenize(self, prompt):
+        return Tokenized(prompt.split(), prompt)
+
+    async def embed(self, prompt, **options):
+        self.calls.append((prompt, options))
+        return Embedding([len(prompt)], 1)
+
+    def stream(self, prompt, **options):
+        self.calls.append((prompt, options))
+        return MockStream(prompt, options, self.script.get(prompt))
+
+
+class MockStream:
+    def __init__(self, prompt, options, step):
+        self._step = step
+        limit = options["sampling"]["max_tokens"]
+        self._text = answer(prompt, limit, options["lora"])
+        self.usage = Usage(len(prompt.split()), len(re.findall(r"\s*\S+", self._text)))
+        self._reason = "length" if self.usage.completion_tokens == limit else "stop"
+
+    async def __aenter__(self):
+        return self
+
+    async def __aexit__(self, *_):
+        pass
+
+    async def __aiter__(self):
+        await (self._step() if self._step else asyncio.sleep(0))
+        yield Chunk(0, self._text, [], self._reason)
+
+    def completion(self):
+        return Completion((Choice(0, self._text, [], self._reason),), self.usage)
+
+
+async def hang():
+    await asyncio.Event().wait()
+
+
+def send(number):
+    async def step():
+        signal.raise_signal(number)
+        await hang()
+
+    return step
+
+
+def run_until_killed(folder, flags, fatal_call):
+    """Run in a fork that is killed before that storage call. Return whether it got that far."""
+    if pid := os.fork():
+        return os.waitstatus_to_exitcode(os.waitpid(pid, 0)[1]) == -signal.SIGKILL
+    names = {"execute", "executemany", "executescript", "fsync", "ftruncate", "replace", "unlink"}
+    names |= {"write", "writelines", "close"}
+
+    def watch(frame, event, function):
+        nonlocal fatal_call
+        if event == "c_call" and function.__name__ in names:
+            place = frame.f_code.co_filename
+            fatal_call -= "/batch/writing/" in place or "pathlib" in place
+            if not fatal_call:
+                signal.raise_signal(signal.SIGKILL)
+
+    try:
+        os.chdir(folder)
+        sys.setprofile(watch)
+        main(list(flags))
+    finally:
+        os._exit(0)
