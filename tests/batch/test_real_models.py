@@ -80,6 +80,15 @@ def test_embed_writes_the_models_vectors(job, reference):
         assert row["embedding"] == pytest.approx(reference.embedding(prompt), abs=1e-4)
 
 
+def test_embed_truncates_a_long_text_on_request(job, reference):
+    job.prompts(["cat " * 570])
+    cut = '--sampling-parameters={"truncate_prompt_tokens": 256}'
+    job.run("--embed", "-m", "embedder", "--results-file=out.jsonl", cut)
+    [row] = job.rows()
+    assert row["usage"]["prompt_tokens"] == 256
+    assert row["embedding"] == pytest.approx(reference.embedding("cat " * 254), abs=1e-4)
+
+
 def test_a_rows_picture_reaches_the_model(job):
     for colour in ("red", "blue"):
         Image.new("RGB", (64, 64), colour).save(job / f"{colour}.png")

@@ -41,7 +41,7 @@ class Asker:
 
     async def _get_vector(self, row: Row, question: Question, outcome: Outcome) -> None:
         embedding = await self._client.embed(
-            question.text, lora=question.adapter, request_id=str(row.number)
+            question.text, lora=question.adapter, request_id=str(row.number), **question.sampling
         )
         outcome.embedding = embedding.vector
         outcome.prompt_tokens = embedding.prompt_tokens

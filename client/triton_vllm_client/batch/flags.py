@@ -61,7 +61,7 @@ def _input(parser: argparse.ArgumentParser) -> None:
     group.add_argument("--input-format", choices=("text", "jsonl", "csv", "tsv", "parquet"),
         help="(default: by the extension, else text)")
     group.add_argument("--encoding", metavar="NAME", type=_encoding,
-        help="(default: UTF-8, UTF-16 or Windows-1252, by the content)")
+        help="(default: by the content)")
     group.add_argument("--limit", metavar="N", type=_integer(1, 2**62),
         help="read only the first N rows")
 

@@ -37,6 +37,10 @@ def open_job(args: Namespace) -> Iterator["Job | DryRun"]:
     with ExitStack() as stack:
         file = None if args.dry_run else stack.enter_context(closing(_results_file(args)))
         earlier = continuation.earlier_record(args, file) if file else None
+        if earlier:
+            kind = args.results_format or earlier.results_format
+        else:
+            kind = format_of(args.results_file or _DEFAULT_RESULTS, args.results_format)
         inherited = earlier if args.retry_failed and not args.resume else None
         settings = read_settings(args, inherited.latest_settings if inherited else Settings())
         questions = Questions(settings, Path(os.path.abspath(args.input_prompts)).parent)
@@ -45,9 +49,6 @@ def open_job(args: Namespace) -> Iterator["Job | DryRun"]:
         if file is None:
             yield DryRun(args, settings, spool, questions)
             return
-        kind = args.results_format or (
-            inherited.results_format if inherited else format_of(file.name, say)
-        )
         results = Results(file, kind, make_format(kind, settings, spool.columns))
         stack.enter_context(closing(results))
         yield Job(args, settings, spool, questions, results, earlier)
@@ -76,6 +77,8 @@ def _read_input(args: Namespace, questions: Questions, limit: int | None) -> Spo
         raise JobError(f"{name}: no row can be read; line {first.line}: {first.fault}")
     if lack := questions.why_unfit(list(spool.columns)):
         raise JobError(f"{name}: {lack}")
+    for omission in questions.omissions(list(spool.columns)):
+        say(f"{name}: {omission}")
     return spool
 
 

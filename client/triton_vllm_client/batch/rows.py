@@ -11,11 +11,10 @@ from typing import Any, Final
 from triton_vllm_client.batch.errors import RowError
 from triton_vllm_client.batch.reading.records import Record, find_column
 from triton_vllm_client.batch.reading.spool import Spool, fingerprint
-from triton_vllm_client.batch.settings import Settings
+from triton_vllm_client.batch.settings import EMBEDDING_FIELDS, Settings, check_parameters
 from triton_vllm_client.batch.template import Template
 from triton_vllm_protocol.errors import InvalidArgumentError
 from triton_vllm_protocol.requests import Message
-from triton_vllm_protocol.sampling import check_sampling
 from triton_vllm_protocol.values import brief, json_object, parse_json, suggest
 
 OWN_SETTINGS: Final = "sampling_parameters"
@@ -72,6 +71,8 @@ class Questions:
         self._template = Template(settings.template) if settings.template else None
         self._picture_folder = picture_folder
         self._sampling = dict(settings.sampling_parameters)
+        if settings.embed:  # the record holds the defaults for text too
+            self._sampling = {k: v for k, v in self._sampling.items() if k in EMBEDDING_FIELDS}
         if settings.json_schema:
             self._sampling["structured_outputs"] = {"json": settings.json_schema}
 
@@ -89,6 +90,17 @@ class Questions:
                 "say how to build the prompt, as in --template 'Summarise: {COLUMN}'"
             )
         return None
+
+    def omissions(self, columns: Sequence[str]) -> Iterator[str]:
+        """What a user might expect to be sent, and is not."""
+        settings = self._settings
+        pictures = settings.image_column and find_column(columns, settings.image_column)
+        if not pictures and settings.image_column not in ("", "image"):
+            yield f"no column {settings.image_column!r} for --image-column, so no pictures are sent"
+        if settings.embed and pictures:
+            yield f"--embed sends no pictures, so {pictures!r} is only data"
+        if settings.embed and not self._template and find_column(columns, "messages"):
+            yield "--embed takes only the last user message of 'messages'"
 
     def text_of(self, record: Record) -> str:
         """The prompt to show for a row that may be too broken to ask."""
@@ -139,12 +151,11 @@ class Questions:
 
     def _apply_own_settings(self, question: Question, own: Any) -> None:
         # In a column with gaps, pandas writes 50 as 50.0.
-        sampling = check_sampling(
-            {
-                name: int(value) if type(value) is float and value.is_integer() else value
-                for name, value in json_object(OWN_SETTINGS, own).items()
-            }
-        )
+        raw = {
+            name: int(value) if type(value) is float and value.is_integer() else value
+            for name, value in json_object(OWN_SETTINGS, own).items()
+        }
+        sampling = check_parameters(OWN_SETTINGS, raw, self._settings.embed)
         adapter = sampling.pop("lora_name", question.adapter)
         if not self._settings.compares:
             question.adapter = adapter

@@ -10,10 +10,15 @@ from msgspec import Struct
 from triton_vllm_client.batch.errors import JobError
 from triton_vllm_client.batch.schema import read_schema
 from triton_vllm_protocol.errors import InvalidArgumentError
-from triton_vllm_protocol.sampling import check_sampling
-from triton_vllm_protocol.values import brief, json_object
+from triton_vllm_protocol.sampling import FIELDS, check_sampling
+from triton_vllm_protocol.values import brief, integer, json_object, read_fields
 
 _DEFAULT_SAMPLING: Final = {"temperature": 0.1, "top_p": 0.95, "max_tokens": 100}
+EMBEDDING_FIELDS: Final = {
+    "dimensions": integer(1, 2**31 - 1),
+    "truncate_prompt_tokens": FIELDS["truncate_prompt_tokens"],
+    "lora_name": FIELDS["lora_name"],
+}
 
 
 class Settings(Struct, frozen=True, kw_only=True):
@@ -51,7 +56,7 @@ def read_settings(args: Namespace, base: Settings) -> Settings:
         for name in Settings.__struct_fields__
         if (value := getattr(args, name)) is not None
     }
-    sampling = _given_sampling(args)
+    sampling = _given_sampling(args, args.embed or base.embed)
     if "lora_name" in sampling:
         given.setdefault("lora_name", [sampling.pop("lora_name")])
     given["sampling_parameters"] = base.sampling_parameters | sampling
@@ -65,20 +70,28 @@ def read_settings(args: Namespace, base: Settings) -> Settings:
     except UnicodeEncodeError:
         raise JobError("a flag's value is not valid UTF-8") from None
     settings = msgspec.json.decode(encoded, type=Settings)
-    if settings.embed and (settings.chat or settings.json_schema or sampling):
-        raise JobError("--embed takes no --chat, --system, --json-schema or sampling settings")
+    if settings.embed and (settings.chat or settings.json_schema):
+        raise JobError("--embed takes no --chat, --system or --json-schema")
     if settings.json_schema and "structured_outputs" in settings.sampling_parameters:
         raise JobError("give --json-schema or structured_outputs, not both")
     return settings
 
 
-def _given_sampling(args: Namespace) -> dict[str, Any]:
+def check_parameters(name: str, raw: dict[str, Any], embed: bool) -> dict[str, Any]:
+    if embed:
+        return read_fields(f"with --embed, {name}", raw, EMBEDDING_FIELDS)
+    return check_sampling(raw, name)
+
+
+def _given_sampling(args: Namespace, embed: bool) -> dict[str, Any]:
     flags = {
         name: value for name in _DEFAULT_SAMPLING if (value := getattr(args, name)) is not None
     }
     name = "--sampling-parameters"
     try:
-        return check_sampling(json_object(name, args.sampling_parameters or {}) | flags, name)
+        return check_parameters(
+            name, json_object(name, args.sampling_parameters or {}) | flags, embed
+        )
     except InvalidArgumentError as error:
         raise JobError(error.message) from error
 

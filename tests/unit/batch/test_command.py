@@ -148,3 +148,51 @@ def test_the_connection_flags_reach_the_sdk(job, client):
     job.run("--prompt=a", "--tls-server-name=triton", "--metadata=team=a")
     assert client.options["tls"].server_name == "triton"
     assert client.options["metadata"] == {"team": "a"}
+
+
+@pytest.mark.parametrize(
+    "flags",
+    [
+        *([name] for name in ("a.xlsx", "a.XLS", "a.parquet", "a.jsonl.gz", "a.json", "a.tsv")),
+        ["a.xlsx", "--results-format=csv"],
+        ["a.parquet", "--resume"],
+    ],
+)
+def test_a_results_name_that_promises_another_format_is_refused(job, client, flags):
+    job.prompts("a")
+    assert ".jsonl or .csv" in job.run("--results-file", *flags, status=1).stderr
+    assert (os.listdir(job.path), client.options) == (["prompts.txt"], None)
+
+
+def test_a_named_format_may_go_under_a_name_for_text(job):
+    job.prompts("a")
+    job.run("--results-file=out.json", "--results-format=jsonl")
+    assert job.rows("out.json")[0]["text"] == answer("a", 100)
+
+
+EMBED = ("--embed", "-m", "embedder", "--input-prompts=in.jsonl", "--results-file=out.jsonl")
+
+
+def test_embedding_settings_are_sent_or_refused_by_name(job, client):
+    own = [None, {"dimensions": 2, "lora_name": "gamma"}, {"temperature": 0}]
+    job.jsonl({"prompt": "a", "sampling_parameters": each} for each in own)
+    job.run(*EMBED, "--sampling-parameters", '{"truncate_prompt_tokens": "256"}', status=1)
+    assert [options for _, options in client.calls] == [
+        {"request_id": "0", "lora": None, "truncate_prompt_tokens": 256},
+        {"request_id": "1", "lora": "gamma", "truncate_prompt_tokens": 256, "dimensions": 2},
+    ]
+    assert "no field 'temperature'" in job.rows()[2]["error"]
+    assert "no field 'max_tokens'" in job.run(*EMBED, "--max-tokens=3", status=1).stderr
+
+
+@pytest.mark.parametrize(
+    ("row", "flags", "note"),
+    [
+        ({"prompt": "a"}, (*EMBED[3:], "--image-column=photo"), "no column 'photo'"),
+        ({"prompt": "a", "image": "a.png"}, EMBED, "sends no pictures"),
+        ({"messages": [{"role": "user", "content": "a"}]}, EMBED, "last user message"),
+    ],
+)
+def test_what_is_not_sent_gets_a_note(job, row, flags, note):
+    job.jsonl([row])
+    assert note in job.run(*flags).stderr

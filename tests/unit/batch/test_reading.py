@@ -1,5 +1,7 @@
 """A file as people save it gives the same rows as a clean one, or a message that says why not."""
 
+# ruff: noqa: RUF001 (other alphabets are the point)
+
 import csv
 import datetime
 import io
@@ -19,7 +21,6 @@ from triton_vllm_client.batch.rows import Questions
 from triton_vllm_client.batch.settings import Settings
 
 PROMPTS = ["Café “crème”, please", "two\nlines; one cell", 'say "hi"']
-GREETING = "привет мир"
 CSV = 'id,prompt\n1,"Café “crème”, please"\n2,"two\nlines; one cell"\n3,"say ""hi"""\n'
 
 
@@ -66,13 +67,6 @@ def test_only_real_line_ends_split_prompts(read):
     assert prompts(read("a.csv", f"prompt\n{prompt}\n")) == [prompt]
 
 
-def test_another_code_page_is_refused_until_it_is_named(read):
-    data = f"fine\n{GREETING}\n".encode("cp1251")
-    with pytest.raises(JobError, match=r"line 2 .* --encoding"):
-        read("a.txt", data)
-    assert prompts(read("a.txt", data, encoding="cp1251")) == ["fine", GREETING]
-
-
 @pytest.mark.parametrize(
     "text",
     [
@@ -104,7 +98,7 @@ def test_every_guess_about_a_table_is_reported(read):
     notes = []
     read("a.csv", "Title\nprompt,note\ncafé\n".encode("cp1252"), notes)
     assert [note.split(": ")[1][:24] for note in notes] == [
-        "line 3 is not UTF-8; rea",
+        "not UTF-8, so read as cp",
         "the header is on line 2;",
         "line 3 has 1 of 2 cells;",
     ]
@@ -202,3 +196,83 @@ def test_any_bytes_give_rows_in_order_or_a_message(read, name, pieces):
         assert name in str(error)
     else:
         assert lines == sorted(set(lines))
+
+
+SENTENCES = [
+    ("Proszę o krótką odpowiedź.", "cp1250"),
+    ("Lütfen kısa bir yanıt verin. Teşekkürler, sağ olun.", "cp1254"),
+    ("Ответьте, пожалуйста, кратко.", "cp1251"),
+    ("短くお答えください。", "cp932"),
+    ("Un naïve résumé, s’il vous plaît.", "cp1252"),
+    ("It’s 5 € – or 25°C", "cp1252"),
+]
+
+
+@pytest.mark.parametrize(("sentence", "encoding"), SENTENCES)
+@pytest.mark.parametrize(("plain_lines", "repeats"), [(0, 1), (0, 300), (100, 1)])
+def test_a_code_page_is_found_wherever_its_letters_begin(
+    read, sentence, encoding, plain_lines, repeats
+):
+    expected = ["Plain English words. " * 500 + "End."] * plain_lines + [sentence] * repeats
+    data, notes = "\n".join(expected).encode(encoding), []
+    assert prompts(read("a.txt", data, notes)) == expected
+    [note] = notes
+    assert f"read as {encoding}" in note and "--encoding" in note
+
+
+def test_the_named_encoding_wins_with_no_note(read):
+    notes = []
+    assert prompts(read("a.txt", "é".encode(), notes, encoding="cp1252")) == ["Ã©"]
+    assert notes == []
+
+
+@pytest.mark.parametrize(
+    "line",
+    ["\x1b[31mred\x07", "~{<:Ky2;S{#~}", "a\0b", '<meta charset="koi8-r"> é', "é" * 600_000],
+    ids=lambda line: line[:8].encode("unicode_escape"),
+)
+def test_utf_8_is_never_taken_for_another_encoding(read, line):
+    notes = []
+    assert prompts(read("a.txt", f"first line\n{line}\n", notes)) == ["first line", line]
+    assert notes == []
+
+
+def test_a_change_of_encoding_far_into_a_file_stops_at_its_line(read):
+    data = ("é" * 5000 + "\n").encode() * 300 + "café au lait\n".encode("cp1252")
+    with pytest.raises(JobError, match=r"line 301 is not utf-8.*--encoding"):
+        read("a.txt", data)
+
+
+@pytest.mark.parametrize(
+    "rows",
+    [
+        ["prompt, then answer"],
+        ["prompt, then answer", "one, two"],
+        ["prompt;answer", "a", "b"],
+        ["messages|prompt"],
+    ],
+)
+def test_a_first_row_that_looks_like_a_header_is_not_lost(read, rows):
+    notes = []
+    assert prompts(read("a.csv", "\n".join(["prompt", *rows]), notes)) == rows
+    assert ["line 2 is read as a row" in note for note in notes] == [True]
+
+
+@pytest.mark.parametrize(
+    ("text", "template", "kind"),
+    [
+        ("id\tprompt\n1\ta\n", None, "tsv"),
+        ("id\tbody\n1\ta\n", None, "tsv"),
+        ("\nID;Prompt\n1;a\n", None, "csv"),
+        ("prompt\na\n", None, "csv"),
+        ("id,body\n1,a\n", "{body}", "csv"),
+        ('{"prompt": "a"}\n', None, "jsonl"),
+    ],
+)
+def test_a_text_file_that_looks_like_data_gets_a_note(read, text, template, kind):
+    notes = []
+    assert prompts(read("a.txt", text, notes, template)) == text.strip().split("\n")
+    assert [f"--input-format {kind}" in note for note in notes] == [True]
+    read("a.txt", text, notes, template, format="text")
+    read("a.txt", "Hello, write a prompt\n" + text, notes, template)
+    assert len(notes) == 1

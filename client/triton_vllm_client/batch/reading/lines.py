@@ -1,11 +1,11 @@
-"""Bytes to lines of text: UTF-8, UTF-16 or Windows-1252, with any line end."""
+"""Bytes to lines of text, in any encoding and with any line end."""
 
 import codecs
 import io
 import re
 from collections.abc import Callable, Iterator
-from itertools import count
-from typing import Final
+from itertools import chain
+from typing import BinaryIO, Final
 
 from triton_vllm_client.batch.errors import JobError
 from triton_vllm_client.batch.reading.records import MAX_ROW_CHARACTERS
@@ -16,60 +16,69 @@ _NOT_TEXT: Final = {
     b"\x1f\x8b": "compressed; unpack it, or pipe it to --input-prompts -",
     b"PAR1\x15": "Parquet; pass --input-format parquet",
 }
-_UNDECODED = re.compile("[\udc80-\udcff]")
-# Western text has neither long runs of accented letters nor valid UTF-8 beside them.
-_NOT_WESTERN = re.compile("[\udc80-\udcff]{5}|[^\x00-\x7f\udc80-\udcff]")
+_REMEDY: Final = "name the file's encoding, as in --encoding cp1250"
+_BLOCK_BYTES: Final = 1 << 18
+_ASCII_LINES = re.compile(rb"(?<![^\r\n])[^\0\r\n\x80-\xff]*+[\r\n]")
+# A few words score nearly alike in many code pages, and Windows-1252 is by far the commonest.
+_PRIOR: Final[dict[str | None, float]] = {"cp1252": 0.03}
 
 
-def read_lines(
-    file: io.BufferedReader, encoding: str | None, note: Callable[[str], None]
-) -> Iterator[str]:
+def read_lines(file: BinaryIO, encoding: str | None, note: Callable[[str], None]) -> Iterator[str]:
     """Yield lines that end in "\\n", but for the last. Only LF, CRLF and CR end a line."""
-    head = file.peek(8)
-    for magic, kind in _NOT_TEXT.items():
-        if head.startswith(magic):
-            raise JobError(f"the file is {kind}")
-    codec = encoding or _codec(head)
-    errors = "surrogateescape" if codec == "utf-8" and not encoding else "strict"
-    noted = False
-    with io.TextIOWrapper(file, codec, errors) as text:
-        for number in count(1):
-            try:
-                line = text.readline(MAX_ROW_CHARACTERS + 1)
-            except UnicodeError as error:
-                raise JobError(
-                    f"line {number} or one soon after it is not {codec}; pass --encoding"
-                ) from error
-            if not line:
-                return
-            if len(line) > MAX_ROW_CHARACTERS:
-                raise JobError(f"line {number} is longer than {MAX_ROW_CHARACTERS:,} characters")
-            line = line.removeprefix("\ufeff")  # joined files have one at each seam
-            if not line.isascii() and _UNDECODED.search(line):
-                line = _as_windows_1252(line, number)
-                if not noted:
-                    note(f"line {number} is not UTF-8; read as Windows-1252 (see --encoding)")
-                    noted = True
-            yield line
-
-
-def _codec(head: bytes) -> str:
-    if head.startswith((codecs.BOM_UTF32_LE, codecs.BOM_UTF32_BE)):
-        return "utf-32"
-    if head.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
-        return "utf-16"
-    if not any(head[1:8:2]) and head[1:2]:
-        return "utf-16-le"
-    return "utf-16-be" if head.startswith(b"\0") else "utf-8"
-
-
-def _as_windows_1252(line: str, number: int) -> str:
+    line_ends = io.IncrementalNewlineDecoder(None, translate=True)
+    number, rest = 1, ""
     try:
-        if not _NOT_WESTERN.search(line):
-            return line.encode("utf-8", "surrogateescape").decode("cp1252")
-    except UnicodeDecodeError:
-        pass
-    raise JobError(
-        f"line {number} is neither UTF-8 nor plainly Windows-1252; "
-        "name the file's encoding, as in --encoding cp1251"
+        for text in _decode(_blocks(file), encoding, note):
+            first, *others = line_ends.decode(text).split("\n")
+            rest += first
+            if len(rest) > MAX_ROW_CHARACTERS:
+                raise JobError(f"line {number} is longer than {MAX_ROW_CHARACTERS:,} characters")
+            *lines, rest = rest, *others
+            number += len(lines)
+            # Joined files have a byte-order mark at each seam.
+            yield from (line.removeprefix("\ufeff") + "\n" for line in lines)
+    except UnicodeDecodeError as error:
+        number += error.object.count(b"\n", 0, error.start)
+        raise JobError(f"line {number} is not {error.encoding}; {_REMEDY}") from error
+    except UnicodeError as error:  # as when --encoding utf-16 finds no byte-order mark
+        raise JobError(f"{error}; {_REMEDY}") from error
+    if rest := rest.removeprefix("\ufeff") + line_ends.decode("", final=True):
+        yield rest
+
+
+def _blocks(file: BinaryIO) -> Iterator[bytes]:
+    block = file.read(_BLOCK_BYTES)
+    for magic, kind in _NOT_TEXT.items():
+        if block.startswith(magic):
+            raise JobError(f"the file is {kind}")
+    yield block
+    while len(block) == _BLOCK_BYTES:  # a terminal gives its end only once
+        yield (block := file.read(_BLOCK_BYTES))
+
+
+def _decode(
+    blocks: Iterator[bytes], encoding: str | None, note: Callable[[str], None]
+) -> Iterator[str]:
+    for block in blocks:
+        # Plain ASCII gives nothing to go by yet. UTF-16 is not plain: it begins with NULs.
+        if not encoding and block.isascii() and b"\0" not in block[:8]:
+            yield block.decode()
+        else:
+            block += next(blocks, b"")
+            encoding = encoding or _detect(block, note)
+            yield from codecs.iterdecode(chain([block], blocks), encoding)
+
+
+def _detect(data: bytes, note: Callable[[str], None]) -> str:
+    import chardet
+
+    sample = _ASCII_LINES.sub(b"", data)
+    guesses = chardet.detect_all(
+        sample, ignore_threshold=True, prefer_superset=True, compat_names=False
     )
+    best = max(guesses, key=lambda guess: guess["confidence"] + _PRIOR.get(guess["encoding"], 0))
+    if not (encoding := best["encoding"]):
+        raise JobError(f"the file does not look like text; if it is, {_REMEDY}")
+    if not encoding.startswith("utf"):
+        note(f"not UTF-8, so read as {encoding}; if that is wrong, {_REMEDY}")
+    return encoding

@@ -21,7 +21,7 @@ from triton_vllm_client.batch.reading.json_lines import read_json_lines
 from triton_vllm_client.batch.reading.lines import read_lines
 from triton_vllm_client.batch.reading.parquet import read_parquet
 from triton_vllm_client.batch.reading.records import MAX_COLUMNS, Record
-from triton_vllm_client.batch.reading.tables import read_table
+from triton_vllm_client.batch.reading.tables import read_table, table_format
 
 STANDARD_INPUT: Final = "-"
 _FORMATS: Final = {
@@ -64,6 +64,8 @@ class Source:
                 elif kind == "jsonl":
                     yield from read_json_lines(lines)
                 elif kind == "text":
+                    if not self.format:
+                        lines = _noting_other_formats(lines, why_unfit, named_note)
                     yield from _read_text(lines, named_note)
                 else:
                     separator = "\t" if kind == "tsv" else ","
@@ -80,6 +82,20 @@ class Source:
         if self.path == STANDARD_INPUT:
             return open(sys.stdin.fileno(), "rb", closefd=False)
         return open(self.path, "rb")
+
+
+def _noting_other_formats(
+    lines: Iterator[str],
+    why_unfit: Callable[[Sequence[str]], str | None],
+    note: Callable[[str], None],
+) -> Iterator[str]:
+    for line in lines:
+        yield line
+        if start := line.lstrip()[:10_000]:
+            if kind := "jsonl" if start.startswith('{"') else table_format(start, why_unfit):
+                note(f"each whole line is a prompt; if this is data, pass --input-format {kind}")
+            break
+    yield from lines
 
 
 def _read_text(lines: Iterator[str], note: Callable[[str], None]) -> Iterator[Record]:

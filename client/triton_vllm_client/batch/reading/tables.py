@@ -39,7 +39,7 @@ def read_table(
     head = list(islice(lines, HEADER_SEARCH_LINES))
     if not any(line.strip() for line in head):
         return
-    header = _find_header(head, usual_separator, why_unfit)
+    header = _find_header(head, usual_separator, why_unfit, note)
     if any(line.strip() and not line.startswith("sep=") for line in head[: header.start]):
         note(f"the header is on line {header.start + 1}; what is above it is skipped")
     names = _distinct_names(header)
@@ -63,24 +63,57 @@ def _record(number: int, names: list[str], cells: list[str]) -> Record:
 
 
 def _find_header(
-    head: list[str], usual_separator: str, why_unfit: Callable[[Sequence[str]], str | None]
+    head: list[str],
+    usual_separator: str,
+    why_unfit: Callable[[Sequence[str]], str | None],
+    note: Callable[[str], None],
 ) -> _Header:
-    separators = dict.fromkeys(usual_separator + _SEPARATORS)
     readings = [
-        max(
-            (_read_header(head, start, separator) for separator in separators),
-            key=lambda reading: (not why_unfit(reading.names), len(reading.names)),
-        )
+        _best_reading(head, start, usual_separator, why_unfit)
         for start, line in enumerate(head)
         if line.strip()
     ]
-    for reading, following in zip(readings, [*readings[1:], None], strict=True):
-        if not why_unfit(reading.names):
-            # A title may be the very name of a column.
-            titled = reading.is_single and following and not why_unfit(following.names)
-            return following if titled and following and not following.is_single else reading
+    for reading, below in zip(readings, [*readings[1:], None], strict=True):
+        if why_unfit(reading.names):
+            continue
+        # A title may be the very name of a column, and a row may begin with one.
+        if reading.is_single and below and not below.is_single and not why_unfit(below.names):
+            if reading.separator == below.separator or _heads_a_table(below, head):
+                return below
+            note(
+                f"line {below.start + 1} is read as a row; "
+                f"if it is the header, delete line {reading.start + 1}"
+            )
+        return reading
     likeliest = next((each for each in readings if not each.is_single), readings[0])
     raise JobError(f"line {likeliest.start + 1}: {why_unfit(likeliest.names)}")
+
+
+def _heads_a_table(header: _Header, head: list[str]) -> bool:
+    """Prose has a space after its commas, and no rows of as many cells below it."""
+    rows = csv.reader(filter(str.strip, head[header.end :]), delimiter=header.separator)
+    widths = [len(cells) for cells in rows]
+    return not header.padded and bool(widths) and min(widths) >= len(header.names)
+
+
+def table_format(line: str, why_unfit: Callable[[Sequence[str]], str | None]) -> str | None:
+    """The format whose header this line could be."""
+    if "\t" in line.strip():
+        return "tsv"
+    return None if why_unfit(_best_reading([line], 0, ",", why_unfit).names) else "csv"
+
+
+def _best_reading(
+    head: list[str],
+    start: int,
+    usual_separator: str,
+    why_unfit: Callable[[Sequence[str]], str | None],
+) -> _Header:
+    separators = dict.fromkeys(usual_separator + _SEPARATORS)
+    return max(
+        (_read_header(head, start, separator) for separator in separators),
+        key=lambda reading: (not why_unfit(reading.names), len(reading.names)),
+    )
 
 
 def _read_header(head: list[str], start: int, separator: str) -> _Header:

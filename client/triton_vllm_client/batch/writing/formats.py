@@ -3,12 +3,13 @@
 import csv
 import io
 import re
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
 from pathlib import Path
 from typing import Any, Final, Protocol
 
 import msgspec
 
+from triton_vllm_client.batch.errors import JobError
 from triton_vllm_client.batch.outcome import Outcome
 from triton_vllm_client.batch.reading.records import find_column
 from triton_vllm_client.batch.rows import OWN_SETTINGS, Row
@@ -16,7 +17,11 @@ from triton_vllm_client.batch.settings import Settings
 
 SEPARATOR: Final = "\n\n=========\n\n"
 _FORMATS: Final = {".jsonl": "jsonl", ".ndjson": "jsonl", ".csv": "csv"}
-_NOT_WRITTEN: Final = (".json", ".tsv", ".parquet", ".xlsx")
+_OTHER_TEXT = re.compile(r"\.(json|tsv|tab|xml|html?|ya?ml|toml)")
+_BINARY = re.compile(
+    r"\.(xls[xmb]?|ods|numbers|docx?|pdf|parquet|pq|arrow|feather|orc|avro|np[yz]|h5|hdf5|pkl"
+    r"|pickle|pt|safetensors|db|sqlite3?|duckdb|gz|tgz|bz2|xz|zstd?|lz4|zip|7z|tar)"
+)
 _DETAILED: Final = frozenset({"logprobs", "logprob_token_ids", "prompt_logprobs"})
 _USAGE: Final = ("prompt_tokens", "completion_tokens", "total_tokens")
 # Legal in JSON, but line ends to some readers and commands to some terminals.
@@ -31,11 +36,12 @@ class Format(Protocol):
     def render(self, row: Row, outcome: Outcome) -> bytes: ...
 
 
-def format_of(path: str, note: Callable[[str], None]) -> str:
+def format_of(path: str, named: str | None) -> str:
+    """`named` wins, but no file gets a name that promises what is not in it."""
     suffix = Path(path).suffix.lower()
-    if suffix in _NOT_WRITTEN:
-        note(f"{path} gets the text format; for data, end its name in .jsonl or .csv")
-    return _FORMATS.get(suffix, "text")
+    if _BINARY.fullmatch(suffix) or (_OTHER_TEXT.fullmatch(suffix) and not named):
+        raise JobError(f"cannot write {suffix} files; end --results-file in .txt, .jsonl or .csv")
+    return named or _FORMATS.get(suffix, "text")
 
 
 def make_format(name: str, settings: Settings, columns: Iterable[str]) -> Format:
