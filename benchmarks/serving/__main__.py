@@ -18,7 +18,8 @@ from benchmarks.serving.arena import MODEL_NAME, Arena, our_server
 from benchmarks.serving.scores import title
 from tests.support.processes import role
 from tests.support.runtime import CACHE, content_key, runtime_python
-from triton_vllm_server.launcher.runtime.machine import detect_device
+from triton_vllm_server.launcher.runtime.gpu import choose_device
+from triton_vllm_server.launcher.runtime.interpreter import find_base_python
 
 
 def engine_argument(text):
@@ -110,7 +111,7 @@ def save(results, folder):
 def main():
     parser, options = parse_options()
     prepare_process()
-    device = detect_device()
+    device = choose_device(None, find_base_python())
     planned = suites.plan(options, device)
     if not planned or not planned[0].matches:
         parser.error("none of those contenders takes part in those workloads")

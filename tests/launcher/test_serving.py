@@ -3,6 +3,7 @@
 import os
 import shlex
 import signal
+import sys
 from pathlib import Path
 
 import grpc
@@ -55,6 +56,7 @@ def test_it_serves_on_loopback_and_says_so_briefly(server):
     assert {host for host, _ in listeners(server)} == {"127.0.0.1"}
     assert len(server.stdout.splitlines()) == 1
     assert len(server.stderr.splitlines()) < 10
+    assert "security fixes" not in server.stderr
 
 
 def test_nothing_is_written_in_the_repository(server, models):
@@ -101,10 +103,12 @@ def test_a_second_server_with_administration_open(server, models):
     assert generate(f"http://{server.ready()['http']}", "Hello") == answer("Hello")
 
 
-def test_binding_beyond_loopback_warns_of_tritons_age(server):
-    warning = "lacks later security fixes"
-    assert warning in refusal("--host=0.0.0.0", "--", "--a-flag-that-keeps-it-from-listening")
-    assert warning not in server.stderr
+def test_setup_prints_the_python_of_a_named_runtime(tmp_path):
+    python = runtime_python()
+    env = {"TRITON_VLLM_RUNTIME": Path(python).parents[1], "TRITON_VLLM_CACHE": tmp_path}
+    assert run("--setup", env=env).stdout == f"{python}\n"
+    assert not list(tmp_path.iterdir())
+    assert "has no vLLM" in refusal("--setup", f"--runtime={sys.executable}", env=env)
 
 
 def test_an_installed_triton_keeps_its_other_backends_but_not_its_vllm(tmp_path):

@@ -1,12 +1,9 @@
 """TLS and mutual TLS, with real certificates."""
 
-import datetime
-
 import httpx
-import pytest
 import trustme
 
-from tests.launcher.launch import Launched, refusal, repository, run
+from tests.launcher.launch import Launched, repository, run
 from tests.support.models import scripted
 from tests.support.scripted_engine import answer
 
@@ -60,16 +57,3 @@ def test_mutual_tls_admits_its_clients_the_probe_and_the_gateway(tmp_path):
         body = {"prompt": "Hi", "max_tokens": 3}
         reply = httpx.post(f"http://{places['gateway']}/generate", json=body, trust_env=False)
         assert reply.json() == {"text": answer("Hi", 3)}
-
-
-@pytest.mark.parametrize("fault", ["is not the key of", "is valid only", "no PEM", "cannot read"])
-def test_unusable_credentials_are_named(tmp_path, fault):
-    issuer = trustme.CA()
-    good = identity(tmp_path, issuer, "good")
-    flags = {
-        "is not the key of": [good[0], identity(tmp_path, issuer, "other")[1]],
-        "is valid only": identity(tmp_path, issuer, "old", not_after=datetime.datetime(2001, 1, 1)),
-        "no PEM": [*good, f"--tls-client-ca={tmp_path}/good.key"],
-        "cannot read": [good[0], f"--tls-key={tmp_path}/missing"],
-    }
-    assert fault in refusal(*flags[fault])

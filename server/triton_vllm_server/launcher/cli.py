@@ -35,8 +35,7 @@ def _run(options: Options) -> int:
     if options.setup:
         from triton_vllm_server.launcher.runtime.choose import choose_runtime
 
-        device = options.device or machine.detect_device()
-        write(str(choose_runtime(options.runtime, options.vllm_wheel, device).python), sys.stdout)
+        write(str(choose_runtime(options).python), sys.stdout)
         return 0
     from triton_vllm_server.launcher.serve import serve
 

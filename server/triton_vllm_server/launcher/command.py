@@ -46,7 +46,7 @@ def triton_command(
     options: Options,
     runtime: Runtime,
     workspace: Workspace,
-    repository: Path,
+    repository: Path | str,
     addresses: dict[str, ListenAddress],
     tls_flags: Sequence[str],
 ) -> list[str]:
@@ -85,6 +85,7 @@ def grpc_keys(options: Options) -> tuple[tuple[str, str], ...]:
 def triton_environment(options: Options, runtime: Runtime, workspace: Workspace) -> dict[str, str]:
     environment = {
         **os.environ,
+        **runtime.environment,
         "PATH": os.pathsep.join([str(runtime.python.parent), *os.get_exec_path()]),
         "PYTHONUNBUFFERED": "1",
         "TMPDIR": str(workspace.temporary),

@@ -21,7 +21,7 @@ _DAY = 86_400
 class Options:
     """One field for each flag. A port of None is off, and 0 is any free one."""
 
-    model_repository: Path | None
+    model_repository: Path | str | None  # a string is an address in a cloud store
     model: Sequence[str]
     lora: Sequence[str]
     engine_arg: Sequence[str]
@@ -115,7 +115,12 @@ def _build_parser() -> argparse.ArgumentParser:
 
 def _models(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument_group("models (with none of these, the default model)").add_argument
-    add("--model-repository", type=_path, metavar="DIR", help="serve a Triton model repository")
+    add(
+        "--model-repository",
+        type=_repository,
+        metavar="DIR_OR_URL",
+        help="serve a Triton model repository: a folder, s3://, gs:// or as://",
+    )
     for flag, shape, meaning in (
         ("--model", "[NAME=]ID_OR_FOLDER", "serve a Hugging Face model"),
         ("--lora", "[MODEL:]NAME=PATH", "add a LoRA adapter"),
@@ -168,7 +173,7 @@ def _supervision(parser: argparse.ArgumentParser) -> None:
 def _runtime(parser: argparse.ArgumentParser) -> None:
     group = parser.add_argument_group("runtime")
     group.add_argument("--setup", action="store_true", help="only get it ready; print its Python")
-    group.add_argument("--device", choices=DEVICES, help="the build to use (by the machine)")
+    group.add_argument("--device", choices=DEVICES, help="the build to use (a GPU if it will do)")
     add = group.add_mutually_exclusive_group().add_argument
     add("--runtime", type=_path, metavar="PATH", help="your own environment (TRITON_VLLM_RUNTIME)")
     add("--vllm-wheel", type=_path, metavar="FILE", help="build it with this vLLM wheel")
@@ -220,6 +225,14 @@ def _metadata(text: str) -> tuple[str, str]:
     if parts is None:  # the value may be a secret, so it is not repeated
         raise argparse.ArgumentTypeError("it must be KEY=VALUE, in printable ASCII")
     return parts[1].lower(), parts[2]
+
+
+def _repository(text: str) -> Path | str:
+    if not re.match(r"\w+://", text):
+        return _path(text)
+    if not text.startswith(("s3://", "gs://", "as://")):
+        raise argparse.ArgumentTypeError("Triton reads a folder, s3://, gs:// or as://")
+    return text
 
 
 def _path(text: str) -> Path:

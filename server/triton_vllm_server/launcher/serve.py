@@ -14,9 +14,8 @@ from triton_vllm_server.launcher import command, models, tls
 from triton_vllm_server.launcher.console import say, write
 from triton_vllm_server.launcher.options import Options
 from triton_vllm_server.launcher.ports import ListenAddress, claim_addresses
+from triton_vllm_server.launcher.runtime import gpu
 from triton_vllm_server.launcher.runtime.choose import choose_runtime
-from triton_vllm_server.launcher.runtime.locks import Device
-from triton_vllm_server.launcher.runtime.machine import detect_device
 from triton_vllm_server.launcher.supervision.gateway import Gateway, gateway_command
 from triton_vllm_server.launcher.supervision.processes import ProcessGroups
 from triton_vllm_server.launcher.supervision.supervisor import ProcessSupervisor
@@ -49,12 +48,11 @@ def serve(options: Options) -> None:
 def _prepare(
     options: Options, addresses: dict[str, ListenAddress], workspace: Workspace
 ) -> TritonConfig:
-    device = options.device or detect_device()
-    repository = _repository(options, device, workspace)
+    repository = _repository(options, workspace)
     security = tls.secure(options, str(addresses["grpc"].reachable), workspace.folder)
     target = msgspec.structs.replace(security.target, metadata=command.grpc_keys(options))
     workspace.target_file.write_bytes(msgspec.json.encode(target))
-    runtime = choose_runtime(options.runtime, options.vllm_wheel, device)
+    runtime = choose_runtime(options)
     workspace.install_backend(runtime.backends, models.template_folder() / "1" / "model.py")
     if runtime.embedded and not addresses["grpc"].is_loopback:
         say(
@@ -73,8 +71,11 @@ def _prepare(
     )
 
 
-def _repository(options: Options, device: Device, workspace: Workspace) -> Path:
+def _repository(options: Options, workspace: Workspace) -> Path | str:
+    if isinstance(options.model_repository, str):
+        return options.model_repository
     if options.model_repository is None:
+        device = options.device or ("gpu" if gpu.is_present() else "cpu")
         models.write_repository(models.plan_models(options, device), workspace.repository)
         return workspace.repository
     models.check_repository(options.model_repository)

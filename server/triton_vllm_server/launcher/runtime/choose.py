@@ -4,14 +4,14 @@ import hashlib
 import os
 import shutil
 import sys
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 from triton_vllm_server.launcher.console import LaunchError
-from triton_vllm_server.launcher.runtime import embedded, machine
-from triton_vllm_server.launcher.runtime.build import RuntimeSpec, ensure_built
+from triton_vllm_server.launcher.options import Options
+from triton_vllm_server.launcher.runtime import embedded, gpu, machine
+from triton_vllm_server.launcher.runtime.build import RuntimeSpec, check_wheel, ensure_built
 from triton_vllm_server.launcher.runtime.interpreter import Interpreter, describe, find_base_python
-from triton_vllm_server.launcher.runtime.locks import Device
 
 _IMAGE_TRITON = "/opt/tritonserver/bin/tritonserver"
 
@@ -22,18 +22,29 @@ class Runtime:
     tritonserver: Path
     backends: Path
     embedded: bool  # the old Triton from nvidia-pytriton, not an installed one
+    environment: dict[str, str] = field(default_factory=dict)
 
 
-def choose_runtime(named: Path | None, vllm_wheel: Path | None, device: Device) -> Runtime:
-    if named:
-        return _named(named)
-    if vllm_wheel is None and (triton := _installed_triton()):
+def choose_runtime(options: Options) -> Runtime:
+    if options.runtime:
+        return _named(options.runtime)
+    if options.vllm_wheel is None and (triton := _installed_triton()):
         for candidate in (sys.executable, shutil.which("python3")):
             python = describe(candidate) if candidate else None
             if python and "vllm" in python.packages:
                 return _installed(python, triton)
+    return _private(options)
+
+
+def _private(options: Options) -> Runtime:
     machine.check_platform()
-    return _embedded(ensure_built(RuntimeSpec.locked(device, find_base_python(), vllm_wheel)))
+    base, device, wheel = find_base_python(), options.device, options.vllm_wheel
+    if wheel:
+        check_wheel(wheel)
+        device = device or ("cpu" if "cpu" in wheel.name else "gpu")
+    device = gpu.choose_device(device, base, only_build=options.setup)
+    runtime = _embedded(ensure_built(RuntimeSpec.locked(device, base, wheel)))
+    return replace(runtime, environment=gpu.environment(device))
 
 
 def _named(path: Path) -> Runtime:

@@ -30,6 +30,7 @@ print(json.dumps({
     "prefix": sys.prefix,
     "base_prefix": sys.base_prefix,
     "libpython": next(filter(os.path.exists, libraries), None),
+    "include": sysconfig.get_config_var("INCLUDEPY"),
     "packages": {name: package(name) for name in ("vllm", "pytriton") if package(name)},
 }))
 """
@@ -41,6 +42,7 @@ class Interpreter(msgspec.Struct, frozen=True):
     prefix: str
     base_prefix: str
     libpython: str | None
+    include: str  # where Python.h belongs
     packages: dict[str, str]  # the folders of vllm and pytriton, where installed
 
 

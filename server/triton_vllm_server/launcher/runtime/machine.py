@@ -1,6 +1,5 @@
 """What this machine can run."""
 
-import ctypes
 import errno
 import os
 import platform
@@ -10,7 +9,6 @@ from pathlib import Path
 import platformdirs
 
 from triton_vllm_server.launcher.console import LaunchError
-from triton_vllm_server.launcher.runtime.locks import Device
 
 OLDEST_GLIBC = (2, 35)
 
@@ -31,17 +29,6 @@ def check_platform() -> None:
             f"Debian 12), and this is {found}.\nRun the server in a container with "
             "`docker compose up`, or on another machine; llm-client and llm-gateway run anywhere."
         )
-
-
-def detect_device() -> Device:
-    """Ask the CUDA driver, which knows about containers and CUDA_VISIBLE_DEVICES."""
-    try:
-        driver = ctypes.CDLL("libcuda.so.1")
-    except OSError:
-        return "cpu"
-    count = ctypes.c_int(0)
-    failed = driver.cuInit(0) or driver.cuDeviceGetCount(ctypes.byref(count))
-    return "cpu" if failed or count.value == 0 else "gpu"
 
 
 def check_disk(folder: Path, gigabytes: int) -> None:
