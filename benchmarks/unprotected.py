@@ -12,14 +12,12 @@ class UnprotectedOutbox(outbox.Outbox):
         self._held = {}
         super().__init__(*args, **kwargs)
 
-    def _carry_out(self, key, order):
-        if key not in self._open:
-            return
+    def _carry_out(self, key, entry, order):
         if order is None:
             self._send_final(key, self._held.pop(key, None))
         elif response := order() if callable(order) else order:
             if earlier := self._held.get(key):
-                self._open[key].sender.send(earlier, final=False)
+                entry.sender.send(earlier, final=False)
             self._held[key] = response
 
 

@@ -240,3 +240,14 @@ async def test_a_deadline_ends_the_request(client, stack):
     call = await client.ask(text_input=P, sampling_parameters=endless, timeout_seconds=0.5)
     assert call.error == "DEADLINE_EXCEEDED: the request did not finish in 0.5 s"
     await asyncio.to_thread(stack.assert_idle, "vllm_model")
+
+
+async def test_the_cumulative_logprob_needs_no_logprobs(client):
+    wanted = {"text_input": "one, two,", "return_cumulative_logprob": True, "return_logprobs": True}
+    alone, beside = [
+        await client.ask(model="tiny", sampling_parameters={"temperature": 0} | more, **wanted)
+        for more in ({}, {"logprobs": 1})
+    ]
+    [[total]] = beside.column("cumulative_logprob")
+    assert alone.column("cumulative_logprob") == [[pytest.approx(total, abs=1e-3)]] and total < 0
+    assert alone.column("logprobs") == [["null"]]

@@ -16,10 +16,9 @@ from tests.support.plain import PlainClient
 from tests.support.processes import is_alive
 from tests.support.runtime import ROOT
 from tests.support.scripted_engine import answer
-from tests.support.server import Server
+from tests.support.server import Server, StartError
 from tests.support.waiting import eventually, wait_until
-from triton_vllm_protocol.carrier import Batch, Frame, Submission
-from triton_vllm_protocol.events import Delta, Failed
+from triton_vllm_protocol.carrier import Batch, Submission
 from triton_vllm_protocol.requests import Generate
 
 ENDLESS = {"text_input": "!delay=0.05", "stream": True, "sampling_parameters": {"max_tokens": 9999}}
@@ -99,65 +98,10 @@ async def test_a_quiet_server_sends_each_token_on_its_own(server):
     assert [text for (text,) in call.column("text_output")] == re.findall(r" \w+", answer("Hi", 9))
 
 
-async def test_a_default_adapter_serves_unless_the_base_is_named(server):
-    async with PlainClient(server.grpc, "chatty") as client:
-        default = await client.ask(text_input="Hi", stream=True)
-        base = await client.ask(text_input="Hi", stream=True, sampling_parameters={"lora_name": ""})
-    assert (default.text, base.text) == (answer("Hi", lora="gamma"), answer("Hi"))
-
-
-async def test_overload_is_refused_and_the_queue_frees_again(server):
-    token = "sixteen characters or more"
-    async with PlainClient(server.grpc, "limited") as client:
-        held = [client.send(**ENDLESS, abort_token=token) for _ in range(4)]
-        refused = await client.ask(text_input="Hi")
-        assert refused.error.startswith("RESOURCE_EXHAUSTED: ")
-        assert server.status("limited").healthy and not any(call.ended for call in held)
-        await client.ask(control={"op": "abort", "tokens": [token]})
-        assert (await client.ask(text_input="Hi", sampling_parameters={"n": 4})).error is None
-
-
-@pytest.mark.parametrize(
-    ("fields", "limit"),
-    [
-        ({"text_input": "é" * 501}, "max_prompt_bytes is 1000"),
-        ({"input_token_ids": [1] * 251}, "max_prompt_bytes is 1000"),
-        ({"messages": [{"role": "user", "content": "x" * 1001}]}, "max_prompt_bytes is 1000"),
-        ({"text_input": "Hi", "sampling_parameters": {"stop": "x" * 2000}}, "max_json_bytes"),
-        ({"text_input": "Hi", "sampling_parameters": "[" * 99 + "]" * 99}, "deeper than 64"),
-        ({"text_input": "Hi", "sampling_parameters": {"n": 5}}, "max_num_queued_reqs is 4"),
-        ({"control": "{}"}, "control is malformed"),
-        ({"carrier": b"\xc1"}, "carrier is malformed"),
-    ],
-)
-async def test_limits_are_named(server, fields, limit):
-    async with PlainClient(server.grpc, "limited") as client:
-        call = await client.ask(**fields)
-    assert call.error.startswith("INVALID_ARGUMENT: ") and limit in call.error
-
-
 def batch(*requests):
     encode = msgspec.msgpack.encode
     submissions = [Submission(id, msgspec.Raw(encode(each))) for id, each in enumerate(requests)]
     return encode(Batch(os.urandom(8).hex(), submissions))
-
-
-async def test_a_malformed_submission_fails_alone(server):
-    async with PlainClient(server.grpc) as client:
-        call = await client.ask(carrier=batch({"kind": "generate", "text": 5}, Generate(text="Hi")))
-    frames = [msgspec.msgpack.decode(news, type=Frame) for (news,) in call.column("news")]
-    events = [event for frame in frames for event in frame.events]
-    assert [event.id for event in events if isinstance(event, Failed)] == [0]
-    assert [event.text for event in events if isinstance(event, Delta)] == [answer("Hi")]
-    assert [frame.last for frame in frames] == [False] * (len(frames) - 1) + [True]
-
-
-async def test_a_session_that_never_acknowledges_its_news_is_dropped(server):
-    wide = Generate(text="!pad=100000 !delay=0.001", sampling={"max_tokens": 500}, stream=True)
-    async with PlainClient(server.grpc, "limited") as client:
-        call = await client.ask(carrier=batch(wide))
-    assert call.error.startswith("RESOURCE_EXHAUSTED: ") and "max_unread_bytes" in call.error
-    assert sum(len(news) for (news,) in call.column("news")) < 10 * MIB
 
 
 @pytest.mark.parametrize("ending", ["cancel", "deadline"])
@@ -202,15 +146,6 @@ async def test_an_abort_reaches_whichever_instance_has_the_request(server):
             )
 
 
-async def test_requests_are_logged_without_prompts_unless_asked(server):
-    async with PlainClient(server.grpc) as client:
-        await client.ask(model="limited", id="quiet-1", text_input="a private matter")
-        await client.ask(model="chatty", id="loud\n\x1b[2J", text_input="line\n\x1b[2J" + "y" * 999)
-    await eventually(lambda: server.log.count("ended: OK") >= 2 and "prompt='line" in server.log)
-    assert "'quiet-1' began" in server.log and "private matter" not in server.log
-    assert "\x1b" not in server.log and "y" * 150 in server.log and "y" * 201 not in server.log
-
-
 def test_tritons_threads_are_pinned_and_the_stubs_are_not(server):
     triton, everywhere = server.triton(), os.sched_getaffinity(0)
     threads = [thread.id for thread in triton.threads() if thread.id != triton.pid]
@@ -238,3 +173,25 @@ def test_reloading_in_place_keeps_the_metrics_and_triton_whole():
             total = 20 * reloads
             wait_until(lambda total=total: server.metric("vllm:generation_tokens_total") == total)
         assert server.metric("triton_vllm:engine_healthy") == 1
+
+
+async def test_every_instance_reports_the_open_requests_of_all(server):
+    """A drain ends when one status shows none."""
+    token = "sixteen characters or more"
+    async with PlainClient(server.grpc, "twins") as client:
+        await client.send(**ENDLESS, abort_token=token).started()
+        try:
+            await asyncio.sleep(1)
+            assert {server.status("twins").open_requests for _ in range(12)} == {1}
+        finally:
+            await client.ask(control={"op": "abort", "tokens": [token]})
+
+
+def test_a_config_that_asks_triton_to_batch_is_told_what_to_remove():
+    model = scripted()
+    model.config = model.config.replace(
+        "max_batch_size: 0", "max_batch_size: 8 dynamic_batching {}"
+    )
+    complaint = "remove max_batch_size and dynamic_batching. vLLM batches requests itself"
+    with pytest.raises(StartError, match=complaint), Server({"vllm_model": model}, verbose=False):
+        pass

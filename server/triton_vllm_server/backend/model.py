@@ -11,15 +11,18 @@ import threading
 from functools import partial
 from pathlib import Path
 
+import msgspec
 import triton_python_backend_utils as pb_utils
 import uvloop
 
-from triton_vllm_server.backend.instance import Instance
+from triton_vllm_server.backend.instance import Instance, InstanceSpec
 from triton_vllm_server.backend.triton import model_config, threads
 from triton_vllm_server.backend.triton.exchange import TritonSender, read_inference
 from triton_vllm_server.backend.triton.log import log_to_triton
 from triton_vllm_server.backend.triton.metrics import Metrics
-from triton_vllm_server.config.settings import SettingsError, read_settings
+from triton_vllm_server.config.repository import TritonConfig
+from triton_vllm_server.config.server_folder import ServerFolder
+from triton_vllm_server.config.settings import SettingsError
 from triton_vllm_server.engine.factory import create_engine
 from triton_vllm_server.engine.interface import EngineFactory
 
@@ -76,26 +79,29 @@ class TritonPythonModel:
         gc.collect()  # Triton's objects must go while the stub can still talk to it
 
     async def _start(self, args: dict[str, str]) -> None:
-        name = args["model_name"]
-        settings = read_settings(Path(pb_utils.get_model_dir()).absolute())
-        placement = model_config.placement_of(args, settings.folder)
-        in_ensemble = model_config.is_ensemble_step(name, settings.folder)
-        factory = type(self).engine_factory
-        self._instance = Instance(name, settings, placement, factory, in_ensemble=in_ensemble)
-        self._watching = asyncio.create_task(self._watch_triton(settings.pin_triton_threads))
+        triton, is_on_gpu = os.getppid(), args["model_instance_kind"] == "GPU"
+        spec = InstanceSpec(
+            name=args["model_name"],
+            folder=Path(pb_utils.get_model_dir()).absolute(),
+            config=msgspec.json.decode(args["model_config"], type=TritonConfig),
+            gpu=int(args["model_instance_device_id"]) if is_on_gpu else None,
+            server=ServerFolder.of(triton),
+        )
+        self._instance = Instance(spec, type(self).engine_factory)
+        self._watching = asyncio.create_task(self._watch_triton(triton, self._instance))
         await self._instance.start()
-        if model_config.reports_metrics(args):
-            labels = {"model": name, "version": args["model_version"]}
+        if model_config.reports_metrics(spec.config):
+            labels = {"model": spec.name, "version": args["model_version"]}
             self._metrics = await asyncio.to_thread(Metrics, self._instance.stats, labels)
         gc.freeze()  # what is loaded by now need not be walked by each full collection
 
-    async def _watch_triton(self, pins: bool | None) -> None:
-        triton = os.getppid()
-        pins = threads.is_embedded_triton(triton) if pins is None else pins
+    async def _watch_triton(self, triton: int, instance: Instance) -> None:
+        is_embedded = threads.is_embedded_triton(triton)
         tritons_threads = threads.TritonThreads(triton)
         while os.getppid() == triton:
+            pins = instance.settings.pin_triton_threads
             # Not while loading: Triton may be about to start the next model's stub.
-            if pins and self.is_ready():
+            if (is_embedded if pins is None else pins) and instance.stats.healthy:
                 tritons_threads.pin_new()
             await asyncio.sleep(_WATCH_SECONDS)
         os._exit(1)  # Triton is gone, and the engine follows the stub

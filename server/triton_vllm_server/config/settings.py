@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from triton_vllm_protocol.errors import InvalidArgumentError
+from triton_vllm_protocol.errors import InvalidArgumentError, Reason
 from triton_vllm_protocol.values import Reader, boolean, integer, number, string
 
 _MIB = 1 << 20
@@ -48,7 +48,8 @@ class Settings:
     def check_size(self, name: str, size: int, limit_name: str) -> None:
         if size > (limit := getattr(self, limit_name)):
             raise InvalidArgumentError(
-                f"{name} is too large: {size}, where {limit_name} is {limit}"
+                f"{name} is too large: {size}, where {limit_name} is {limit}",
+                Reason.CONTEXT_LENGTH if limit_name == "max_prompt_bytes" else "",
             )
 
     def locate(self, path: str) -> Path:

@@ -17,9 +17,9 @@ from vllm.utils.argparse_utils import FlexibleArgumentParser
 from triton_vllm_protocol.errors import InvalidArgumentError
 from triton_vllm_protocol.values import boolean, brief, suggest
 from triton_vllm_server.config import adapter_files
+from triton_vllm_server.config.placement import Placement
 from triton_vllm_server.config.settings import READERS, Settings, SettingsError
 from triton_vllm_server.engine.cpu.defaults import apply_cpu_defaults
-from triton_vllm_server.engine.interface import Placement
 
 _PATH_KEYS = ("model", "tokenizer", "chat_template", "tool_parser_plugin")
 _REFUSED = {
@@ -51,6 +51,13 @@ def build_arguments(settings: Settings, placement: Placement) -> argparse.Namesp
             os.environ.setdefault(name, value)
     if current_platform.is_cpu():
         apply_cpu_defaults(args, given, placement)
+    elif placement.gpu_share is not None and "gpu_memory_utilization" not in given:
+        if placement.gpu_share < 0.01:
+            raise SettingsError(
+                "the other models on its GPU leave it no memory: lower their "
+                "gpu_memory_utilization, or set this one's"
+            )
+        args.gpu_memory_utilization = placement.gpu_share
     return args
 
 
@@ -145,7 +152,7 @@ def _check_parallelism(args: argparse.Namespace, placement: Placement) -> None:
     if _uses_ray(args) and current_platform.is_cpu():
         raise SettingsError('model.json: Ray needs GPUs; on a CPU use the "mp" executor')
     workers = args.tensor_parallel_size * args.pipeline_parallel_size * args.data_parallel_size
-    if workers > 1 and (placement.gpu is not None or placement.instances > 1):
+    if workers > 1 and not placement.may_spread:
         raise SettingsError(
             f"model.json spreads the model over {workers} devices, so config.pbtxt needs "
             "instance_group [{ count: 1, kind: KIND_MODEL }]"

@@ -7,8 +7,8 @@ import os
 import re
 from importlib import metadata
 
+from triton_vllm_server.config.placement import Placement
 from triton_vllm_server.config.settings import SettingsError
-from triton_vllm_server.engine.interface import Placement
 from triton_vllm_server.engine.tether import tether_spawned_processes
 
 _log = logging.getLogger(__name__)
@@ -31,10 +31,21 @@ def prepare_process(placement: Placement) -> None:
     tether_spawned_processes()
     for name, value in _DEFAULTS.items():
         os.environ.setdefault(name, value)
-    if placement.gpu is not None:
-        visible = os.environ.get("CUDA_VISIBLE_DEVICES")
-        device = visible.split(",")[placement.gpu] if visible else str(placement.gpu)
-        os.environ["CUDA_VISIBLE_DEVICES"] = device
+    if placement.visible_gpus:
+        os.environ["CUDA_VISIBLE_DEVICES"] = _device_names(placement.visible_gpus)
+
+
+def _device_names(gpus: tuple[int, ...]) -> str:
+    """Triton numbers the GPUs that it sees, which may be only some of the machine's."""
+    if not (visible := os.environ.get("CUDA_VISIBLE_DEVICES")):
+        return ",".join(map(str, gpus))
+    names = visible.split(",")
+    if max(gpus) >= len(names):
+        raise SettingsError(
+            f"config.pbtxt names GPU {max(gpus)}, but CUDA_VISIBLE_DEVICES={visible} leaves "
+            f"Triton only those from 0 to {len(names) - 1}"
+        )
+    return ",".join(names[gpu] for gpu in gpus)
 
 
 def _check_version() -> None:

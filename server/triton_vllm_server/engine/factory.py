@@ -1,8 +1,9 @@
 """Builds the engine, without importing vLLM before it must."""
 
+from triton_vllm_server.config.placement import Placement
 from triton_vllm_server.config.settings import Settings
 from triton_vllm_server.engine.environment import prepare_process
-from triton_vllm_server.engine.interface import Engine, Placement
+from triton_vllm_server.engine.interface import Engine
 from triton_vllm_server.engine.stats import Stats
 
 

@@ -8,6 +8,7 @@ from typing import Literal, Protocol
 from triton_vllm_protocol.errors import Reason, UnavailableError
 from triton_vllm_protocol.events import Event
 from triton_vllm_protocol.requests import Request
+from triton_vllm_server.config.placement import Placement
 from triton_vllm_server.config.settings import Settings
 from triton_vllm_server.engine.stats import Stats
 
@@ -38,15 +39,6 @@ class Adapter:
     id: int
     folder: Path  # a private copy, which nobody changes under the engine
     source: Path
-
-
-@dataclass(frozen=True)
-class Placement:
-    """What the engine may use of the machine."""
-
-    gpu: int | None  # the device of a KIND_GPU instance
-    instances: int  # of this model
-    memory_share: float
 
 
 @dataclass(frozen=True)

@@ -15,13 +15,14 @@ from vllm.v1.engine.async_llm import AsyncLLM
 
 from triton_vllm_protocol.events import Tokens, Vector
 from triton_vllm_protocol.requests import Embed, Generate, Http, Request
+from triton_vllm_server.config.placement import Placement
 from triton_vllm_server.config.settings import Settings, SettingsError
 from triton_vllm_server.engine.adapter_shapes import check_shapes
 from triton_vllm_server.engine.arguments import build_arguments, spans_machines
 from triton_vllm_server.engine.errors import translate
 from triton_vllm_server.engine.generation.generate import generate, new_request_id
 from triton_vllm_server.engine.generation.prompts import Prompts
-from triton_vllm_server.engine.interface import Adapter, EngineFacts, Job, Placement
+from triton_vllm_server.engine.interface import Adapter, EngineFacts, Job
 from triton_vllm_server.engine.stat_logger import StatLogger
 from triton_vllm_server.engine.stats import Stats
 

@@ -107,3 +107,18 @@ def test_container_limits_bound_the_machine(tmp_path, files):
         (tmp_path / name).write_text(text + "\n")
     assert machine.usable_cores(tmp_path) == 1
     assert machine.usable_memory(tmp_path) == 1_000_000 < unlimited
+
+
+@pytest.mark.parametrize(
+    "inputs",
+    [
+        {"embedding_request": [b'{"input": "a", "lora_name": "x", "truncate_prompt_tokens": 9}']},
+        {
+            "embedding_request": [b'{"input": "a"}'],
+            "sampling_parameters": [b'{"lora_name": "x", "truncate_prompt_tokens": "9", "n": 1}'],
+        },
+    ],
+)
+def test_an_embedding_keeps_its_adapter_and_truncation(inputs):
+    request = read_plain_request(inputs, "", OUTPUTS, SETTINGS).request
+    assert (request.lora_name, request.truncate_prompt_tokens) == ("x", 9)

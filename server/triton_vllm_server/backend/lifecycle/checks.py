@@ -5,13 +5,14 @@ from typing import Any
 import msgspec
 
 from triton_vllm_protocol.errors import InvalidArgumentError
-from triton_vllm_protocol.requests import Embed, Generate, Http, Message, Request, Tokenize
+from triton_vllm_protocol.requests import Embed, Generate, Http, Message, Request, Resume, Tokenize
 from triton_vllm_protocol.sampling import check_sampling
 from triton_vllm_protocol.values import check_json, refusal
 from triton_vllm_server.config.settings import Settings
 from triton_vllm_server.engine.interface import EngineFacts
 
 _BYTES_PER_TOKEN_ID = 4
+_RESUME_TO_JSON = 4  # a stream's checkpoints hold its whole answer, logprobs and all
 
 
 def check_request(request: Request, settings: Settings, facts: EngineFacts) -> None:
@@ -24,6 +25,8 @@ def check_request(request: Request, settings: Settings, facts: EngineFacts) -> N
         _check_prompt(settings, facts, request.text, None, request.messages)
     else:
         settings.check_size("the body", len(request.body), "max_json_bytes")
+        if len(request.resume) > (limit := _RESUME_TO_JSON * settings.max_json_bytes):
+            raise InvalidArgumentError(f"resume has {len(request.resume)} bytes of at most {limit}")
 
 
 def lora_name_of(request: Request) -> str | None:
@@ -46,8 +49,22 @@ def _check_generate(request: Generate, settings: Settings, facts: EngineFacts) -
     if structure := sampling.get("structured_outputs"):
         size = len(msgspec.json.encode(structure))
         settings.check_size("structured_outputs", size, "max_json_bytes")
-    if request.resume and (sampling.get("n", 1) > 1 or sampling.get("use_beam_search")):
-        raise InvalidArgumentError("resume takes one choice, without beam search")
+    if request.resume is not None:
+        _check_resume(request.resume, sampling, facts)
+
+
+def _check_resume(
+    resume: Resume | list[Resume], sampling: dict[str, Any], facts: EngineFacts
+) -> None:
+    points, choices = resume if isinstance(resume, list) else [resume], sampling.get("n", 1)
+    if len(points) != choices or sampling.get("use_beam_search"):
+        raise InvalidArgumentError(
+            f"resume needs an entry for each of the {choices} choices, and no beam search"
+        )
+    if (longest := max(len(point.token_ids) for point in points)) > facts.context_length:
+        raise InvalidArgumentError(
+            f"resume has {longest} token ids, where the context holds {facts.context_length}"
+        )
 
 
 def _check_embed(request: Embed, settings: Settings, facts: EngineFacts) -> None:
@@ -60,8 +77,9 @@ def _check_embed(request: Embed, settings: Settings, facts: EngineFacts) -> None
         _check_prompt(settings, facts, request.input, None, None)
     else:
         _check_prompt(settings, facts, None, request.input, None)
-    if request.dimensions is not None and not 0 < request.dimensions < 1 << 31:
-        raise refusal("dimensions", "a positive integer", request.dimensions)
+    for name in ("dimensions", "truncate_prompt_tokens"):
+        if (value := getattr(request, name)) is not None and not 0 < value < 1 << 31:
+            raise refusal(name, "a positive integer", value)
 
 
 def _check_prompt(

@@ -24,8 +24,9 @@ from triton_vllm_server.backend.lifecycle.adapters import Adapters
 from triton_vllm_server.backend.lifecycle.checks import check_request, lora_name_of
 from triton_vllm_server.backend.lifecycle.supervisor import Supervisor
 from triton_vllm_server.backend.wire.outbox import Outbox
+from triton_vllm_server.config.placement import Placement
 from triton_vllm_server.config.settings import Settings
-from triton_vllm_server.engine.interface import Adapter, Engine, EngineFactory, Job, Placement
+from triton_vllm_server.engine.interface import Adapter, Engine, EngineFactory, Job
 from triton_vllm_server.engine.stats import Stats
 
 _log = logging.getLogger(__name__)

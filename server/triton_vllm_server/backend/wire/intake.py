@@ -119,7 +119,7 @@ class Intake:
                 self._abort_here(token, [])
                 self._siblings.tell(token, [])
         else:
-            reply = self._service.status()
+            reply = self._siblings.with_their_requests(self._service.status())
         self._outbox.send(key, {names.CONTROL_REPLY: [msgspec.json.encode(reply)]})
         self._outbox.close(key)
 

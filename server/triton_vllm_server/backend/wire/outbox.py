@@ -5,6 +5,7 @@ FINAL flag as an empty message of its own, a moment after the last data, is half
 `triton.threads` is the other half.
 """
 
+import contextlib
 import itertools
 import logging
 import queue
@@ -25,11 +26,9 @@ Response = Tensors | str
 _Order = Response | Callable[[], Tensors | None] | None
 """A function gives its tensors when their turn comes. None closes the request."""
 
-_POLL_SECONDS = 0.4
-_POLL_OLDEST = 256
-_POLL_OTHERS = 64
-"""Each look at a request is a call into Triton. The oldest are the ones that hold the engine;
-the others take turns, and one cancel brings a look at all, since it ends a whole stream."""
+_ROUND_SECONDS = 0.5
+_LOOKS_PER_SECOND = 2048
+"""Each look for a cancel is a call into Triton, so a round of very many takes longer."""
 
 
 class Sender(Protocol):
@@ -43,14 +42,18 @@ class Sender(Protocol):
 @dataclass(slots=True)
 class _Open:
     sender: Sender
-    opened: float
     on_cancel: Callable[[], None] | None = None
+
+    def cancel(self) -> None:
+        callback, self.on_cancel = self.on_cancel, None
+        if callback:
+            callback()
 
 
 class Outbox:
-    def __init__(self, final_flag_delay: float, *, errors_are_final: bool) -> None:
-        self._delay = final_flag_delay
-        self._errors_are_final = errors_are_final
+    def __init__(self, final_flag_delay: float) -> None:
+        self.final_flag_delay = final_flag_delay
+        self.errors_are_final = False
         # The only reference to each sender: one that outlives the model crashes the stub.
         self._open: dict[int, _Open] = {}
         self._counted: set[int] = set()
@@ -59,21 +62,20 @@ class Outbox:
         self._finals: deque[tuple[float, int]] = deque()
         self._to_poll: deque[int] = deque()
         self._next_poll = 0.0
-        self._poll_turn = 0
-        self._poll_all = False
         self._thread = threading.Thread(target=self._run, name="outbox", daemon=True)
         self._thread.start()
 
     def open(self, sender: Sender, *, counted: bool) -> int:
         key = next(self._keys)
-        self._open[key] = _Open(sender, time.monotonic())
+        self._open[key] = _Open(sender)
         if counted:
             self._counted.add(key)
         return key
 
     def on_cancel(self, key: int, callback: Callable[[], None]) -> None:
         """Call back once, on the outbox's thread, if the client cancels or disappears."""
-        self._open[key].on_cancel = callback
+        if entry := self._open.get(key):
+            entry.on_cancel = callback
 
     def send(self, key: int, tensors: Tensors | Callable[[], Tensors | None]) -> None:
         self._orders.put((key, tensors))
@@ -103,13 +105,13 @@ class Outbox:
             else:
                 if item is None:
                     break
-                self._carry_out(*item)
+                self._guarded(self._carry_out, *item)
                 del item
             now = time.monotonic()
             while self._finals and self._finals[0][0] <= now:
                 self._send_final(self._finals.popleft()[1])
             self._poll_for_cancels(now)
-        time.sleep(self._delay)
+        time.sleep(self.final_flag_delay)
         for key in list(self._open):
             self._send_final(key)
 
@@ -119,28 +121,26 @@ class Outbox:
         wake = min(self._next_poll, self._finals[0][0]) if self._finals else self._next_poll
         return max(wake - time.monotonic(), 0)
 
-    def _carry_out(self, key: int, order: _Order) -> None:
-        entry = self._open.get(key)
-        if entry is None:
-            return
-        if order is None:
-            entry.on_cancel = None
-            self._finals.append((time.monotonic() + self._delay, key))
+    def _guarded(self, step: Callable[..., None], key: int, *args: object) -> None:
+        """A fault, such as a full /dev/shm, ends that request, which must not look whole."""
+        if (entry := self._open.get(key)) is None:
             return
         try:
-            if isinstance(order, str) and self._errors_are_final:
-                self._send_final(key, order)
-            elif (response := order() if callable(order) else order) is not None:
-                entry.sender.send(response, final=False)
-        except Exception as error:  # such as a full /dev/shm; the stream must not look whole
+            step(key, entry, *args)
+        except Exception as error:
             _log.error("a response could not be sent: %s", error)
-            self._give_up(key, str(InternalError(f"a response could not be sent: {error}")))
+            with contextlib.suppress(Exception):
+                entry.cancel()
+            self._send_final(key, str(InternalError(f"a response could not be sent: {error}")))
 
-    def _give_up(self, key: int, error: str) -> None:
-        entry = self._open[key]
-        if entry.on_cancel:
-            entry.on_cancel()
-        self._send_final(key, error)
+    def _carry_out(self, key: int, entry: _Open, order: _Order) -> None:
+        if order is None:
+            entry.on_cancel = None
+            self._finals.append((time.monotonic() + self.final_flag_delay, key))
+        elif isinstance(order, str) and self.errors_are_final:
+            self._send_final(key, order)
+        elif (response := order() if callable(order) else order) is not None:
+            entry.sender.send(response, final=False)
 
     def _send_final(self, key: int, response: Response | None = None) -> None:
         entry = self._open.pop(key, None)
@@ -153,29 +153,13 @@ class Outbox:
 
     def _poll_for_cancels(self, now: float) -> None:
         """Look at one request, so that a long round never holds up the sending."""
-        if not self._to_poll:
-            if now >= self._next_poll:
-                self._plan_round(now)
-            return
-        entry = self._open.get(self._to_poll.popleft())
-        if entry and entry.on_cancel and entry.sender.is_cancelled():
-            callback, entry.on_cancel = entry.on_cancel, None
-            callback()
-            if not self._poll_all:
-                self._poll_all = True
-                self._to_poll = deque(self._watched(now))
+        if self._to_poll:
+            self._guarded(_look_for_cancel, self._to_poll.popleft())
+        elif now >= self._next_poll:
+            self._to_poll = deque(self._open.copy())  # other threads add to it
+            self._next_poll = now + max(_ROUND_SECONDS, len(self._to_poll) / _LOOKS_PER_SECOND)
 
-    def _plan_round(self, now: float) -> None:
-        self._next_poll = now + _POLL_SECONDS
-        self._poll_all = False
-        keys = self._watched(now - _POLL_SECONDS)
-        others = keys[_POLL_OLDEST:]
-        self._poll_turn += _POLL_OTHERS
-        if self._poll_turn >= len(others):
-            self._poll_turn = 0
-        turn = others[self._poll_turn : self._poll_turn + _POLL_OTHERS]
-        self._to_poll = deque(keys[:_POLL_OLDEST] + turn)
 
-    def _watched(self, opened_by: float) -> list[int]:
-        entries = self._open.copy().items()  # other threads add to it
-        return [key for key, entry in entries if entry.on_cancel and entry.opened <= opened_by]
+def _look_for_cancel(key: int, entry: _Open) -> None:
+    if entry.on_cancel and entry.sender.is_cancelled():
+        entry.cancel()

@@ -38,6 +38,7 @@ class PlainReply:
         self._key = key
         self._request = plain.request
         self._outputs = plain.outputs
+        self._shows_logprobs = plain.shows_logprobs
         self._on_end = on_end
         self._streams = isinstance(plain.request, Generate) and plain.request.stream
         self._events: deque[Started | Delta] = deque()
@@ -107,7 +108,7 @@ class PlainReply:
         choice = self._choices[event.index]
         choice.text += event.text
         choice.token_ids += event.token_ids
-        if event.logprobs is not None:
+        if event.logprobs is not None and self._shows_logprobs:
             choice.logprobs = (choice.logprobs or []) + event.logprobs
         if event.cumulative_logprob is not None:
             choice.cumulative_logprob = event.cumulative_logprob

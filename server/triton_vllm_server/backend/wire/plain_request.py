@@ -7,6 +7,7 @@ from typing import Any
 from triton_vllm_protocol import tensors as names
 from triton_vllm_protocol.errors import InvalidArgumentError
 from triton_vllm_protocol.requests import Embed, Generate
+from triton_vllm_protocol.sampling import FIELDS
 from triton_vllm_protocol.values import (
     Reader,
     decode_base64,
@@ -23,6 +24,7 @@ Inputs = Mapping[str, list[Any]]
 """Each input tensor's elements."""
 
 _TRACE_HEADERS = ("traceparent", "tracestate")
+_LOGPROB_FIELDS = ("logprobs", "logprob_token_ids")
 _INT32 = 2**31 - 1
 _token_ids = list_of(integer(0, _INT32), _INT32)
 _dimension = integer(1, _INT32)
@@ -34,6 +36,7 @@ class PlainRequest:
     request: Generate | Embed
     outputs: frozenset[str]
     echo: bool
+    shows_logprobs: bool
     timeout: float | None
     abort_token: str | None
     trace: dict[str, str] | None
@@ -47,17 +50,24 @@ def read_plain_request(
     trace = {key: str(scalars.pop(key)) for key in _TRACE_HEADERS if key in scalars}
     request: Generate | Embed
     if names.EMBEDDING_REQUEST in inputs:
-        request, echo = _read_embed(inputs, settings), False
+        request, echo = _read_embed(inputs, scalars, settings), False
     else:
         request = _read_generate(inputs, scalars, settings)
         answer_alone = request.stream or request.messages is not None
         echo = not _one(inputs, names.EXCLUDE_INPUT_IN_OUTPUT, answer_alone)
     turned_on = [name for name, flag in names.RETURN_FLAGS.items() if _one(inputs, flag)]
     token = _text(inputs, names.ABORT_TOKEN)
+    shows_logprobs = True
+    if isinstance(request, Generate) and names.CUMULATIVE_LOGPROB in turned_on:
+        sampling = request.sampling
+        shows_logprobs = any(sampling.get(name) is not None for name in _LOGPROB_FIELDS)
+        if not shows_logprobs:
+            sampling["logprobs"] = 0  # or the engine does not add them up
     return PlainRequest(
         request,
         outputs=frozenset([names.TEXT_OUTPUT, *turned_on]).intersection(requested),
         echo=echo,
+        shows_logprobs=shows_logprobs,
         timeout=_one(inputs, names.TIMEOUT_SECONDS),
         abort_token=None if token is None else _abort_token(names.ABORT_TOKEN, token),
         trace=trace or None,
@@ -115,11 +125,12 @@ def _pooling_params(name: str, value: Any) -> dict[str, Any]:
 _EMBEDDING_FIELDS: dict[str, Reader[Any]] = {
     "input": _embedding_input,
     "pooling_params": _pooling_params,
-    "lora_name": string(0, 256),
+    "lora_name": FIELDS["lora_name"],
+    "truncate_prompt_tokens": FIELDS["truncate_prompt_tokens"],
 }
 
 
-def _read_embed(inputs: Inputs, settings: Settings) -> Embed:
+def _read_embed(inputs: Inputs, scalars: dict[str, Any], settings: Settings) -> Embed:
     name = names.EMBEDDING_REQUEST
     fields = read_fields(name, _json(name, _one(inputs, name), settings), _EMBEDDING_FIELDS)
     if "input" not in fields:
@@ -127,7 +138,13 @@ def _read_embed(inputs: Inputs, settings: Settings) -> Embed:
     if inputs.get(names.IMAGE):
         raise InvalidArgumentError(f"{name} takes no image: pictures need a generative model")
     dimensions = fields.get("pooling_params", {}).get("dimensions")
-    return Embed(fields["input"], dimensions, fields.get("lora_name"))
+    # NVIDIA's clients send sampling fields with every request, and an adapter only among them.
+    beside = _read_sampling(inputs, scalars, settings)
+    for key in ("lora_name", "truncate_prompt_tokens"):
+        if beside.get(key) is not None:
+            fields.setdefault(key, FIELDS[key](key, beside[key]))
+    truncation = fields.get("truncate_prompt_tokens")
+    return Embed(fields["input"], dimensions, fields.get("lora_name"), truncation)
 
 
 def _one(inputs: Inputs, name: str, default: Any = None) -> Any:

@@ -10,7 +10,7 @@ from vllm.config import CompilationConfig
 from vllm.engine.arg_utils import AsyncEngineArgs
 
 from triton_vllm_server.config import machine
-from triton_vllm_server.engine.interface import Placement
+from triton_vllm_server.config.placement import Placement
 
 _log = logging.getLogger(__name__)
 
@@ -50,11 +50,17 @@ def apply_cpu_defaults(
         worker = "PackingWorker" if is_widened and args.enforce_eager else "Worker"
         args.worker_cls = f"{__package__}.worker.{worker}"
     _log.info(
-        "on this CPU: dtype %s, %s threads, KV cache %s MiB",
+        "on this CPU: dtype %s, %s threads, KV cache %d MiB",
         args.dtype,
         os.environ.get("OMP_NUM_THREADS", "vLLM's choice of"),
-        args.kv_cache_memory_bytes // _MIB if args.kv_cache_memory_bytes else "as set",
+        _cache_size(args) // _MIB,
     )
+
+
+def _cache_size(args: argparse.Namespace) -> int:
+    """vLLM's variable wins over its argument."""
+    gibibytes = os.environ.get("VLLM_CPU_KVCACHE_SPACE")
+    return int(gibibytes) << 30 if gibibytes else int(args.kv_cache_memory_bytes)
 
 
 def _count_parameters(model: Any) -> int:
