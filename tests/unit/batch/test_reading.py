@@ -276,3 +276,9 @@ def test_a_text_file_that_looks_like_data_gets_a_note(read, text, template, kind
     read("a.txt", text, notes, template, format="text")
     read("a.txt", "Hello, write a prompt\n" + text, notes, template)
     assert len(notes) == 1
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "cp1250"])
+def test_letters_at_the_end_of_a_long_line_decide_the_encoding(read, encoding):
+    line = "x" * 250_000 + SENTENCES[0][0]
+    assert prompts(read("a.txt", line.encode(encoding))) == [line]

@@ -18,7 +18,8 @@ _NOT_TEXT: Final = {
 }
 _REMEDY: Final = "name the file's encoding, as in --encoding cp1250"
 _BLOCK_BYTES: Final = 1 << 18
-_ASCII_LINES = re.compile(rb"(?<![^\r\n])[^\0\r\n\x80-\xff]*+[\r\n]")
+# Lines and long stretches that are the same in every code page would crowd out the evidence.
+_PLAIN_ASCII = re.compile(rb"(?<![^\r\n])[^\0\r\n\x80-\xff]*+[\r\n]|[^\0\r\n\x80-\xff]{500,}")
 # A few words score nearly alike in many code pages, and Windows-1252 is by far the commonest.
 _PRIOR: Final[dict[str | None, float]] = {"cp1252": 0.03}
 
@@ -72,7 +73,7 @@ def _decode(
 def _detect(data: bytes, note: Callable[[str], None]) -> str:
     import chardet
 
-    sample = _ASCII_LINES.sub(b"", data)
+    sample = _PLAIN_ASCII.sub(b"", data)
     guesses = chardet.detect_all(
         sample, ignore_threshold=True, prefer_superset=True, compat_names=False
     )
