@@ -22,6 +22,7 @@ from triton_vllm_server.engine.arguments import build_arguments, spans_machines
 from triton_vllm_server.engine.errors import translate
 from triton_vllm_server.engine.generation.generate import generate, new_request_id
 from triton_vllm_server.engine.generation.prompts import Prompts
+from triton_vllm_server.engine.generation.submit import submit_embedding
 from triton_vllm_server.engine.interface import Adapter, EngineFacts, Job
 from triton_vllm_server.engine.stat_logger import StatLogger
 from triton_vllm_server.engine.stats import Stats
@@ -110,10 +111,15 @@ class VllmEngine:
     async def _embed(self, job: Job, request: Embed, lora: Any) -> None:
         prompt = await self._prompts.completion(request.input, [], {})
         params = PoolingParams(task="embed", dimensions=request.dimensions)
-        async for output in self._llm.encode(
-            prompt, params, new_request_id(), lora_request=lora, trace_headers=job.trace
-        ):
-            job.emit(Vector(job.id, output.outputs.data.tolist(), len(output.prompt_token_ids)))
+        output = await submit_embedding(
+            self._llm,
+            prompt,
+            pooling_params=params,
+            request_id=new_request_id(),
+            lora_request=lora,
+            trace_headers=job.trace,
+        )
+        job.emit(Vector(job.id, output.outputs.data.tolist(), len(output.prompt_token_ids)))
 
     def _lora_request(self, adapter: Adapter) -> Any:
         # vLLM keys cached prefixes by name, so each state of the files needs its own.

@@ -12,13 +12,14 @@ from vllm.sampling_params import (
     StructuredOutputsParams,
 )
 
-from triton_vllm_protocol.errors import InternalError, InvalidArgumentError
+from triton_vllm_protocol.errors import InvalidArgumentError
 from triton_vllm_protocol.events import Delta, Logprob, Started, TokenLogprobs
 from triton_vllm_protocol.requests import Generate, Resume
 from triton_vllm_server.engine.generation.beam_search import beam_search
-from triton_vllm_server.engine.generation.prompts import Prompts
+from triton_vllm_server.engine.generation.prompts import Prompts, check_token_ids
 from triton_vllm_server.engine.generation.resume import resumed
-from triton_vllm_server.engine.interface import Job, engine_stopped
+from triton_vllm_server.engine.generation.submit import submit
+from triton_vllm_server.engine.interface import Job
 
 _NOT_FOR_THE_SAMPLER = frozenset(
     {
@@ -51,17 +52,17 @@ async def generate(llm: Any, prompts: Prompts, job: Job, request: Generate, lora
     if request.sampling.get("use_beam_search"):
         outputs = beam_search(llm, prompt, request.sampling, request_id, lora)
     else:
-        params = _sampling_params(request, job)
+        params = _sampling_params(request)
         options = {
             "lora_request": lora,
             "trace_headers": job.trace,
             "priority": _priority(llm, request),
         }
         if isinstance(request.resume, Resume):
-            prompts.check_token_ids("resume.token_ids", request.resume.token_ids)
-            outputs = resumed(llm, prompt, params, request_id, request.resume, options)
+            check_token_ids(llm, "resume.token_ids", request.resume.token_ids)
+            outputs = resumed(llm, job, prompt, params, request_id, request.resume, options)
         else:
-            outputs = llm.generate(prompt, params, request_id, **options)
+            outputs = submit(llm, job, prompt, params, request_id, **options)
     await _emit_all(job, started, outputs)
 
 
@@ -77,12 +78,8 @@ async def _emit_all(job: Job, started: Started, outputs: AsyncGenerator[Any, Non
                     started.prompt_logprobs = [each and _candidates(each) for each in scores]
                 job.emit(started)
             for choice in output.outputs:
-                reason = choice.finish_reason
-                if reason == "abort":  # not by us: we cancel the task
-                    raise engine_stopped("it aborted the request")
-                if reason == "error":
-                    raise InternalError("the engine failed on this request; see the server's log")
-                delta = Delta(job.id, choice.index, choice.text, list(choice.token_ids), reason)
+                tokens = list(choice.token_ids)
+                delta = Delta(job.id, choice.index, choice.text, tokens, choice.finish_reason)
                 if choice.logprobs is not None:
                     delta.logprobs = [_candidates(each) for each in choice.logprobs]
                     delta.cumulative_logprob = choice.cumulative_logprob
@@ -96,7 +93,7 @@ def _candidates(position: dict[int, Any]) -> TokenLogprobs:
     }
 
 
-def _sampling_params(request: Generate, job: Job) -> Any:
+def _sampling_params(request: Generate) -> Any:
     fields = {
         name: value for name, value in request.sampling.items() if name not in _NOT_FOR_THE_SAMPLER
     }
@@ -110,8 +107,6 @@ def _sampling_params(request: Generate, job: Job) -> Any:
         fields["repetition_detection"] = RepetitionDetectionParams(**fields["repetition_detection"])
     if not request.stream:
         fields.pop("stream_interval", None)
-    elif job.stream_interval > 1 and "stream_interval" in _KNOWN_TO_THIS_VLLM:
-        fields.setdefault("stream_interval", job.stream_interval)
     kind = RequestOutputKind.DELTA if request.stream else RequestOutputKind.FINAL_ONLY
     return SamplingParams(**fields, output_kind=kind, skip_clone=True)
 

@@ -4,6 +4,7 @@ import argparse
 import asyncio
 import dataclasses
 import functools
+from collections.abc import Collection
 from typing import Any
 
 from vllm.renderers import ChatParams
@@ -33,10 +34,10 @@ _PLACEHOLDER_HINT = "; the text needs the model's marker for each image, or send
 
 class Prompts:
     def __init__(self, llm: Any, args: argparse.Namespace, settings: Settings) -> None:
+        self._llm = llm
         self._renderer = llm.renderer
         self._settings = settings
         self._args = args
-        self._vocabulary: int = llm.model_config.get_vocab_size()
         has_template = getattr(llm.renderer.tokenizer, "chat_template", True)
         if not (args.chat_template or has_template or llm.model_config.is_multimodal_model):
             args.chat_template = _PLAIN_CHAT_TEMPLATE  # the HTTP app reads it there too
@@ -75,7 +76,7 @@ class Prompts:
         if isinstance(source, str):
             prompt = {"prompt": source}
         else:
-            self.check_token_ids("the prompt's token ids", source)
+            check_token_ids(self._llm, "the prompt's token ids", source)
             prompt = {"prompt_token_ids": source}
         if images:
             prompt["multi_modal_data"] = {"image": await self._pictures(images)}
@@ -90,12 +91,6 @@ class Prompts:
     def text_of(self, rendered: EngineInput) -> str:
         text: str | None = rendered.get("prompt")
         return text or self._renderer.get_tokenizer().decode(rendered["prompt_token_ids"])
-
-    def check_token_ids(self, name: str, token_ids: list[int]) -> None:
-        """An id past the model's table of embeddings would kill the engine."""
-        for extreme in (min(token_ids, default=0), max(token_ids, default=0)):
-            if not 0 <= extreme < self._vocabulary:
-                raise refusal(name, f"from 0 to {self._vocabulary - 1}", extreme)
 
     async def _chat(
         self, messages: list[Message], images: list[bytes], open_turn: bool, options: dict[str, Any]
@@ -153,6 +148,15 @@ class Prompts:
 
     async def _pictures(self, files: list[bytes]) -> list[Any]:
         return await asyncio.to_thread(decode_pictures, files, self._settings)
+
+
+def check_token_ids(llm: Any, name: str, token_ids: Collection[int] | None) -> None:
+    """An id past the model's tables kills the engine, and vLLM does not check every list."""
+    if token_ids:
+        size = llm.model_config.get_vocab_size()
+        for extreme in (min(token_ids), max(token_ids)):
+            if not 0 <= extreme < size:
+                raise refusal(name, f"from 0 to {size - 1}", extreme)
 
 
 @functools.cache

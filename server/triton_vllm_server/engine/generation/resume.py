@@ -17,10 +17,13 @@ from vllm.v1.engine.detokenizer import IncrementalDetokenizer
 from triton_vllm_protocol.errors import InvalidArgumentError
 from triton_vllm_protocol.requests import Resume
 from triton_vllm_server.engine.generation.prompts import EngineInput
+from triton_vllm_server.engine.generation.submit import submit
+from triton_vllm_server.engine.interface import Job
 
 
 async def resumed(
     llm: Any,
+    job: Job,
     prompt: EngineInput,
     params: Any,
     request_id: str,
@@ -43,7 +46,9 @@ async def resumed(
 
     longer = {**prompt, "prompt_token_ids": [*prompt["prompt_token_ids"], *resume.token_ids]}
     rest = _remaining(params, len(resume.token_ids))
-    async with contextlib.aclosing(llm.generate(longer, rest, request_id, **options)) as outputs:
+    async with contextlib.aclosing(
+        submit(llm, job, longer, rest, request_id, **options)
+    ) as outputs:
         async for output in outputs:
             (choice,) = output.outputs
             _apply_stop_strings(choice, text)

@@ -38,7 +38,7 @@ class Call:
         self._status = 500
         self._content_type = "application/json"
         self._held: list[bytes] = []
-        self._error: TritonVLLMError | None = None
+        self._error: Exception | None = None
         self._body_sent = self._flowing = False
         self._hung_up = asyncio.Event()
 
@@ -75,7 +75,7 @@ class Call:
             self._content_type = dict(message["headers"]).get(b"content-type", b"").decode()
         elif data := message.get("body"):
             if data.startswith(_ERROR_EVENTS):
-                self.fail(*_read_error_event(data))
+                self._fail(*_read_error_event(data))
             elif self._flowing:
                 self.job.emit(HttpBody(self.job.id, data))
             else:
@@ -86,14 +86,14 @@ class Call:
     def hang_up(self) -> None:
         self._hung_up.set()
 
-    def fail(self, status: int, error_body: bytes) -> None:
+    def _fail(self, status: int, error_body: bytes) -> None:
         """End the call with this error in place of whatever the app would say next."""
         if not self._hung_up.is_set():
             self._status, self._content_type = status, "application/json"
             self._held = [error_body]
             self.hang_up()
 
-    def break_off(self, error: TritonVLLMError) -> None:
+    def break_off(self, error: Exception) -> None:
         if not self._hung_up.is_set():
             self._error = error
             self.hang_up()

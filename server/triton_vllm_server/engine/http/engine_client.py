@@ -5,20 +5,14 @@ call's adapter and plan, and to learn of a failure without parsing the reply.
 """
 
 import asyncio
-from collections.abc import AsyncGenerator, AsyncIterator, Iterable
+from collections.abc import AsyncGenerator, AsyncIterator
 from contextlib import aclosing
-from typing import Any, Final
+from typing import Any
 
-import msgspec
-from vllm.entrypoints.serve.exception_handling.error_response import create_error_response
 from vllm.entrypoints.serve.utils.api_utils import get_max_tokens
-from vllm.v1.engine.exceptions import EngineGenerateError
 
-from triton_vllm_protocol.errors import InvalidArgumentError, TritonVLLMError
+from triton_vllm_server.engine.generation.submit import submit, submit_embedding
 from triton_vllm_server.engine.http.call import CURRENT_CALL, Call
-from triton_vllm_server.engine.interface import engine_stopped
-
-_TOKEN_LISTS: Final = ("stop_token_ids", "allowed_token_ids", "logprob_token_ids", "logit_bias")
 
 
 class RelayEngine:
@@ -36,10 +30,7 @@ class RelayEngine:
         options["lora_request"] = call.lora
         try:
             self._adjust(params, prompt, call)
-            self._check_token_ids("the prompt", prompt.get("prompt_token_ids"))
-            for name in _TOKEN_LISTS:
-                self._check_token_ids(name, getattr(params, name, None))
-            outputs = self._llm.generate(prompt, params, request_id, **options)
+            outputs = submit(self._llm, call.job, prompt, params, request_id, **options)
             async with aclosing(outputs):
                 async for output in outputs:
                     call.engine_answered = True
@@ -52,10 +43,7 @@ class RelayEngine:
         call = CURRENT_CALL.get()
         arguments["lora_request"] = call.lora
         try:
-            self._check_token_ids("input", arguments["prompt"].get("prompt_token_ids"))
-            async with aclosing(self._llm.encode(**arguments)) as outputs:
-                async for output in outputs:
-                    yield output
+            yield await submit_embedding(self._llm, **arguments)
         except Exception as error:
             await _abandon(call, error)
 
@@ -74,24 +62,11 @@ class RelayEngine:
             params.max_tokens = min(params.max_tokens, wanted)
         if plan.keep_best and params.logprobs is None and not params.logprob_token_ids:
             params.logprobs = 0  # or the engine does not add them up
-        if plan.stream and params.stream_interval is None:
-            params.stream_interval = call.job.stream_interval
-
-    def _check_token_ids(self, name: str, token_ids: Iterable[int] | None) -> None:
-        """An id past the model's tables kills the engine, and vLLM does not check every list."""
-        if token_ids:
-            size = self._llm.model_config.get_vocab_size()
-            if (highest := max(token_ids)) >= size:
-                raise InvalidArgumentError(
-                    f"{name} holds token id {highest}, but the vocabulary ends at {size - 1}"
-                )
 
 
 def _review(output: Any, call: Call) -> None:
     for choice in output.outputs:
-        if choice.finish_reason == "abort":
-            raise engine_stopped("it aborted the request")
-        if call.plan.scoring and choice.finish_reason != "error":
+        if call.plan.scoring:
             choice.text, choice.token_ids, choice.stop_reason = "", [], None
             choice.finish_reason = choice.finish_reason and "length"
     if wanted := call.plan.keep_best:
@@ -110,11 +85,5 @@ async def _abandon(call: Call, error: Exception) -> None:
     Raised into the app, a streamed request's error would be logged as a crash and dressed up as
     a finished answer.
     """
-    if isinstance(error, EngineGenerateError) and isinstance(error.__cause__, Exception):
-        error = error.__cause__
-    if isinstance(error, TritonVLLMError):
-        call.break_off(error)
-    else:
-        reply = create_error_response(error)
-        call.fail(reply.error.code, msgspec.json.encode(reply.model_dump()))
+    call.break_off(error)
     await asyncio.Event().wait()
