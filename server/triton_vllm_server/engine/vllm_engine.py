@@ -24,6 +24,7 @@ from triton_vllm_server.engine.generation.generate import generate, new_request_
 from triton_vllm_server.engine.generation.prompts import Prompts
 from triton_vllm_server.engine.generation.submit import submit_embedding
 from triton_vllm_server.engine.interface import Adapter, EngineFacts, Job
+from triton_vllm_server.engine.scheduler import install_scheduler
 from triton_vllm_server.engine.stat_logger import StatLogger
 from triton_vllm_server.engine.stats import Stats
 
@@ -40,9 +41,9 @@ class VllmEngine:
         engine_args = AsyncEngineArgs.from_cli_args(self._args)
         # The context picks default batch sizes: take those of `vllm serve`.
         context = UsageContext.OPENAI_API_SERVER
-        self._llm = AsyncLLM.from_vllm_config(
-            engine_args.create_engine_config(context), usage_context=context
-        )
+        config = engine_args.create_engine_config(context)
+        install_scheduler(config)
+        self._llm = AsyncLLM.from_vllm_config(config, usage_context=context)
         self._processes = _engine_processes()
         self._llm.logger_manager.stat_loggers = [StatLogger(stats)]
         self._prompts = Prompts(self._llm, self._args, settings)

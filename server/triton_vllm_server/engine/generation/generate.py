@@ -16,8 +16,8 @@ from triton_vllm_protocol.errors import InvalidArgumentError
 from triton_vllm_protocol.events import Delta, Logprob, Started, TokenLogprobs
 from triton_vllm_protocol.requests import Generate, Resume
 from triton_vllm_server.engine.generation.beam_search import beam_search
-from triton_vllm_server.engine.generation.prompts import Prompts, check_token_ids
-from triton_vllm_server.engine.generation.resume import resumed
+from triton_vllm_server.engine.generation.prompts import Prompts
+from triton_vllm_server.engine.generation.resume import resume
 from triton_vllm_server.engine.generation.submit import submit
 from triton_vllm_server.engine.interface import Job
 
@@ -58,11 +58,11 @@ async def generate(llm: Any, prompts: Prompts, job: Job, request: Generate, lora
             "trace_headers": job.trace,
             "priority": _priority(llm, request),
         }
-        if isinstance(request.resume, Resume):
-            check_token_ids(llm, "resume.token_ids", request.resume.token_ids)
-            outputs = resumed(llm, job, prompt, params, request_id, request.resume, options)
-        else:
+        if request.resume is None:
             outputs = submit(llm, job, prompt, params, request_id, **options)
+        else:
+            delivered = [request.resume] if isinstance(request.resume, Resume) else request.resume
+            outputs = resume(llm, job, prompt, params, request_id, delivered, **options)
     await _emit_all(job, started, outputs)
 
 
@@ -72,9 +72,8 @@ async def _emit_all(job: Job, started: Started, outputs: AsyncGenerator[Any, Non
         async for output in outputs:
             if is_first:
                 is_first = False
-                started.cached_tokens = min(output.num_cached_tokens or 0, started.prompt_tokens)
-                if output.prompt_logprobs is not None:
-                    scores = output.prompt_logprobs[: started.prompt_tokens]
+                started.cached_tokens = output.num_cached_tokens or 0
+                if (scores := output.prompt_logprobs) is not None:
                     started.prompt_logprobs = [each and _candidates(each) for each in scores]
                 job.emit(started)
             for choice in output.outputs:

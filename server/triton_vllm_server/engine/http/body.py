@@ -105,7 +105,9 @@ def plan_request(request: Http, limits: Settings, args: Namespace) -> Plan:
     hold_forced_calls_to_their_schemas(body)
     wishes = _take_length_wishes(request.path, body)
     keep_best = _take_best_of(request.path, body)
-    stream = bool(body.get("stream"))
+    stream = bool(body.get("stream")) and ROUTES[request.path] == "generate"
+    if request.resume and not stream:
+        raise InvalidArgumentError("resume needs a body that asks for a stream")
     return Plan(msgspec.json.encode(body), media.pictures, stream, keep_best=keep_best, **wishes)
 
 

@@ -15,6 +15,7 @@ from triton_vllm_protocol.errors import (
 from triton_vllm_protocol.events import HttpBody, HttpHead
 from triton_vllm_protocol.requests import Http
 from triton_vllm_server.engine.http.body import Plan
+from triton_vllm_server.engine.http.journal import Journal, cannot_continue
 from triton_vllm_server.engine.interface import Job, engine_stopped
 
 CURRENT_CALL: Final[ContextVar["Call"]] = ContextVar("current_call")
@@ -33,13 +34,16 @@ class Call:
         self.request = request
         self.plan = plan
         self.lora = lora
+        self.journal = Journal(request.resume)
+        self.prompts = 0  # that the handler has submitted
         self.engine_answered = False
         self.dropped_tokens = 0  # of `best_of` candidates that the caller does not get
         self._status = 500
         self._content_type = "application/json"
         self._held: list[bytes] = []
         self._error: Exception | None = None
-        self._body_sent = self._flowing = False
+        self._body_sent = False
+        self._flowing = bool(request.resume)  # the caller has its head
         self._hung_up = asyncio.Event()
 
     def scope(self) -> dict[str, Any]:
@@ -76,12 +80,13 @@ class Call:
         elif data := message.get("body"):
             if data.startswith(_ERROR_EVENTS):
                 self._fail(*_read_error_event(data))
-            elif self._flowing:
-                self.job.emit(HttpBody(self.job.id, data))
+            elif self._flowing and self._status == 200:
+                self._pass_on(data)
             else:
                 self._held.append(data)
                 if self.engine_answered and self._content_type.startswith("text/event-stream"):
-                    self._release()
+                    self._send_head()
+                    self._pass_on(self._take_held())
 
     def hang_up(self) -> None:
         self._hung_up.set()
@@ -109,22 +114,39 @@ class Call:
             raise self._error
         if self._status >= 500 or (self._flowing and self._status != 200):
             raise self._server_error(engine_dead)
+        if self._flowing:
+            self.journal.check_ended()
+            return
+        body = self._take_held()
         if self.dropped_tokens and self._status == 200:
-            self._held = [_charge_for(self.dropped_tokens, b"".join(self._held))]
-        if not self._flowing:
-            self._release()
+            body = _charge_for(self.dropped_tokens, body)
+        self._send_head()
+        self.job.emit(HttpBody(self.job.id, body))
 
-    def _release(self) -> None:
+    def _send_head(self) -> None:
         self._flowing = True
         self.job.emit(HttpHead(self.job.id, self._status, self._content_type))
-        self.job.emit(HttpBody(self.job.id, b"".join(self._held)))
-        self._held = []
+
+    def _take_held(self) -> bytes:
+        held, self._held = self._held, []
+        return b"".join(held)
+
+    def _pass_on(self, events: bytes) -> None:
+        try:
+            data, checkpoint = self.journal.splice(events)
+        except TritonVLLMError as error:
+            self.break_off(error)
+        else:
+            if data:
+                self.job.emit(HttpBody(self.job.id, data, checkpoint))
 
     def _server_error(self, engine_dead: bool) -> TritonVLLMError:
         if engine_dead:
             return engine_stopped("its process died")
-        message = _error_in(b"".join(self._held)).get("message") or "vLLM gave no reason"
-        return (ResourceExhaustedError if self._status == 503 else InternalError)(str(message))
+        message = str(_error_in(self._take_held()).get("message") or "vLLM gave no reason")
+        if self.request.resume and self._status < 500:
+            return cannot_continue(message)
+        return (ResourceExhaustedError if self._status == 503 else InternalError)(message)
 
 
 def _error_in(body: bytes) -> dict[str, Any]:

@@ -13,6 +13,7 @@ from vllm.entrypoints.serve.utils.api_utils import get_max_tokens
 
 from triton_vllm_server.engine.generation.submit import submit, submit_embedding
 from triton_vllm_server.engine.http.call import CURRENT_CALL, Call
+from triton_vllm_server.engine.http.stream import journalled
 
 
 class RelayEngine:
@@ -23,14 +24,24 @@ class RelayEngine:
     def __getattr__(self, name: str) -> Any:
         return getattr(self._llm, name)
 
-    async def generate(
+    def generate(
         self, prompt: Any, params: Any, request_id: str, **options: Any
     ) -> AsyncGenerator[Any, None]:
+        """A handler calls this for all its prompts, in their order, before it reads any."""
         call = CURRENT_CALL.get()
+        call.prompts += 1
+        return self._generate(call, call.prompts - 1, prompt, params, request_id, options)
+
+    async def _generate(
+        self, call: Call, place: int, prompt: Any, params: Any, request_id: str, options: Any
+    ) -> AsyncGenerator[Any, None]:
         options["lora_request"] = call.lora
         try:
             self._adjust(params, prompt, call)
-            outputs = submit(self._llm, call.job, prompt, params, request_id, **options)
+            if call.plan.stream:
+                outputs = journalled(self._llm, call, place, prompt, params, request_id, **options)
+            else:
+                outputs = submit(self._llm, call.job, prompt, params, request_id, **options)
             async with aclosing(outputs):
                 async for output in outputs:
                     call.engine_answered = True
