@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from typing import Any, Final, TypeVar
 
 from triton_vllm_client import Client
-from triton_vllm_gateway.settings import Naming
+from triton_vllm_gateway.settings import GatewaySettings
 from triton_vllm_protocol.control import ModelStatus
 from triton_vllm_protocol.errors import NotFoundError, TritonVLLMError, UnavailableError
 from triton_vllm_protocol.values import brief, refusal, suggest
@@ -64,14 +64,18 @@ def name_targets(
 class Catalog:
     """Asks the server when a name is new, and in the background when its knowledge is old."""
 
-    def __init__(self, client: Client, naming: Naming) -> None:
+    def __init__(self, client: Client, settings: GatewaySettings) -> None:
         self._client = client
-        self._naming = naming
+        self._settings = settings
         self._survey: asyncio.Task[None] | None = None
         self._surveyed_at = -math.inf
         self._targets: dict[str, Target] = {}
         self._fault: TritonVLLMError | None = None
-        self.models: dict[str, ModelStatus] = {}
+        self._models: dict[str, ModelStatus] = {}
+
+    @property
+    def models(self) -> list[ModelStatus]:
+        return list(self._models.values())
 
     @property
     def listed(self) -> list[Target]:
@@ -86,7 +90,7 @@ class Catalog:
             if age > _STALE_SECONDS:
                 self._start_survey()
             return target
-        fallback = self._naming.fallback_model
+        fallback = self._settings.fallback_model
         if not fallback or self._fault or age > _FALLBACK_STALE_SECONDS:
             await asyncio.shield(self._start_survey())
         if target := self._find(name, task):
@@ -94,7 +98,7 @@ class Catalog:
         self._raise_if_unsure()
         if fallback and (target := self._find(fallback, task)):
             return target
-        raise self._unknown(name or self._naming.default_model)
+        raise self._unknown(name or self._settings.default_model)
 
     async def refresh(self) -> None:
         """Learn what the server has now, or raise why that is not known."""
@@ -106,10 +110,10 @@ class Catalog:
             raise type(self._fault)(self._fault.message)
 
     def _find(self, name: str | None, task: str) -> Target | None:
-        if name := name or self._naming.default_model:
+        if name := name or self._settings.default_model:
             return self._targets.get(name)
         ranked = sorted(
-            self.models.values(), key=lambda each: (each.task != task, each.name != _USUAL_MODEL)
+            self.models, key=lambda each: (each.task != task, each.name != _USUAL_MODEL)
         )
         return Target(ranked[0].name, ranked[0]) if ranked else None
 
@@ -128,7 +132,7 @@ class Catalog:
     async def _run_survey(self) -> None:
         """What cannot be asked now keeps its names, so that its requests wait for the server."""
         self._fault = await self._learn()
-        self._targets = name_targets(self.models, self._naming.aliases)
+        self._targets = name_targets(self._models, self._settings.aliases)
         self._surveyed_at = time.monotonic()
 
     async def _learn(self) -> TritonVLLMError | None:
@@ -138,8 +142,8 @@ class Catalog:
         if not names:
             return UnavailableError("Triton has no model loaded")
         answers = await asyncio.gather(*(_outcome(self._client.status(name)) for name in names))
-        known = self.models | {a.name: a for a in answers if isinstance(a, ModelStatus)}
-        self.models = {name: known[name] for name in names if name in known}
+        known = self._models | {a.name: a for a in answers if isinstance(a, ModelStatus)}
+        self._models = {name: known[name] for name in names if name in known}
         return next((answer for answer in answers if isinstance(answer, TritonVLLMError)), None)
 
 

@@ -6,12 +6,11 @@ import sys
 from collections.abc import Callable, Sequence
 from importlib.metadata import version
 from pathlib import Path
-from typing import Any
 from urllib.parse import urlsplit
 
 from triton_vllm_client.connection_flags import add_connection_flags
-from triton_vllm_gateway.keys import KEYS_VARIABLE, load_keys
-from triton_vllm_gateway.settings import Naming, Settings, WorkerSettings
+from triton_vllm_gateway.http.keys import KEYS_VARIABLE, load_keys
+from triton_vllm_gateway.settings import GatewaySettings
 from triton_vllm_protocol.errors import TritonVLLMError
 
 
@@ -25,12 +24,12 @@ def main(argv: Sequence[str] | None = None) -> None:
     except (OSError, ValueError) as error:
         parser.error(str(error))
 
-    from triton_vllm_gateway.server import StartError, run  # slow to import, so not for --help
+    from triton_vllm_gateway.server import run  # slow to import, so not for --help
 
     try:
         run(args, settings)
-    except (StartError, TritonVLLMError) as error:
-        sys.exit(f"llm-gateway: {getattr(error, 'message', error)}")
+    except TritonVLLMError as error:
+        sys.exit(f"llm-gateway: {error.message}")
 
 
 def build_parser() -> argparse.ArgumentParser:
@@ -41,25 +40,22 @@ def build_parser() -> argparse.ArgumentParser:
         allow_abbrev=False,
     )
     parser.add_argument("--version", action="version", version=version("triton-vllm"))
-    _add_triton_flags(parser.add_argument_group("Triton").add_argument)
-    add_connection_flags(parser)
-    _add_http_flags(parser.add_argument_group("HTTP").add_argument)
-    _add_model_flags(parser.add_argument_group("models").add_argument)
-    _add_fastchat_flags(parser.add_argument_group("FastChat").add_argument)
+    _add_flags(parser)
     return parser
 
 
 # fmt: off
-def _add_triton_flags(add: Callable[..., Any]) -> None:
+def _add_flags(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument_group("Triton").add_argument
     add("-u", "--url", default="localhost:8001", metavar="HOST:PORT",
         help="Triton's gRPC address, or several replicas with commas (%(default)s)")
     add("--max-wait", type=_number(float, 0, 3600), default=1, metavar="SECONDS",
         help="how long a request waits out overload or an outage (%(default)s)")
     add("--resume-wait", type=_number(float, 0, 3600), default=120, metavar="SECONDS",
         help="how long a broken stream waits for an engine to continue it (%(default)s)")
+    add_connection_flags(parser)
 
-
-def _add_http_flags(add: Callable[..., Any]) -> None:
+    add = parser.add_argument_group("HTTP").add_argument
     add("--host", default="127.0.0.1", help="the address to listen on (%(default)s)")
     add("--port", type=_number(int, 0, 65535), default=9000,
         help="the port to listen on; 0 takes a free one (%(default)s)")
@@ -75,8 +71,7 @@ def _add_http_flags(add: Callable[..., Any]) -> None:
         help="how long open requests may run on after SIGTERM (%(default)s)")
     add("--access-log", action="store_true", help="log each request")
 
-
-def _add_model_flags(add: Callable[..., Any]) -> None:
+    add = parser.add_argument_group("models").add_argument
     add("-m", "--model", metavar="NAME",
         help="for requests that name no model (vllm_model, or the first that fits)")
     add("--alias", type=_alias, action="append", default=[], metavar="NAME=MODEL",
@@ -85,8 +80,7 @@ def _add_model_flags(add: Callable[..., Any]) -> None:
     add("--default-max-tokens", type=_number(int, 1, 2**31 - 1), metavar="N",
         help="the output length of requests that set none")
 
-
-def _add_fastchat_flags(add: Callable[..., Any]) -> None:
+    add = parser.add_argument_group("FastChat").add_argument
     add("--controller-address", type=_http_url, metavar="URL",
         help="register as a worker with this controller")
     add("--worker-address", type=_http_url, metavar="URL",
@@ -101,9 +95,9 @@ def _add_fastchat_flags(add: Callable[..., Any]) -> None:
 # fmt: on
 
 
-def read_settings(args: argparse.Namespace) -> Settings:
+def read_settings(args: argparse.Namespace) -> GatewaySettings:
     """Raises `ValueError` or `OSError` for flags that cannot work."""
-    from triton_vllm_gateway.fastchat.templates import load_template
+    from triton_vllm_gateway.dialects.fastchat.templates import load_template
 
     if args.https_key and not args.https_cert:
         raise ValueError("--https-key needs --https-cert")
@@ -123,15 +117,13 @@ def read_settings(args: argparse.Namespace) -> Settings:
         model: load_template(source)
         for model, _, source in (flag.rpartition("=") for flag in args.conv_template)
     }
-    return Settings(
-        Naming(args.model, args.fallback_model, aliases),
-        WorkerSettings(
-            controller,
-            args.worker_address,
-            args.limit_worker_concurrency,
-            args.stream_interval,
-            templates,
-        ),
+    return GatewaySettings(
+        default_model=args.model,
+        fallback_model=args.fallback_model,
+        aliases=aliases,
+        worker_concurrency=args.limit_worker_concurrency,
+        stream_interval=args.stream_interval,
+        conv_templates=templates,
         api_keys=keys,
         cors_origins=tuple(origin.rstrip("/") for origin in args.cors_origin),
         max_body_bytes=args.max_body_bytes,

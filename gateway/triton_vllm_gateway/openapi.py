@@ -2,14 +2,18 @@
 
 import html
 import json
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from importlib.metadata import version
 from typing import Any, Final
 
-from triton_vllm_gateway.exchange import JSON, Exchange
-from triton_vllm_gateway.routes import Route
+from starlette.responses import HTMLResponse, Response
+from starlette.routing import compile_path
 
-Sections = Mapping[str, Sequence[Route]]
+from triton_vllm_gateway.http.request import ApiRequest
+from triton_vllm_gateway.http.responses import JSON, json_response
+from triton_vllm_gateway.http.routing import Operation
+
+Sections = Mapping[str, Sequence[Operation]]
 
 _TYPES: Final = {str: "string", int: "integer", float: "number", bool: "boolean"}
 _PAGE: Final = """<!doctype html>
@@ -27,48 +31,44 @@ pre {{ background: #8882; padding: .5rem; white-space: pre-wrap }}
 """
 
 
-def describe(sections: Sections, *, guarded: bool) -> list[Route]:
-    document, page = _document(sections, guarded), _page(sections).encode()
-
-    async def send_document(exchange: Exchange) -> None:
-        await exchange.reply_json(document)
-
-    async def send_page(exchange: Exchange) -> None:
-        await exchange.reply(200, page, "text/html; charset=utf-8")
-
-    return [
-        Route("GET", "/openapi.json", send_document, "The routes, for tools"),
-        Route("GET", "/docs", send_page, "The routes, for people"),
-    ]
-
-
-def _document(sections: Sections, guarded: bool) -> dict[str, Any]:
-    return {
+def describe(sections: Sections, guarded: bool) -> list[Operation]:
+    paths: dict[str, dict[str, Any]] = {}
+    for title, operations in sections.items():
+        for operation in operations:
+            _, path, parameters = compile_path(operation.path)
+            entry = {"tags": [title], **_entry(operation, parameters, guarded)}
+            paths.setdefault(path, {})[operation.method.lower()] = entry
+    document = {
         "openapi": "3.1.0",
         "info": {"title": "llm-gateway", "version": version("triton-vllm")},
-        "paths": {
-            route.path: {route.method.lower(): _operation(title, route, guarded)}
-            for title, routes in sections.items()
-            for route in routes
-        },
+        "paths": paths,
         "components": {"securitySchemes": {"key": {"type": "http", "scheme": "bearer"}}},
     }
 
+    async def send_document(request: ApiRequest) -> Response:
+        return json_response(document)
 
-def _operation(title: str, route: Route, guarded: bool) -> dict[str, Any]:
-    operation: dict[str, Any] = {
-        "tags": [title],
-        "summary": route.summary,
-        "security": [{"key": []}] if guarded and route.needs_key else [],
+    async def send_page(request: ApiRequest) -> Response:
+        return HTMLResponse(_PAGE.format(sections="\n".join(_page_lines(sections))))
+
+    return [
+        Operation("GET", "/openapi.json", send_document, "The routes, for tools"),
+        Operation("GET", "/docs", send_page, "The routes, for people"),
+    ]
+
+
+def _entry(operation: Operation, parameters: Iterable[str], guarded: bool) -> dict[str, Any]:
+    in_path = {"in": "path", "required": True, "schema": {"type": "string"}}
+    entry: dict[str, Any] = {
+        "summary": operation.summary,
+        "parameters": [{"name": name, **in_path} for name in parameters],
+        "security": [{"key": []}] if guarded and operation.needs_key else [],
         "responses": {"200": {"description": "Success"}, "default": {"description": "An error"}},
     }
-    if name := route.path.partition("{")[2].rstrip("}"):
-        parameter = {"name": name, "in": "path", "required": True, "schema": {"type": "string"}}
-        operation["parameters"] = [parameter]
-    if route.example is not None:
-        content = {"schema": _schema(route.example), "example": route.example}
-        operation["requestBody"] = {"required": True, "content": {JSON: content}}
-    return operation
+    if operation.example is not None:
+        content = {"schema": _schema(operation.example), "example": operation.example}
+        entry["requestBody"] = {"required": True, "content": {JSON: content}}
+    return entry
 
 
 def _schema(example: Any) -> dict[str, Any]:
@@ -80,14 +80,11 @@ def _schema(example: Any) -> dict[str, Any]:
     return {"type": _TYPES[type(example)]}
 
 
-def _page(sections: Sections) -> str:
-    lines = []
-    for title, routes in sections.items():
-        lines.append(f"<h2>{html.escape(title)}</h2><dl>")
-        for route in routes:
-            lines.append(f"<dt>{route.method} {route.path}</dt><dd>{html.escape(route.summary)}")
-            if route.example is not None:
-                lines.append(f"<pre>{html.escape(json.dumps(route.example))}</pre>")
-            lines.append("</dd>")
-        lines.append("</dl>")
-    return _PAGE.format(sections="\n".join(lines))
+def _page_lines(sections: Sections) -> Iterator[str]:
+    for title, operations in sections.items():
+        yield f"<h2>{html.escape(title)}</h2><dl>"
+        for each in operations:
+            yield f"<dt>{each.method} {compile_path(each.path)[1]}<dd>{html.escape(each.summary)}"
+            if each.example is not None:
+                yield f"<pre>{html.escape(json.dumps(each.example))}</pre>"
+        yield "</dl>"

@@ -5,10 +5,9 @@ import gc
 import logging
 import signal
 import socket
-import ssl
 import sys
 from argparse import Namespace
-from contextlib import suppress
+from contextlib import AsyncExitStack, suppress
 from typing import Final
 
 import uvicorn
@@ -17,14 +16,10 @@ from starlette.types import ASGIApp
 from triton_vllm_client import Client, Retry
 from triton_vllm_client.connection_flags import connection_options
 from triton_vllm_gateway.app import create_app
-from triton_vllm_gateway.catalog import Catalog
-from triton_vllm_gateway.connection import Connection
-from triton_vllm_gateway.fastchat.registration import stay_registered
-from triton_vllm_gateway.fastchat.worker import Worker
-from triton_vllm_gateway.monitoring import Monitoring
-from triton_vllm_gateway.openai import OpenAI
-from triton_vllm_gateway.settings import Settings
-from triton_vllm_gateway.simple import Simple
+from triton_vllm_gateway.dialects.fastchat.registration import stay_registered
+from triton_vllm_gateway.http.connection import Connection
+from triton_vllm_gateway.settings import GatewaySettings
+from triton_vllm_protocol.errors import FailedPreconditionError
 
 logger: Final = logging.getLogger(__name__)
 
@@ -32,57 +27,35 @@ _BACKLOG: Final = 4096
 _KEEP_ALIVE_SECONDS: Final = 75  # longer than clients and load balancers keep an idle connection
 
 
-class StartError(Exception):
-    pass
-
-
-def run(args: Namespace, settings: Settings) -> None:
+def run(args: Namespace, settings: GatewaySettings) -> None:
     signal.signal(signal.SIGTERM, signal.default_int_handler)
     _set_up_uvicorn_logs(args.access_log)
-    with suppress(KeyboardInterrupt), _listen(args.host, args.port) as listener:
-        if sys.platform == "win32":
-            asyncio.run(_serve(listener, args, settings))
-        else:
-            import uvloop
-
-            _allow_many_connections()
-            uvloop.run(_serve(listener, args, settings))
-
-
-async def _serve(listener: socket.socket, args: Namespace, settings: Settings) -> None:
+    _allow_many_connections()
     retry = Retry(max_wait=args.max_wait, connect_wait=args.max_wait, resume_wait=args.resume_wait)
-    async with Client(args.url, retry=retry, **connection_options(args)) as client:
-        catalog = Catalog(client, settings.naming)
-        worker = Worker(client, catalog, settings)
-        sections = {
-            "OpenAI": OpenAI(client, catalog, settings.default_max_tokens).routes(),
-            "TensorRT-LLM": Simple(client, catalog, settings.default_max_tokens).routes(),
-            "FastChat worker": worker.routes(),
-            "Monitoring": Monitoring(client, catalog).routes(),
-        }
-        server = uvicorn.Server(_configure(create_app(sections, settings), args))
+    client = Client(args.url, retry=retry, **connection_options(args))
+    app, worker = create_app(client, settings)
+    server = uvicorn.Server(_configure(app, args))
+
+    async def serve(listener: socket.socket) -> None:
         address = _address(listener, args)
-        registration = None
-        if controller := settings.worker.controller_address:
-            name = settings.worker.worker_address or address
-            registration = asyncio.create_task(stay_registered(controller, name, worker.status))
-        # uvicorn raises a signal again after stopping for it, and that must not end the process.
-        for stop in (signal.SIGINT, signal.SIGTERM):
-            signal.signal(stop, server.handle_exit)
-        gc.freeze()  # what is loaded by now need not be scanned again under load
-        logger.info("listening on %s", address)
-        try:
+        async with client, AsyncExitStack() as stack:
+            if args.controller_address and not args.no_register:
+                name = args.worker_address or address
+                registration = stay_registered(args.controller_address, name, worker.status)
+                stack.callback(asyncio.create_task(registration).cancel)
+            # uvicorn raises a signal again after stopping for it, which must not end the process.
+            for stop in (signal.SIGINT, signal.SIGTERM):
+                signal.signal(stop, server.handle_exit)
+            gc.freeze()  # what is loaded by now need not be scanned again under load
+            logger.info("listening on %s", address)
             await server.serve([listener])
-            await _let_cut_requests_say_so(server)
-        finally:
-            if registration:
-                registration.cancel()
+            # uvicorn has cancelled what outlasted the grace period. Let those requests say so.
+            if requests := server.server_state.tasks:
+                await asyncio.wait(requests, timeout=2)
 
-
-async def _let_cut_requests_say_so(server: uvicorn.Server) -> None:
-    """uvicorn cancels the requests that outlast the grace period, and does not wait for them."""
-    if requests := server.server_state.tasks:
-        await asyncio.wait(requests, timeout=2)
+    runner = asyncio.Runner(loop_factory=server.config.get_loop_factory())
+    with suppress(KeyboardInterrupt), _listen(args.host, args.port) as listener, runner:
+        runner.run(serve(listener))
 
 
 def _configure(app: ASGIApp, args: Namespace) -> uvicorn.Config:
@@ -104,9 +77,11 @@ def _configure(app: ASGIApp, args: Namespace) -> uvicorn.Config:
     )
     try:
         config.load()
-    except (ssl.SSLError, OSError) as error:
+    except OSError as error:
         files = " and ".join(str(file) for file in (args.https_cert, args.https_key) if file)
-        raise StartError(f"cannot load a certificate and its key from {files}: {error}") from None
+        raise FailedPreconditionError(
+            f"cannot load a certificate and its key from {files}: {error}"
+        ) from None
     return config
 
 
@@ -115,7 +90,9 @@ def _listen(host: str, port: int) -> socket.socket:
         family = socket.AF_INET6 if ":" in host else socket.AF_INET
         return socket.create_server((host, port), family=family, backlog=_BACKLOG)
     except OSError as error:
-        raise StartError(f"cannot listen on {host} port {port}: {error.strerror}") from None
+        raise FailedPreconditionError(
+            f"cannot listen on {host} port {port}: {error.strerror}"
+        ) from None
 
 
 def _address(listener: socket.socket, args: Namespace) -> str:
@@ -132,8 +109,9 @@ def _set_up_uvicorn_logs(access_log: bool) -> None:
 
 
 def _allow_many_connections() -> None:
-    import resource
+    if sys.platform != "win32":
+        import resource
 
-    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
-    with suppress(ValueError, OSError):
-        resource.setrlimit(resource.RLIMIT_NOFILE, (max(soft, min(hard, 1 << 16)), hard))
+        soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+        with suppress(ValueError, OSError):
+            resource.setrlimit(resource.RLIMIT_NOFILE, (max(soft, min(hard, 1 << 16)), hard))

@@ -6,26 +6,14 @@ from typing import Any
 
 
 @dataclass(frozen=True)
-class Naming:
-    default_model: str | None = None
-    fallback_model: str | None = None
-    aliases: Mapping[str, str] = field(default_factory=dict)
-
-
-@dataclass(frozen=True)
-class WorkerSettings:
-    controller_address: str | None  # None: do not register
-    worker_address: str | None
-    concurrency: int
-    stream_interval: int
-    conv_templates: Mapping[str, dict[str, Any]]  # by model name; "" is for every model
-
-
-@dataclass(frozen=True)
-class Settings:
-    naming: Naming
-    worker: WorkerSettings
+class GatewaySettings:
+    default_model: str | None
+    fallback_model: str | None
+    aliases: Mapping[str, str]
+    default_max_tokens: int | None
     api_keys: tuple[str, ...] = field(repr=False)
     cors_origins: tuple[str, ...]
     max_body_bytes: int
-    default_max_tokens: int | None
+    worker_concurrency: int
+    stream_interval: int
+    conv_templates: Mapping[str, dict[str, Any]]  # by model name; "" is for every model

@@ -25,8 +25,7 @@ def client(gateway):
 @pytest.fixture(scope="package")
 def scripted_server():
     """Shared, so not for faults."""
-    models = {"vllm_model": scripted(["gamma"]), "other": scripted(["gamma", "delta"])}
-    with Server(models) as server:
+    with Server({"vllm_model": scripted()}) as server:
         yield server
 
 

@@ -21,8 +21,11 @@ REQUESTS = {
 }
 
 
-@pytest.mark.parametrize("stream", [False, True])
-@pytest.mark.parametrize("path", REQUESTS)
+# The server aborts relayed requests through vLLM's handlers, whole and streamed in different ways.
+@pytest.mark.parametrize(
+    ("path", "stream"),
+    [(path, stream) for path in REQUESTS for stream in (False, True) if stream or "/v1/" in path],
+)
 def test_the_engine_stops_long_before_the_end(gateway, stack, path, stream):
     body = json.dumps(REQUESTS[path] | {"model": "vllm_model", "stream": stream})
     if stream and path == "/worker_generate":

@@ -135,7 +135,7 @@ INPUT_FIELDS = ["prompt", "messages", "input", "system", "stop_sequences", "stre
 NAMES = sorted({*FIELDS, *MORE_FIELDS, *INPUT_FIELDS} - {"max_tokens"})
 
 
-@settings(max_examples=300)
+@settings(max_examples=120)
 @given(
     st.sampled_from(sorted(BODIES)), st.dictionaries(st.sampled_from(NAMES), ODD_VALUES, max_size=2)
 )

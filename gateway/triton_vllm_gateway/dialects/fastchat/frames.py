@@ -4,20 +4,20 @@ from collections.abc import Sequence
 from typing import Any, Final
 
 from triton_vllm_client import Completion
-from triton_vllm_gateway.fastchat.parameters import Generation
+from triton_vllm_gateway.dialects.fastchat.parameters import GenerationBody
 from triton_vllm_protocol.events import TokenLogprobs
 
 _LOWEST_LOGPROB: Final = -9999.0  # JSON has no infinity
 
 
-def build_frame(request: Generation, completion: Completion) -> dict[str, Any]:
+def build_frame(body: GenerationBody, completion: Completion) -> dict[str, Any]:
     choice = completion.choices[0]
-    only_scoring = request.max_new_tokens == 0
+    only_scoring = body.max_new_tokens == 0
     token_ids = () if only_scoring else choice.token_ids
     prompt_tokens = completion.usage.prompt_tokens
     reason = choice.finish_reason
     frame = {
-        "text": (request.prompt if request.echo else "") + ("" if only_scoring else choice.text),
+        "text": (body.prompt if body.echo else "") + ("" if only_scoring else choice.text),
         "error_code": 0,
         "usage": {
             "prompt_tokens": prompt_tokens,
@@ -26,12 +26,12 @@ def build_frame(request: Generation, completion: Completion) -> dict[str, Any]:
         },
         "finish_reason": reason and ("length" if only_scoring or reason == "length" else "stop"),
     }
-    if request.logprobs is not None:
+    if body.logprobs is not None:
         positions = [
             *(completion.prompt_logprobs or ()),
             *(choice.logprobs or ())[: len(token_ids)],
         ]
-        frame["logprobs"] = _logprobs(request.prompt, positions, len(token_ids))
+        frame["logprobs"] = _logprobs(body.prompt, positions, len(token_ids))
     return frame
 
 

@@ -18,7 +18,7 @@ _MARKS: Final = {"system": "Qzx7Systemxzq", "user": "Qzx7Userxzq", "assistant": 
 
 
 @dataclass(frozen=True)
-class Layout:
+class ChatLayout:
     """A prompt is `opening`, the system message, `to_first_user`, and then the turns, each
     followed by `to_assistant` or `to_user`."""
 
@@ -81,7 +81,7 @@ class Layout:
         return [*messages, {"role": "user", "content": question}]
 
 
-async def derive_layout(render: Render) -> Layout:
+async def derive_layout(render: Render) -> ChatLayout:
     """Render a few probe conversations and keep what lies between their messages."""
 
     async def probe(*roles: str, answer: bool = True) -> list[str]:
@@ -103,7 +103,7 @@ async def derive_layout(render: Render) -> Layout:
     except InvalidArgumentError:  # the template has no place for a system message
         opening, to_first_user = lead, ""
     default = re.fullmatch(f"{re.escape(opening)}(.*){re.escape(to_first_user)}", lead, re.DOTALL)
-    return Layout(
+    return ChatLayout(
         opening,
         default[1] if default else "",
         to_first_user,

@@ -1,12 +1,15 @@
 """TensorRT-LLM's simple API: `POST /generate`."""
 
-from collections.abc import Mapping
+from collections.abc import AsyncGenerator, Mapping
 from typing import Any, Final
 
-from triton_vllm_client import Client
-from triton_vllm_gateway.catalog import Catalog
-from triton_vllm_gateway.exchange import Exchange
-from triton_vllm_gateway.routes import Route
+from starlette.responses import Response
+
+from triton_vllm_client import Stream
+from triton_vllm_gateway.api import Api
+from triton_vllm_gateway.http.request import ApiRequest
+from triton_vllm_gateway.http.responses import HeldStream, json_response
+from triton_vllm_gateway.http.routing import Operation
 from triton_vllm_protocol.errors import InvalidArgumentError
 from triton_vllm_protocol.sampling import FIELDS, check_sampling
 from triton_vllm_protocol.values import Reader, boolean, brief, refusal, suggest
@@ -36,34 +39,30 @@ _READERS: Final[dict[str, Reader[Any]]] = {
 _NOT_IN_THE_REPLY: Final = ("logprobs", "prompt_logprobs", "logprob_token_ids")
 
 
-class Simple:
-    def __init__(self, client: Client, catalog: Catalog, default_max_tokens: int | None) -> None:
-        self._client = client
-        self._catalog = catalog
-        self._defaults = {"max_tokens": default_max_tokens or DEFAULT_MAX_TOKENS}
-
-    def routes(self) -> list[Route]:
+class TensorRTApi(Api):
+    def operations(self) -> list[Operation]:
         example = {"prompt": "one, two, three,", "max_tokens": 16, "streaming": False}
-        return [Route("POST", "/generate", self._generate, "Continue a text", example)]
+        return [Operation("POST", "/generate", self._generate, "Continue a text", example)]
 
-    async def _generate(self, exchange: Exchange) -> None:
-        body = exchange.json_with_nulls()
+    async def _generate(self, request: ApiRequest) -> Response:
+        body = request.fields()
         name, prompt = body.pop("model", None), _read_prompt(body.pop("prompt", None))
-        streaming, sampling = read_options(body)
-        target = await self._catalog.resolve(name)
+        streaming, sampling = _read_options(body)
+        sampling.setdefault("max_tokens", self.settings.default_max_tokens or DEFAULT_MAX_TOKENS)
+        target = await self.catalog.resolve(name)
         if target.lora is not None and "lora_name" in sampling:
             raise InvalidArgumentError("lora_name cannot be used when model names an adapter")
-        call = {"sampling": self._defaults | sampling, **target.address, **exchange.labels}
-        if not streaming:
-            completion = await self._client.generate(prompt, **call)
-            return await exchange.reply_json({"text": completion.text})
-        async with self._client.stream(prompt, **call) as stream:
-            async for chunk in stream:
-                if not exchange.started:
-                    await exchange.start_stream("text/plain; charset=utf-8")
-                if chunk.text and chunk.index == 0:  # of a beam search, the best beam
-                    await exchange.write(chunk.text.encode())
-        return await exchange.end()
+        call = {"sampling": sampling, **target.address, **request.labels}
+        if streaming:
+            return HeldStream(_texts(self.client.stream(prompt, **call)), "text/plain")
+        return json_response({"text": (await self.client.generate(prompt, **call)).text})
+
+
+async def _texts(stream: Stream) -> AsyncGenerator[bytes, None]:
+    async with stream:
+        async for chunk in stream:
+            if chunk.index == 0:  # of a beam search, the best beam
+                yield chunk.text.encode()
 
 
 def _read_prompt(prompt: Any) -> str | list[int]:
@@ -72,7 +71,7 @@ def _read_prompt(prompt: Any) -> str | list[int]:
     raise refusal("prompt", "a string or a list of token ids", prompt)
 
 
-def read_options(body: Mapping[str, Any]) -> tuple[bool, dict[str, Any]]:
+def _read_options(body: Mapping[str, Any]) -> tuple[bool, dict[str, Any]]:
     """Whether to stream, and vLLM's sampling fields. No field is ignored."""
     fields: dict[str, Any] = {}
     for given, value in body.items():

@@ -4,8 +4,8 @@ from typing import Any, Final, Literal, TypeVar
 
 import msgspec
 
-from triton_vllm_gateway.exchange import Exchange
-from triton_vllm_gateway.fastchat.codes import BadTypeError
+from triton_vllm_gateway.dialects.fastchat.errors import BadTypeError
+from triton_vllm_gateway.http.request import ApiRequest
 from triton_vllm_protocol.errors import InvalidArgumentError
 from triton_vllm_protocol.sampling import check_sampling
 from triton_vllm_protocol.values import integer
@@ -21,20 +21,20 @@ _NEUTRAL: Final = {
 _new_tokens = integer(0, 2**31 - 1)
 
 
-class Named(msgspec.Struct):
+class ModelBody(msgspec.Struct):
     model: str | None = None
 
 
-class Counting(Named):
+class PromptBody(ModelBody):
     prompt: str = ""
 
 
-class Embedding(Named):
+class EmbeddingBody(ModelBody):
     input: list[str] | str = []
     encoding_format: Literal["float", "base64"] = "float"
 
 
-class Generation(Named):
+class GenerationBody(ModelBody):
     prompt: str = ""
     temperature: float = 1.0
     top_p: float = 1.0
@@ -86,13 +86,15 @@ class Generation(Named):
         )
 
 
-_Body = TypeVar("_Body", bound=Named)
+_Body = TypeVar("_Body", bound=ModelBody)
 
 
-def read_body(exchange: Exchange, kind: type[_Body]) -> _Body:
+def read_body(request: ApiRequest, kind: type[_Body]) -> _Body:
     """Unknown fields pass, since FastChat's front ends each add their own."""
     try:
-        return msgspec.convert(exchange.json() if exchange.body else {}, kind, strict=False)
+        fields = request.fields() if request.content else {}
+        given = {name: value for name, value in fields.items() if value is not None}
+        return msgspec.convert(given, kind, strict=False)
     except InvalidArgumentError as error:
         raise BadTypeError(error.message) from None
     except msgspec.ValidationError as error:

@@ -11,7 +11,7 @@ import msgspec
 
 from triton_vllm_client import Client
 from triton_vllm_gateway.catalog import Target
-from triton_vllm_gateway.fastchat.layout import Layout, derive_layout
+from triton_vllm_gateway.dialects.fastchat.layout import ChatLayout, derive_layout
 from triton_vllm_protocol.errors import InvalidArgumentError
 from triton_vllm_protocol.requests import Message
 
@@ -53,8 +53,8 @@ def load_template(source: str) -> dict[str, Any]:
 
 
 @dataclasses.dataclass(frozen=True)
-class Derived:
-    layout: Layout
+class DerivedTemplate:
+    layout: ChatLayout
     stop_token_ids: list[int]  # a special token never shows in text, so only its id can stop
 
 
@@ -62,7 +62,7 @@ class Templates:
     def __init__(self, client: Client, given: Mapping[str, dict[str, Any]]) -> None:
         self._client = client
         self._given = given
-        self._derived: dict[str, tuple[float, Derived | str]] = {}
+        self._derived: dict[str, tuple[float, DerivedTemplate | str]] = {}
 
     async def conversation(self, target: Target) -> dict[str, Any]:
         if given := self._given_for(target):
@@ -72,7 +72,7 @@ class Templates:
             raise InvalidArgumentError(derived)
         return derived.layout.conversation(target.name, derived.stop_token_ids)
 
-    async def derived(self, target: Target) -> Derived | None:
+    async def derived(self, target: Target) -> DerivedTemplate | None:
         if self._given_for(target) or target.status.task != "generate":
             return None
         derived = await self._derive_once(target.status.name)
@@ -82,7 +82,7 @@ class Templates:
         names = (target.name, target.status.name, "")
         return next((self._given[name] for name in names if name in self._given), None)
 
-    async def _derive_once(self, model: str) -> Derived | str:
+    async def _derive_once(self, model: str) -> DerivedTemplate | str:
         """The template, or why the model has none that FastChat can follow."""
         expiry, derived = self._derived.get(model, (0.0, None))
         if derived is None or time.monotonic() > expiry:
@@ -95,7 +95,7 @@ class Templates:
             self._derived[model] = (time.monotonic() + _KEEP_SECONDS, derived)
         return derived
 
-    async def _derive(self, model: str) -> Derived:
+    async def _derive(self, model: str) -> DerivedTemplate:
         async def render(messages: list[Message], answer: bool) -> str:
             rendered = await self._client.tokenize(
                 messages, model=model, add_generation_prompt=answer
@@ -104,8 +104,8 @@ class Templates:
 
         layout = await derive_layout(render)
         if not layout.stop:
-            return Derived(layout, [])
+            return DerivedTemplate(layout, [])
         once = (await self._client.tokenize(layout.stop, model=model)).token_ids
         twice = (await self._client.tokenize(layout.stop * 2, model=model)).token_ids
         is_one_token = list(twice) == [*once, once[-1]]
-        return Derived(layout, [once[-1]] if is_one_token else [])
+        return DerivedTemplate(layout, [once[-1]] if is_one_token else [])

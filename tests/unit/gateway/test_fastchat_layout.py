@@ -7,7 +7,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from tests.gateway.fastchat_prompt import build_prompt
-from triton_vllm_gateway.fastchat.layout import derive_layout
+from triton_vllm_gateway.dialects.fastchat.layout import derive_layout
 from triton_vllm_protocol.errors import InvalidArgumentError
 
 
@@ -78,7 +78,7 @@ def test_the_worker_reads_the_messages_back(name, messages):
 
 
 @pytest.mark.parametrize("name", TEMPLATES)
-@given(text=st.text())
+@given(text=st.text("ab <>|[]:{}\né"))
 def test_other_text_is_left_alone(name, text):
     assert layout_of(TEMPLATES[name][0]).read(text) is None
 

@@ -2,11 +2,13 @@
 
 import base64
 import hashlib
-import hmac
 import os
 from collections.abc import Iterable, Mapping
+from contextlib import suppress
 from pathlib import Path
 from typing import Final
+
+from triton_vllm_gateway.http.errors import HttpRefusal
 
 KEYS_VARIABLE: Final = "TRITON_VLLM_API_KEYS"
 
@@ -26,15 +28,17 @@ def load_keys(file: Path | None) -> tuple[str, ...]:
 
 
 class KeyRing:
-    def __init__(self, keys: Iterable[str]) -> None:
-        self._digests = [_digest(key.encode()) for key in keys]
+    """Only digests are compared, so the time taken tells neither a key's length nor its start."""
 
-    def admits(self, headers: Mapping[str, str]) -> bool:
-        """Digests are compared, all of them, so the time tells neither a length nor a prefix."""
-        if not self._digests:
-            return True
-        offered = [_digest(key) for key in _offered_keys(headers)]
-        return sum(hmac.compare_digest(one, key) for one in offered for key in self._digests) > 0
+    def __init__(self, keys: Iterable[str]) -> None:
+        self._digests = {_digest(key.encode()) for key in keys}
+
+    def check(self, headers: Mapping[str, str]) -> None:
+        if self._digests and self._digests.isdisjoint(map(_digest, _offered_keys(headers))):
+            # Asked for Basic, a browser prompts for the key: right for a page, not for a script.
+            scheme = "Basic" if "text/html" in headers.get("accept", "") else "Bearer"
+            challenge = {"www-authenticate": f'{scheme} realm="llm-gateway"'}
+            raise HttpRefusal(401, "send a valid API key as `Authorization: Bearer KEY`", challenge)
 
 
 def _digest(key: bytes) -> bytes:
@@ -47,8 +51,6 @@ def _offered_keys(headers: Mapping[str, str]) -> list[bytes]:
     if scheme.lower() == b"bearer":
         offered.append(token.strip())
     elif scheme.lower() == b"basic":  # all that a browser or FastChat can send
-        try:
+        with suppress(ValueError):
             offered.append(base64.b64decode(token).partition(b":")[2])
-        except ValueError:
-            return offered
     return offered

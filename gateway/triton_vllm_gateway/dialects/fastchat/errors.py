@@ -1,0 +1,55 @@
+"""FastChat's errors: status 200, with a text and a code."""
+
+import re
+from typing import Any, Final
+
+from triton_vllm_gateway.http.errors import ErrorFormat, HttpRefusal
+from triton_vllm_protocol import errors
+from triton_vllm_protocol.errors import InvalidArgumentError, Reason, TritonVLLMError
+
+BAD_TYPE: Final = 40001
+BAD_KEY: Final = 40101
+CONTEXT_OVERFLOW: Final = 40303
+INTERNAL: Final = 50001
+
+_CODES: Final = {
+    errors.NotFoundError.code: 40301,
+    errors.InvalidArgumentError.code: 40302,
+    errors.ResourceExhaustedError.code: 42903,
+}
+_TOO_LONG: Final = re.compile(r"context|max_model_len|maximum model length|max_prompt_bytes")
+"""For servers of the first release, which give no reasons."""
+
+
+class BadTypeError(InvalidArgumentError):
+    pass
+
+
+def _code_of(error: TritonVLLMError) -> int:
+    if isinstance(error, HttpRefusal):
+        return BAD_KEY if error.status == 401 else BAD_TYPE
+    if isinstance(error, BadTypeError):
+        return BAD_TYPE
+    if error.reason == Reason.CONTEXT_LENGTH or (
+        isinstance(error, InvalidArgumentError) and _TOO_LONG.search(error.message)
+    ):
+        return CONTEXT_OVERFLOW
+    return _CODES.get(error.code, INTERNAL)
+
+
+class WorkerErrors(ErrorFormat):
+    @classmethod
+    def status(cls, error: TritonVLLMError) -> int:
+        return error.status if isinstance(error, HttpRefusal) else 200
+
+    @classmethod
+    def fields(cls, error: TritonVLLMError) -> dict[str, Any]:
+        return {"text": error.message, "error_code": _code_of(error)}
+
+
+class FrameErrors(WorkerErrors):
+    @classmethod
+    def encode(cls, error: TritonVLLMError) -> bytes:
+        return super().encode(error) + b"\0"
+
+    event = encode

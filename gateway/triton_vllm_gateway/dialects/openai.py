@@ -1,0 +1,73 @@
+"""OpenAI's API, with vLLM's two routes for tokens."""
+
+import time
+from functools import partial
+from typing import Any, Final
+
+import msgspec
+from starlette.responses import Response
+
+from triton_vllm_gateway.api import Api
+from triton_vllm_gateway.catalog import Target
+from triton_vllm_gateway.dialects.relay import CHAT_EXAMPLE, relay
+from triton_vllm_gateway.http.errors import ErrorFormat
+from triton_vllm_gateway.http.request import ApiRequest
+from triton_vllm_gateway.http.responses import json_response
+from triton_vllm_gateway.http.routing import Operation
+from triton_vllm_protocol.errors import TritonVLLMError
+
+_STARTED_AT: Final = int(time.time())
+
+
+class _ChunkErrors(ErrorFormat):
+    @classmethod
+    def event(cls, error: TritonVLLMError) -> bytes:
+        return b"data: %b\n\n" % cls.encode(error)  # and no [DONE]
+
+
+class _ResponsesErrors(ErrorFormat):
+    @classmethod
+    def event(cls, error: TritonVLLMError) -> bytes:
+        # The API's event is flat, but OpenAI's client raises only on a nested `error`.
+        flat = {"type": "error", "code": error.code, "message": error.message, "param": None}
+        return b"event: error\ndata: %b\n\n" % msgspec.json.encode(flat | cls.fields(error))
+
+
+class OpenAIApi(Api):
+    def operations(self) -> list[Operation]:
+        post, generate = partial(Operation, "POST"), partial(relay, self)
+        whole = partial(relay, self, streams=False)
+        prompt = {"model": "vllm_model", "prompt": "one, two, three,"}
+        completion = prompt | {"max_tokens": 16, "temperature": 0.7, "stream": False}
+        response = {"model": "vllm_model", "input": "Hello", "max_output_tokens": 16}
+        texts = {"model": "embedder", "input": ["a cat", "a dog"]}
+        tokens = {"model": "vllm_model", "tokens": [100, 200]}
+        return [
+            Operation("GET", "/v1/models", self._list_models, "The models, adapters and aliases"),
+            Operation("GET", "/v1/models/{model:path}", self._show_model, "One of them"),
+            post("/v1/completions", generate, "Continue a text", completion, _ChunkErrors),
+            post("/v1/chat/completions", generate, "Answer a chat", CHAT_EXAMPLE, _ChunkErrors),
+            post("/v1/responses", generate, "Stateless responses", response, _ResponsesErrors),
+            post("/v1/embeddings", partial(whole, task="embed"), "Embed texts", texts),
+            post("/tokenize", whole, "The token ids of a text or a chat", prompt),
+            post("/detokenize", whole, "The text of token ids", tokens),
+        ]
+
+    async def _list_models(self, request: ApiRequest) -> Response:
+        await self.catalog.refresh()
+        return json_response({"object": "list", "data": list(map(_card, self.catalog.listed))})
+
+    async def _show_model(self, request: ApiRequest) -> Response:
+        return json_response(_card(await self.catalog.resolve(request.path_params["model"])))
+
+
+def _card(target: Target) -> dict[str, Any]:
+    return {
+        "id": target.name,
+        "object": "model",
+        "created": _STARTED_AT,
+        "owned_by": "triton-vllm",
+        "root": target.status.source,
+        "parent": None if target.name == target.status.name else target.status.name,
+        "max_model_len": target.status.context_length,
+    }

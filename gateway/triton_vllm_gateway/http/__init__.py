@@ -1,0 +1,1 @@
+"""What every route shares: routing, keys, bodies, streams and errors."""

@@ -1,0 +1,86 @@
+"""Starlette's request, with an id, a bounded body, and an end when its caller leaves."""
+
+import asyncio
+import re
+import secrets
+from collections.abc import Iterator
+from contextlib import contextmanager
+from functools import cached_property
+from typing import Any, Final
+
+from starlette.requests import ClientDisconnect, Request
+from starlette.responses import Response
+from starlette.types import Send
+
+from triton_vllm_gateway.http.errors import HttpRefusal
+from triton_vllm_protocol.values import parse_json, refusal
+
+BODY_PAUSE_SECONDS: Final = 60
+
+_REQUEST_ID: Final = re.compile(r"[ -~]{1,200}")
+
+
+class ApiRequest(Request):
+    content = b""  # the body, which is read before any handler runs
+
+    @cached_property
+    def id(self) -> str:
+        offered = self.headers.get("x-request-id", "")
+        return offered if _REQUEST_ID.fullmatch(offered) else secrets.token_hex(16)
+
+    @property
+    def labels(self) -> dict[str, Any]:
+        """The SDK arguments that tie a call to this request in logs and traces."""
+        return {"request_id": self.id, "trace": self.headers}
+
+    def fields(self) -> dict[str, Any]:
+        fields = parse_json("the body", self.content)
+        if type(fields) is not dict:
+            raise refusal("the body", "a JSON object", fields)
+        return fields
+
+    async def read_body(self, limit: int) -> None:
+        """Starlette's own limit answers in plain text, and waits for a silent caller forever."""
+        _check_size(int(self.headers.get("content-length", 0)), limit)
+        body = bytearray()
+        try:
+            async with asyncio.timeout(BODY_PAUSE_SECONDS) as pause:
+                async for part in self.stream():
+                    body += part
+                    _check_size(len(body), limit)
+                    pause.reschedule(asyncio.get_running_loop().time() + BODY_PAUSE_SECONDS)
+        except TimeoutError:
+            reason = f"no more of the body came for {BODY_PAUSE_SECONDS} seconds"
+            raise HttpRefusal(408, reason, {"connection": "close"}) from None
+        self.content = bytes(body)
+
+    @contextmanager
+    def cancelled_on_disconnect(self) -> Iterator[None]:
+        """Cancelled, a handler leaves its SDK call and so frees the engine. Starlette does this
+        only for a stream that has begun."""
+        handling = asyncio.current_task()
+        assert handling is not None
+
+        async def watch() -> None:
+            while (await self.receive())["type"] != "http.disconnect":
+                pass
+            handling.cancel()
+
+        watching = asyncio.create_task(watch())
+        try:
+            yield
+        except asyncio.CancelledError:
+            if watching.done():
+                raise ClientDisconnect from None
+            raise
+        finally:
+            watching.cancel()
+
+    async def respond(self, response: Response, send: Send) -> None:
+        response.headers.update({"x-request-id": self.id, "x-content-type-options": "nosniff"})
+        await response(self.scope, self.receive, send)
+
+
+def _check_size(size: int, limit: int) -> None:
+    if size > limit:
+        raise HttpRefusal(413, f"the body is larger than {limit} bytes (--max-body-bytes)")

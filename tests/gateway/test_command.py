@@ -1,0 +1,103 @@
+"""The real command: what only a process, uvicorn or a server can show."""
+
+import socket
+import ssl
+import subprocess
+import sys
+
+import httpx
+import pytest
+import trustme
+
+from tests.gateway.controller import fake_controller
+from tests.gateway.process import Gateway
+from tests.support.runtime import command
+from tests.support.scripted_engine import answer
+from tests.support.waiting import wait_until
+
+SITE = "https://app.example"
+KEY = {"Authorization": "Bearer from-file"}
+BODY = {"prompt": "a", "max_tokens": 2}
+
+
+@pytest.fixture(scope="module")
+def guarded(scripted_server, tmp_path_factory):
+    keys = tmp_path_factory.mktemp("keys") / "keys"
+    keys.write_text("from-file\n")
+    with Gateway(scripted_server.grpc, "--api-key-file", keys, "--access-log") as running:
+        yield running
+
+
+def test_the_access_log_has_requests_and_no_key(guarded):
+    assert guarded.http.post("/generate", json=BODY, headers=KEY).status_code == 200
+    assert ("POST /generate" in guarded.log, "from-file" in guarded.log) == (True, False)
+
+
+def test_endless_headers_are_cut_off(guarded):
+    address = guarded.http.base_url
+    with socket.create_connection((address.host, address.port), timeout=60) as caller:
+        caller.sendall(b"POST /generate HTTP/1.1\r\nX-Filler: ")
+        with pytest.raises(ConnectionError):
+            caller.sendall(b"x" * (64 << 20))
+    assert guarded.http.get("/health", headers={"X-Filler": "x" * 60_000}).status_code == 200
+
+
+def test_an_offer_of_http2_does_not_cost_the_body(guarded):
+    offer = {"Connection": "Upgrade, HTTP2-Settings", "Upgrade": "h2c", "HTTP2-Settings": "AA"}
+    assert guarded.http.post("/generate", json=BODY, headers=KEY | offer).status_code == 200
+
+
+def test_every_example_of_the_api_page_works(gateway):
+    for path, methods in gateway.http.get("/openapi.json").json()["paths"].items():
+        if body := methods.get("post", {}).get("requestBody"):
+            reply = gateway.post(path, **body["content"]["application/json"]["example"])
+            assert reply.status_code == 200, reply.text
+            assert reply.text.count('"error_code":') == reply.text.count('"error_code":0')
+
+
+def test_https_and_no_cors_by_default(scripted_server, tmp_path):
+    authority, trusting = trustme.CA(), ssl.create_default_context()
+    authority.configure_trust(trusting)
+    certificate = authority.issue_cert("127.0.0.1")
+    certificate.cert_chain_pems[0].write_to_path(tmp_path / "cert.pem")
+    certificate.private_key_pem.write_to_path(tmp_path / "key.pem")
+    flags = ("--https-cert", tmp_path / "cert.pem", "--https-key", tmp_path / "key.pem")
+
+    with Gateway(scripted_server.grpc, *flags, verify=trusting) as gateway:
+        reply = gateway.http.post("/generate", json=BODY, headers={"Origin": SITE})
+        assert reply.json() == {"text": answer("a", 2)}
+        assert "access-control-allow-origin" not in reply.headers
+        with pytest.raises(httpx.TransportError):
+            gateway.http.get(gateway.url.replace("https", "http") + "/health")
+
+
+@pytest.mark.parametrize(
+    ("flags", "complaint"),
+    [
+        ("--port {busy}", "cannot listen"),
+        ("--port 0 --https-cert missing.pem", "missing.pem"),
+        ("--port 0 --tls-ca missing.pem", "missing.pem"),
+        ("--port 0 --url http://", "url"),
+    ],
+)
+def test_a_failed_start_is_one_line(flags, complaint):
+    with socket.create_server(("127.0.0.1", 0)) as busy:
+        line = [command("llm-gateway"), *flags.format(busy=busy.getsockname()[1]).split()]
+        result = subprocess.run(line, capture_output=True, text=True, timeout=120)
+    (message,) = result.stderr.splitlines()
+    assert (result.returncode, complaint in message) == (1, True)
+
+
+def test_help_does_not_wait_for_grpc():
+    line = [sys.executable, "-X", "importtime", "-m", "triton_vllm_gateway", "--help"]
+    result = subprocess.run(line, capture_output=True, text=True, check=True)
+    assert "--controller-address" in result.stdout
+    assert "grpc" not in result.stderr
+
+
+def test_it_registers_under_its_own_address_unless_told_not_to(scripted_server):
+    with fake_controller() as controller:
+        line = (scripted_server.grpc, "--controller-address", controller.url)
+        with Gateway(*line, "--no-register"), Gateway(*line) as gateway:
+            wait_until(lambda: controller.posts, "a registration")
+    assert {body["worker_name"] for _, body in controller.posts} == {gateway.url}

@@ -1,0 +1,153 @@
+"""The gateway's app in this process, over a stand-in for the SDK."""
+
+import asyncio
+import json
+from contextlib import asynccontextmanager
+
+import httpx
+
+from triton_vllm_client import Choice, Chunk, Completion, ModelStatus, Tokenized, Usage
+from triton_vllm_gateway.app import create_app
+from triton_vllm_gateway.cli import build_parser, read_settings
+
+STREAMING = {
+    "/v1/completions": {"stream": True},
+    "/v1/chat/completions": {"stream": True},
+    "/v1/responses": {"stream": True},
+    "/v1/messages": {"stream": True},
+    "/generate": {"prompt": "a", "stream": True},
+    "/worker_generate_stream": {"prompt": "a", "echo": False},
+}
+
+
+def model(name, **fields):
+    usual = {"state": "serving", "task": "generate", "source": "", "context_length": 64}
+    return ModelStatus(name=name, **usual | fields)
+
+
+class FakeClient:
+    """`statuses` holds a status or an error by name. `script` is what every answer does: a text
+    is sent, an error raised, a coroutine function awaited, and a number is the HTTP status."""
+
+    def __init__(self, *models):
+        self.statuses = {each.name: each for each in models or [model("vllm_model")]}
+        self.script = ["one", " two"]
+        self.calls = []
+        self.asked = []
+        self.open_calls = 0
+
+    async def models(self):
+        return sorted(self.statuses)
+
+    async def status(self, name):
+        self.asked.append(name)
+        if isinstance(status := self.statuses[name], Exception):
+            raise status
+        return status
+
+    async def replicas(self, name):
+        return {"replica:1": await self.status(name)}
+
+    async def tokenize(self, prompt, **_):
+        text = prompt if isinstance(prompt, str) else "".join(m["content"] + "\n" for m in prompt)
+        return Tokenized(list(text.encode()), text)
+
+    async def generate(self, prompt, **options):
+        async with self.stream(prompt, **options) as stream:
+            async for _ in stream:
+                pass
+        return stream.completion()
+
+    def stream(self, prompt, **options):
+        self.calls.append({"prompt": prompt, **options})
+        return FakeStream(self)
+
+    @asynccontextmanager
+    async def relay(self, path, body, **options):
+        self.calls.append({"path": path, "body": body, **options})
+        async with FakeStream(self) as stream:
+            yield FakeReply(stream)
+
+
+class FakeStream:
+    def __init__(self, client):
+        self.client, self.texts, self.finish_reason = client, [], None
+
+    async def __aenter__(self):
+        self.client.open_calls += 1
+        return self
+
+    async def __aexit__(self, *_):
+        self.client.open_calls -= 1
+
+    async def __aiter__(self):
+        for step in self.client.script:
+            if isinstance(step, Exception):
+                raise step
+            if callable(step):
+                await step()
+            elif isinstance(step, str):
+                self.texts.append(step)
+                yield Chunk(0, step, [0])
+        self.finish_reason = "stop"
+
+    @property
+    def usage(self):
+        return Usage(1, len(self.texts))
+
+    def completion(self):
+        choice = Choice(0, "".join(self.texts), [0] * len(self.texts), self.finish_reason)
+        return Completion((choice,), self.usage)
+
+
+class FakeReply:
+    content_type = "application/json"
+
+    def __init__(self, stream):
+        self.stream = stream
+        self.status = next((step for step in stream.client.script if type(step) is int), 200)
+
+    async def __aiter__(self):
+        async for chunk in self.stream:
+            yield chunk.text.encode()
+
+
+class InProcess(httpx.AsyncClient):
+    """An HTTP client of a gateway with these flags. `sent` has its ASGI messages as they leave."""
+
+    def __init__(self, *flags, sdk=None):
+        self.sdk = sdk or FakeClient()
+        self.sent = []
+        settings = read_settings(build_parser().parse_args(list(map(str, flags))))
+        self._app, self.worker = create_app(self.sdk, settings)
+        super().__init__(transport=httpx.ASGITransport(self.app), base_url="http://gateway")
+
+    async def app(self, scope, receive, send):
+        async def record(message):
+            self.sent.append(message)
+            await send(message)
+
+        await self._app(scope, receive, record)
+
+    async def ask(self, path, **body):
+        return await self.post(path, json=body)
+
+    async def listed(self):
+        return {card["id"] for card in (await self.get("/v1/models")).json()["data"]}
+
+    def call(self, path, **body):
+        """The task of a request that is sent as a server would send it, and its caller's queue."""
+        scope = {"type": "http", "method": "POST", "path": path, "headers": []}
+        caller = asyncio.Queue()
+        caller.put_nowait({"type": "http.request", "body": json.dumps(body).encode()})
+        return asyncio.create_task(self.app(scope, caller.get, lambda _: asyncio.sleep(0))), caller
+
+
+async def forever():
+    await asyncio.Event().wait()
+
+
+async def until(condition):
+    async with asyncio.timeout(10):
+        while not condition():
+            await asyncio.sleep(0.001)

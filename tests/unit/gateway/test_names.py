@@ -1,0 +1,64 @@
+"""Which model and adapter a name reaches, and what the health routes make of the models."""
+
+import pytest
+
+from tests.unit.gateway.fakes import FakeClient, InProcess, model
+from triton_vllm_client import UnavailableError
+
+
+@pytest.fixture
+def sdk():
+    return FakeClient(
+        model("vllm_model", source="org/small", adapters=("gamma",)),
+        model("other", source="org/large", adapters=("gamma", "delta"), broken_adapters=("bad",)),
+        model("embedder", task="embed"),
+    )
+
+
+async def reached(gateway, name, path="/v1/completions"):
+    reply = await gateway.ask(path, model=name)
+    assert reply.status_code == 200, reply.text
+    return gateway.sdk.calls[-1]["model"], gateway.sdk.calls[-1]["lora"]
+
+
+async def test_an_adapter_of_two_models_needs_its_full_name(sdk):
+    gateway = InProcess("--alias", "best=other:gamma", sdk=sdk)
+    adapters = {"vllm_model:gamma", "other:gamma", "delta"}
+    assert await gateway.listed() == {*sdk.statuses, *adapters, "best"}
+    for name, lora in (("other:gamma", "gamma"), ("best", "gamma"), ("other:delta", "delta")):
+        assert await reached(gateway, name) == ("other", lora)
+    assert await reached(gateway, "bad") == ("other", "bad")  # the server says what is wrong
+    reply = await gateway.ask("/v1/completions", model="gamma")
+    assert reply.status_code == 404
+    assert "use other:gamma or vllm_model:gamma" in reply.text
+
+
+async def test_no_name_gets_a_model_that_fits_and_an_unknown_one_the_fallback(sdk):
+    gateway = InProcess("--fallback-model", "delta", sdk=sdk)
+    assert await reached(gateway, None) == ("vllm_model", None)
+    assert await reached(gateway, None, "/v1/embeddings") == ("embedder", None)
+    assert await reached(gateway, "davinci") == ("other", "delta")
+    assert await reached(InProcess("--model", "other", sdk=sdk), None) == ("other", None)
+
+
+async def test_adapters_come_and_go_live(sdk):
+    gateway = InProcess(sdk=sdk)
+    assert "new" not in await gateway.listed()
+    sdk.statuses["other"] = model("other", adapters=("new",))
+    assert await reached(gateway, "new") == ("other", "new")
+    assert "delta" not in await gateway.listed()
+    assert (await gateway.ask("/v1/completions", model="delta")).status_code == 404
+
+
+async def test_health_fails_with_any_model_and_its_names_stay(sdk):
+    gateway = InProcess(sdk=sdk)
+    for status, expected in [
+        (model("other"), (200, "serving")),
+        (model("other", state="recovering"), (503, "recovering")),
+        (UnavailableError("gone"), (503, "unreachable")),
+    ]:
+        sdk.statuses["other"] = status
+        reply = await gateway.get("/health")
+        assert (reply.status_code, reply.json()["status"]) == expected
+    assert await reached(gateway, "other") == ("other", None)
+    assert (await gateway.ask("/v1/completions", model="new")).status_code == 503
