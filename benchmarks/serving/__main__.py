@@ -1,6 +1,7 @@
 """Compare our serving path with the bare engine and `vllm serve`, in one run.
 
 The headline cell alone:     --models tiny --streams 256 --modes streamed
+One pair, in a few minutes:  the same, with --contenders vllm-serve gateway-1
 A larger model, as on a GPU: --models Qwen/Qwen2.5-1.5B-Instruct --streams 1 64 256
 To profile, keep a server up with --serve, and load it with --attach.
 """

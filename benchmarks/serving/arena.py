@@ -14,12 +14,13 @@ from benchmarks.serving.child import HttpServer, Worker
 from benchmarks.serving.meter import Meter
 from benchmarks.serving.suites import OURS
 from tests.support.endpoints import free_port
-from tests.support.runtime import command, runtime_python
+from tests.support.runtime import runtime_python
 from tests.support.server import Model, Server
 
 MODEL_NAME = "vllm_model"
 _PRIVATE = {"VLLM_NO_USAGE_STATS": "1", "VLLM_HOST_IP": "127.0.0.1"}
-_CLIENTS = {"sdk": "sdk", "llm-client": "command", "plain": "plain"}
+_CLIENTS = {"sdk": "sdk", "llm-client": "command", "plain": "plain", "plain-1": "plain"}
+_ONE_TOKEN_A_PIECE = {"sampling": {"stream_interval": 1}}
 _SETTLE_SECONDS = 0.25
 
 
@@ -30,17 +31,17 @@ class Contender:
     sleeper: object = None  # what to pause between turns
 
 
-def our_server(suite):
-    return Server({MODEL_NAME: Model(suite.settings, suite.adapters or None)}, env=suite.env)
+def our_server(suite, server_class=Server):
+    return server_class({MODEL_NAME: Model(suite.settings, suite.adapters or None)}, env=suite.env)
 
 
 class Arena(contextlib.ExitStack):
     """Servers stay up for the whole suite. vLLM's own are paused between their turns, because some
     executors spin when idle. Ours are not, since their supervisors would take that for a fault."""
 
-    def __init__(self, suite, device):
+    def __init__(self, suite, device, server_class=Server):
         super().__init__()
-        self.suite, self.device = suite, device
+        self.suite, self.device, self.server_class = suite, device, server_class
         self.contenders = {}
         self.ready_seconds = {}
         self.dtypes = {}
@@ -77,7 +78,7 @@ class Arena(contextlib.ExitStack):
 
     def _start_ours(self):
         began = time.perf_counter()
-        server = self.enter_context(our_server(self.suite))
+        server = self.enter_context(our_server(self.suite, self.server_class))
         self._note_start("llm-server", began, server.log)
         self._start_our_clients(server.grpc, MODEL_NAME, psutil.Process(server.process.pid))
 
@@ -86,15 +87,16 @@ class Arena(contextlib.ExitStack):
         for name in _CLIENTS.keys() & self.suite.contenders:
             worker = self._worker(name, _CLIENTS[name], url=url, model=model)
             self.contenders[name] = Contender(worker, servers)
-        if "gateway" not in self.suite.contenders:
+        if not (through_gateway := {"gateway", "gateway-1"} & set(self.suite.contenders)):
             return
         if gateway_port is None:
-            line = [command("llm-gateway"), "--url", url, "--model", model]
+            line = [self.server_class.command("llm-gateway"), "--url", url, "--model", model]
             gateway_port = self._ready(HttpServer("llm-gateway", line, free_port())).port
         if gateway := _listener(gateway_port):
             servers = servers | {"gateway": gateway}
-        worker = self._worker("gateway", "completions", port=gateway_port, model=model)
-        self.contenders["gateway"] = Contender(worker, servers)
+        for name in through_gateway:
+            worker = self._worker(name, "completions", port=gateway_port, model=model)
+            self.contenders[name] = Contender(worker, servers)
 
     def _start_bare(self):
         options = {"settings": self.suite.settings, "adapters": self.suite.adapters}
@@ -127,7 +129,9 @@ class Arena(contextlib.ExitStack):
         self.dtypes[name] = logged[1] if logged else self.suite.settings.get("dtype")
 
     def _worker(self, name, client, **options):
-        return self._ready(Worker(f"{name}'s load generator", sys.executable, client, options))
+        options |= _ONE_TOKEN_A_PIECE if name.endswith("-1") else {}
+        python = self.server_class.command("python") if client == "sdk" else sys.executable
+        return self._ready(Worker(f"{name}'s load generator", python, client, options))
 
     def _ready(self, child):
         self.enter_context(child).wait_until_ready()

@@ -11,7 +11,17 @@ from benchmarks.serving.suites import CONTENDERS
 _COLOURS = dict(
     zip(
         CONTENDERS,
-        ("#222222", "#777777", "#bbbbbb", "#0072b2", "#56b4e9", "#009e73", "#e69f00"),
+        (
+            "#222222",
+            "#777777",
+            "#bbbbbb",
+            "#0072b2",
+            "#56b4e9",
+            "#80cfb9",
+            "#009e73",
+            "#f3cf80",
+            "#e69f00",
+        ),
         strict=True,
     )
 )
@@ -33,7 +43,7 @@ def draw(results, path):
     legend = {
         bars.get_label(): bars for name in CONTENDERS for bars in _containers(rows[:, 0], name)
     }
-    figure.legend(legend.values(), legend, loc="outside lower center", ncols=7, frameon=False)
+    figure.legend(legend.values(), legend, loc="outside lower center", ncols=5, frameon=False)
     figure.savefig(path, dpi=110)
 
 

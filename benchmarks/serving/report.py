@@ -1,15 +1,14 @@
 """The results as Markdown."""
 
 from benchmarks.common import markdown_table
-from benchmarks.serving import targets
 from benchmarks.serving.scores import by_cell, title
-from benchmarks.serving.suites import CONTENDERS
+from benchmarks.serving.suites import CONTENDERS, peer_of
 
 _HEADER = [
     "Contender",
     "tokens/s",
     "Slowest run",
-    "/ `vllm serve`",
+    "Against the peer with like pieces",
     "First token, ms (median / p99)",
     "Between pieces, ms",
     "Pieces",
@@ -25,22 +24,13 @@ def render(results):
         f"`{results['command']}` on {results['machine']}; {results['runtime']}. "
         "Each row is the contender's fastest run, and its pieces are per request.",
     ]
-    if assessed := targets.assess(results["suites"]):
-        rows = [_target_row(target) for target in assessed]
-        parts += ["## Targets", markdown_table(["Ratio", "Measured", "Target", "Met"], rows)]
     for suite in results["suites"]:
         parts += [f"## {title(suite)}", *_facts(suite)]
         for cell, contenders in by_cell(suite).items():
-            rival = contenders.get("vllm-serve", [None])[0]
-            rows = [_row(name, runs, rival) for name, runs in contenders.items()]
+            rows = [_row(name, contenders) for name in contenders]
             repeats = min(map(len, contenders.values()))
             parts += [f"### {cell}; best of {repeats}", markdown_table(_HEADER, rows)]
     return "\n\n".join(parts) + "\n"
-
-
-def _target_row(target):
-    limit = f"{'at most' if target.is_ceiling else 'at least'} {target.limit:.2f}"
-    return [target.what, f"{target.measured:.2f}", limit, "yes" if target.met else "**no**"]
 
 
 def _facts(suite):
@@ -53,14 +43,15 @@ def _facts(suite):
     return [f"{name}: {', '.join(values)}." for name, values in facts.items() if values]
 
 
-def _row(name, runs, rival):
+def _row(name, contenders):
+    runs = contenders[name]
     best = runs[0]
     same = f"{min(run['same_text'] for run in runs):.1%}"
     return [
         CONTENDERS[name],
         _number(best["tokens_per_second"]),
         _number(runs[-1]["tokens_per_second"]),
-        f"{best['tokens_per_second'] / rival['tokens_per_second']:.2f}" if rival else "",
+        _against_peer(name, contenders),
         " / ".join(map(_number, best.get("first_token_ms") or ())),
         " / ".join(map(_number, best.get("between_pieces_ms") or ())),
         _number(best["pieces_a_request"]) if "pieces_a_request" in best else "",
@@ -68,6 +59,15 @@ def _row(name, runs, rival):
         _per_process(best["cpu_seconds"], ".1f"),
         _per_process(best["peak_mib"], ",.0f"),
     ]
+
+
+def _against_peer(name, contenders):
+    best = contenders[name][0]
+    peer = peer_of(name, best["streamed"])
+    if peer == name or peer not in contenders:
+        return ""
+    ratio = best["tokens_per_second"] / contenders[peer][0]["tokens_per_second"]
+    return f"{ratio:.2f} of {CONTENDERS[peer]}"
 
 
 def _number(value):

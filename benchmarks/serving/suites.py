@@ -1,6 +1,5 @@
 """What is measured: each model's engine settings, workloads and contenders."""
 
-import dataclasses
 import itertools
 import os
 from dataclasses import dataclass, field
@@ -14,14 +13,22 @@ CONTENDERS = {
     "vllm-serve-8": "`vllm serve --stream-interval 8`",
     "sdk": "SDK",
     "llm-client": "`llm-client`",
+    "plain-1": "Plain gRPC client, one token a piece",
     "plain": "Plain gRPC client",
+    "gateway-1": "Gateway, one token a piece",
     "gateway": "Gateway",
 }
-OURS = ("sdk", "llm-client", "plain", "gateway")
+OURS = ("sdk", "llm-client", "plain-1", "plain", "gateway-1", "gateway")
 HEADLINE = Cell(streams=256, streamed=True, requests=512, max_tokens=128)
 
 _ENGINES_ON_A_GPU = 4
 _MIB = 1 << 20
+
+
+def peer_of(name, streamed):
+    """The `vllm serve` whose pieces are like this contender's: a busy server of ours sends plain
+    clients and the gateway up to 8 tokens a piece, unless they ask for one."""
+    return "vllm-serve-8" if streamed and name in ("plain", "gateway") else "vllm-serve"
 
 
 @dataclass(frozen=True)
@@ -54,7 +61,7 @@ def plan(options, device):
         name = (options.models or ["tiny"])[0]
         return [Suite(name, "attached", _matches(name, "attached", options))]
     suites = [
-        _suite(name, tuning, options, device)
+        build(name, tuning, _matches(name, tuning, options), device, options.engine_arg)
         for name in options.models or ["tiny", "smollm"]
         for tuning in options.settings
         or (["matched"] if name == "tiny" else ["matched", "untuned"])
@@ -62,12 +69,12 @@ def plan(options, device):
     return [suite for suite in suites if suite.matches]
 
 
-def _suite(name, tuning, options, device):
+def build(name, tuning, matches, device, engine_args=()):
     source = (
         weights.tiny_weights() if name == "tiny" else {"smollm": weights.SMOLLM}.get(name, name)
     )
     source = os.path.abspath(source) if os.path.isdir(source) else source
-    suite = Suite(name, tuning, _matches(name, tuning, options), {"model": source})
+    suite = Suite(name, tuning, matches, {"model": source})
     if device == "gpu":
         suite.settings["gpu_memory_utilization"] = 0.8 / _ENGINES_ON_A_GPU
     if tuning == "matched":
@@ -80,7 +87,7 @@ def _suite(name, tuning, options, device):
     for seed, adapter in enumerate(_adapter_names(suite.matches), 1):
         suite.adapters[adapter] = str(weights.make_adapter(source, seed=seed))
         suite.settings |= {"enable_lora": True, "max_loras": 2}
-    suite.settings |= dict(options.engine_arg)
+    suite.settings |= dict(engine_args)
     return suite
 
 
@@ -112,11 +119,6 @@ def _matches(name, tuning, options):
         contenders = _contenders(name, tuning, cell, options)
         is_quick = is_tiny and (cell == HEADLINE or streams < HEADLINE.streams)
         repeats = options.repeats or (3 if is_quick else 2)
-        # Short answers keep the largest cells quick, but the SDK's target needs like for like.
-        like_headline = dataclasses.replace(cell, max_tokens=HEADLINE.max_tokens)
-        is_short = is_tiny and cell != like_headline and not options.max_tokens
-        if is_short and cell.streamed and "sdk" in contenders:
-            matches.append(Match(like_headline, ("sdk",), repeats))
         if contenders:
             matches.append(Match(cell, contenders, repeats))
     return matches
@@ -146,13 +148,13 @@ def _contenders(name, tuning, cell, options):
     elif tuning == "untuned":
         chosen = {"vllm-serve", "sdk"}
     elif name == "smollm":
-        chosen = {"bare", "vllm-serve", "sdk", "plain", "gateway"}
+        chosen = {"bare", "vllm-serve", "sdk", "plain-1", "gateway-1"}
     else:
         chosen = set(CONTENDERS)
     if tuning == "attached":
         chosen &= set(OURS)
     if not cell.streamed:
-        chosen.discard("vllm-serve-8")  # the same as vllm-serve then
+        chosen -= {"vllm-serve-8", "plain-1", "gateway-1"}  # whole answers have no pieces
     if cell.adapters:
         chosen.discard("llm-client")  # a file of plain prompts goes to one adapter
     return tuple(name for name in CONTENDERS if name in chosen)

@@ -12,7 +12,7 @@ _WARM_UP_STREAMS, _WARM_UP_TOKENS = 16, 8
 def play(arena):
     """The suite's results, as plain data."""
     suite = arena.suite
-    resting = _warm_up(arena)
+    _warm_up(arena)
     # In lower precision near ties are common, and untuned servers choose their own precision.
     is_exact = suite.name == "tiny" or set(arena.dtypes.values()) == {"float32"}
     runs, first_answers = [], {}
@@ -38,7 +38,6 @@ def play(arena):
         "env": suite.env,
         "dtypes": arena.dtypes,
         "ready_seconds": arena.ready_seconds,
-        "resting_mib": resting,
         "runs": runs,
     }
 
@@ -51,7 +50,6 @@ def describe(run):
 
 
 def _warm_up(arena):
-    """Returns each contender's memory afterwards."""
     streams = min(_WARM_UP_STREAMS, max(match.cell.streams for match in arena.suite.matches))
     small = {"streams": streams, "requests": streams, "max_tokens": _WARM_UP_TOKENS}
     turns = dict.fromkeys(
@@ -59,7 +57,8 @@ def _warm_up(arena):
         for match in arena.suite.matches
         for name in match.contenders
     )
-    return {name: arena.play(name, cell)["peak_mib"] for name, cell in turns}
+    for name, cell in turns:
+        arena.play(name, cell)
 
 
 def compare_texts(texts, expected, *, is_exact):

@@ -1,6 +1,7 @@
 """Mixed load, bad input, cancels and kills against the one-layer model under llm-server.
 
 Exits with 1 unless every request gets exactly one ending and only its own text (by transformers),
+no stream on the OpenAI and Anthropic routes sees a kill,
 the server holds nothing afterwards, nothing restarts unasked, and memory levels off.
 """
 
@@ -52,6 +53,8 @@ def audit(soak):
         ledger.violate(f"restarts other than the {planned} planned", str(server.restarts()))
     if not any(endings[ANSWERED] for endings in ledger.ended.values()):
         ledger.violate("no request was answered")
+    if soak.recoveries and not ledger.caught_midway:
+        ledger.violate("no kill met an OpenAI stream midway, so none has shown its hand-over")
     for name, thirds in soak.memory.thirds().items():
         if not is_level(thirds):
             ledger.violate(f"memory still grows: {name}", str(thirds))
@@ -75,6 +78,7 @@ def print_figures(soak, seconds):
         f"{seconds:.0f} s, on {describe_machine()}.",
         markdown_table(["Requests", "Sent", *endings], requests),
         markdown_table(["Killed", "Seconds until serving"], recoveries),
+        markdown_table(["Streams that a kill met midway", "Count"], ledger.caught_midway.items()),
         markdown_table(["MiB after the kills", "First third", "Second", "Last", "Level"], memory),
         "\n".join(["FAIL", *violations]) if violations else "PASS",
         sep="\n\n",
@@ -86,14 +90,16 @@ def main():
     prepare_process()
     say("Asking transformers for the answers, then starting the server")
     with Reference() as reference:
-        cases = make_cases(reference)
+        cases, chats = make_cases(reference), make_cases(reference, as_chats=True)
     port, ledger = free_port(), Ledger()
     # The KV cache's pages count as growth when first used, so it is small enough to fill early.
     model = tiny(ADAPTERS, max_loras=len(ADAPTERS), kv_cache_memory_bytes=16 << 20)
     # One engine thread leaves a core for the serving layer, which is what the soak is to strain.
-    flags, env = ["--gateway-port", port], {"OMP_NUM_THREADS": "1"}
+    env = {"OMP_NUM_THREADS": "1"}
+    # With these waits even a stream that arrives during an outage must be answered.
+    flags = ["--gateway-port", port, "--gateway-args=--max-wait 240 --resume-wait 240"]
     with Server({"vllm_model": model}, flags=flags, env=env) as server:
-        soak = Soak(server, f"http://127.0.0.1:{port}", ledger, cases, options)
+        soak = Soak(server, f"http://127.0.0.1:{port}", ledger, cases, chats, options)
         began = time.monotonic()
         uvloop.run(soak.run())
         audit(soak)

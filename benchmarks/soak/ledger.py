@@ -4,7 +4,7 @@ import collections
 import contextlib
 import math
 import time
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from benchmarks.common import say
 from triton_vllm_protocol.errors import parse_error
@@ -26,7 +26,7 @@ def code_of(error):
 
 @dataclass(frozen=True)
 class Case:
-    prompt: str
+    prompt: str | list  # a text, or chat messages
     adapter: str | None
     text: str
 
@@ -36,19 +36,20 @@ class Case:
         return {"temperature": 0, "max_tokens": MAX_TOKENS, **lora}
 
 
-def make_cases(reference):
+def make_cases(reference, as_chats=False):
     """Transformers' answers: all different, and none with a tie that rounding could turn."""
     by_text = {}
     for index in range(_PROMPTS):
         for adapter in (None, *ADAPTERS):
             prompt = f"Soak test, case {index}:"
+            prompt = [{"role": "user", "content": prompt}] if as_chats else prompt
             answer = reference.greedy(prompt, MAX_TOKENS, model="tiny", lora=adapter)
             if answer.margin > _LEAST_MARGIN:
                 by_text[answer.text] = Case(prompt, adapter, answer.text)
     return list(by_text.values())
 
 
-@dataclass
+@dataclass(eq=False)
 class Entry:
     """One request. Its sender adds all the text and every ending that arrive for it."""
 
@@ -59,6 +60,8 @@ class Entry:
     endings: list[str]
     text: str = ""
     detail: str = ""
+    ids: set[str] = field(default_factory=set)
+    outlives_kills: bool = False  # then no outage excuses it
 
 
 class Ledger:
@@ -66,9 +69,13 @@ class Ledger:
         self.sent = collections.Counter()
         self.ended = collections.defaultdict(collections.Counter)
         self.violations = collections.Counter()
+        self.caught_midway = collections.Counter()  # streams that had to outlive a kill
+        self._open = set()
         self._served_since = 0.0
 
     def begin_outage(self):
+        midway = (each for each in self._open if each.text and not each.endings)
+        self.caught_midway.update(each.kind for each in midway if each.outlives_kills)
         self._served_since = math.inf
 
     def end_outage(self, grace):
@@ -83,9 +90,11 @@ class Ledger:
         """Judges the entry when the block ends, however it ends."""
         entry = Entry(kind, case, allowed or (ANSWERED,), time.monotonic(), [])
         self.sent[kind] += 1
+        self._open.add(entry)
         try:
             yield entry
         finally:
+            self._open.remove(entry)
             self._judge(entry)
 
     def violate(self, what, detail=""):
@@ -99,7 +108,10 @@ class Ledger:
             return
         [ending] = entry.endings
         self.ended[entry.kind][ending] += 1
-        is_excused = ending == UNAVAILABLE and entry.began < self._served_since
+        if len(entry.ids) > 1:
+            self.violate(f"{entry.kind}: several ids", repr(entry))
+        met_outage = ending == UNAVAILABLE and entry.began < self._served_since
+        is_excused = met_outage and not entry.outlives_kills
         if ending not in entry.allowed and not is_excused:
             self.violate(f"{entry.kind}: ended as {ending}", repr(entry))
         expected = entry.case.text if ending == ANSWERED else entry.case.text[: len(entry.text)]

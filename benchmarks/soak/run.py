@@ -10,7 +10,7 @@ import aiohttp
 
 from benchmarks import careless
 from benchmarks.common import say
-from benchmarks.soak import http_load, plain_load, sdk_load
+from benchmarks.soak import http_load, openai_load, plain_load, sdk_load
 from benchmarks.soak.memory import MemoryWatch
 from tests.support.processes import is_alive
 from tests.support.waiting import eventually
@@ -23,9 +23,9 @@ _MEMORY_SAMPLES = 90
 
 
 class Soak:
-    def __init__(self, server, gateway_url, ledger, cases, options):
+    def __init__(self, server, gateway_url, ledger, cases, chats, options):
         self.server, self.gateway_url = server, gateway_url
-        self.ledger, self.cases, self.options = ledger, cases, options
+        self.ledger, self.cases, self.chats, self.options = ledger, cases, chats, options
         self.dice = random.Random(options.seed)
         self.recoveries = []  # what was killed, and the seconds until the model served again
         self.killed_clients = 0
@@ -37,9 +37,11 @@ class Soak:
         async with Client(self.server.grpc) as client, session, asyncio.TaskGroup() as tasks:
             sdk = functools.partial(sdk_load.one_request, client)
             plain = functools.partial(plain_load.one_burst, self.server.grpc)
-            gateway = functools.partial(http_load.one_completion, session, self.gateway_url)
+            gateway = functools.partial(
+                openai_load.one_request, session, self.gateway_url, self.chats
+            )
             generate = functools.partial(http_load.one_generate, session, self.server.http)
-            mix = [sdk, plain, gateway, generate, sdk, plain, gateway, sdk]
+            mix = [sdk, plain, gateway, generate, sdk, plain, gateway, sdk, gateway]
             for index in range(self.options.callers):
                 tasks.create_task(self._keep_calling(mix[index % len(mix)]))
             tasks.create_task(self._keep_killing_clients())

@@ -77,8 +77,9 @@ class _Connection(asyncio.Protocol):
 
 
 class Generator(LoadGenerator):
-    def __init__(self, port, model):
+    def __init__(self, port, model, sampling=None):
         self.port, self.model = port, model
+        self.sampling = SAMPLING | (sampling or {})
         self.head = (
             f"POST /v1/completions HTTP/1.1\r\nHost: 127.0.0.1:{port}\r\n"
             "Content-Type: application/json\r\nContent-Length: %d\r\n\r\n"
@@ -92,7 +93,7 @@ class Generator(LoadGenerator):
 
     async def ask(self, prompt, adapter, on_text):
         fields = {"model": adapter or self.model, "prompt": prompt, "stream": self.cell.streamed}
-        body = msgspec.json.encode({**fields, **SAMPLING, "max_tokens": self.cell.max_tokens})
+        body = msgspec.json.encode({**fields, **self.sampling, "max_tokens": self.cell.max_tokens})
         connection = self.idle.pop()
         await connection.post(self.head % len(body) + body, self.cell.streamed, on_text)
         self.idle.append(connection)

@@ -15,8 +15,9 @@ _UNFINISHED = UNFINISHED.encode()
 
 
 class Generator(LoadGenerator):
-    def __init__(self, url, model):
+    def __init__(self, url, model, sampling=None):
         self.url, self.model = url, model
+        self.sampling = SAMPLING | (sampling or {})
         self.ids = map(str, itertools.count())
         self.calls = {}
 
@@ -30,7 +31,7 @@ class Generator(LoadGenerator):
         self.reader = asyncio.create_task(self._read(stub.ModelStreamInfer(self._requests())))
 
     async def ask(self, prompt, adapter, on_text):
-        sampling = {**SAMPLING, "max_tokens": self.cell.max_tokens}
+        sampling = {**self.sampling, "max_tokens": self.cell.max_tokens}
         if adapter:
             sampling["lora_name"] = adapter
         request = build_request(

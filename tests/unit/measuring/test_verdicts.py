@@ -2,8 +2,9 @@
 
 import pytest
 
-from benchmarks.serving import targets
+from benchmarks.serving import report
 from benchmarks.serving.tournament import compare_texts
+from benchmarks.soak import openai_load
 from benchmarks.soak.ledger import ANSWERED, LEFT, UNAVAILABLE, Case, Ledger
 from benchmarks.soak.memory import is_level
 
@@ -55,15 +56,40 @@ def test_differing_texts_are_wrong_in_float32_and_only_counted_below_it():
     assert compare_texts(["", ""], ["", ""], is_exact=False)["wrong_text"]
 
 
-def test_targets_compare_the_fastest_runs_and_omit_what_was_not_run():
-    def run(contender, seconds, first_token):
-        cell = {"streams": 256, "streamed": True, "adapters": [], "max_tokens": 128}
-        figures = {"seconds": seconds, "tokens_per_second": 600 / seconds}
-        return {"contender": contender, "first_token_ms": [first_token, 999], **cell, **figures}
+def test_each_row_is_held_against_the_peer_with_like_pieces():
+    def run(contender, speed):
+        cell = {"streams": 256, "streamed": True, "adapters": [], "requests": 1, "max_tokens": 1}
+        figures = {"seconds": 1 / speed, "tokens_per_second": speed, "same_text": 1}
+        rest = {"wrong_text": False, "cpu_seconds": {}, "peak_mib": {}}
+        return {"contender": contender, **cell, **figures, **rest}
 
-    runs = [run("sdk", 9, 100), run("sdk", 3, 300), run("vllm-serve", 6, 500)]
-    assessed = targets.assess([{"model": "tiny", "tuning": "matched", "runs": runs}])
-    assert [(target.what, target.measured, target.met) for target in assessed] == [
-        ("SDK / `vllm serve`", 2, True),
-        ("First token, SDK / `vllm serve`", 0.6, False),
-    ]
+    speeds = {"vllm-serve": 100, "vllm-serve-8": 400, "gateway-1": 150, "gateway": 300}
+    suite = {"model": "tiny", "tuning": "matched", "runs": [*map(run, speeds, speeds.values())]}
+    suite |= {"settings": {}, "env": {}, "dtypes": {}, "ready_seconds": {}}
+    text = report.render({"command": "", "machine": "", "runtime": "", "suites": [suite]})
+    assert "| Gateway, one token a piece | 150 | 150 | 1.50 of `vllm serve` |" in text
+    assert "| Gateway | 300 | 300 | 0.75 of `vllm serve --stream-interval 8` |" in text
+
+
+def chunk(text, finish_reason=None, id="one"):
+    return {"id": id, "choices": [{"text": text, "finish_reason": finish_reason}]}
+
+
+@pytest.mark.parametrize(
+    ("after_the_kill", "violations"),
+    [
+        (chunk(" four", "length"), []),
+        (chunk(" three, four", "length"), ["kind: wrong text"]),
+        (chunk("", "length"), ["kind: wrong text"]),
+        (chunk(" four", "length", id="two"), ["kind: several ids"]),
+        ({"error": {"code": 503}}, ["kind: ended as UNAVAILABLE"]),
+    ],
+)
+def test_no_outage_excuses_an_openai_stream(after_the_kill, violations):
+    ledger, route = Ledger(), openai_load.ROUTES["/v1/completions"]
+    with ledger.request("kind", CASE) as entry:
+        entry.outlives_kills = True
+        openai_load.add_event(entry, route, chunk(" three,"))
+        ledger.begin_outage()
+        openai_load.add_event(entry, route, after_the_kill)
+    assert (list(ledger.violations), ledger.caught_midway) == (violations, {"kind": 1})
