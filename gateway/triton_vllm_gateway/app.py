@@ -29,12 +29,6 @@ def create_app(client: Client, settings: GatewaySettings) -> tuple[ASGIApp, Fast
     operations = [operation for section in sections.values() for operation in section]
     app: ASGIApp = create_router(operations + describe(sections, bool(settings.api_keys)), settings)
     if settings.cors_origins:
-        exposed = ("retry-after", "x-request-id")
-        app = CORSMiddleware(
-            app,
-            settings.cors_origins,
-            allow_methods=("GET", "POST"),
-            allow_headers=["*"],
-            expose_headers=exposed,
-        )
+        allowed, exposed = ("GET", "POST"), ("retry-after", "x-request-id")
+        app = CORSMiddleware(app, settings.cors_origins, allowed, ["*"], expose_headers=exposed)
     return app, worker

@@ -4,9 +4,9 @@ import asyncio
 import math
 import time
 from collections import Counter
-from collections.abc import Awaitable, Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any, Final, TypeVar
+from typing import Any, Final
 
 from triton_vllm_client import Client
 from triton_vllm_gateway.settings import GatewaySettings
@@ -18,7 +18,6 @@ _USUAL_MODEL: Final = "vllm_model"
 _STALE_SECONDS: Final = 5
 _FALLBACK_STALE_SECONDS: Final = 0.5
 _ANSWER_SECONDS: Final = 10
-_T = TypeVar("_T")
 
 
 @dataclass(frozen=True)
@@ -34,20 +33,18 @@ class Target:
         return {"model": self.status.name, "lora": self.lora}
 
 
-def name_targets(
-    models: Mapping[str, ModelStatus], aliases: Mapping[str, str]
-) -> dict[str, Target]:
+def name_targets(models: Sequence[ModelStatus], aliases: Mapping[str, str]) -> dict[str, Target]:
     """An alias outranks a model's name, and that outranks an adapter's.
 
     `MODEL:ADAPTER` always works, and is listed where the bare name could mean several things.
     """
-    targets = {name: Target(name, status) for name, status in models.items()}
+    targets = {status.name: Target(status.name, status) for status in models}
     adapters = [
         (status, adapter)
-        for status in models.values()
+        for status in models
         for adapter in dict.fromkeys(status.adapters + status.broken_adapters)
     ]
-    uses = Counter([*models, *(adapter for _, adapter in adapters)])
+    uses = Counter([*targets, *(adapter for _, adapter in adapters)])
     for status, adapter in adapters:
         works, unique = adapter not in status.broken_adapters, uses[adapter] == 1
         full_name = f"{status.name}:{adapter}"
@@ -75,7 +72,7 @@ class Catalog:
 
     @property
     def models(self) -> list[ModelStatus]:
-        return list(self._models.values())
+        return [status for _, status in sorted(self._models.items())]
 
     @property
     def listed(self) -> list[Target]:
@@ -107,7 +104,7 @@ class Catalog:
 
     def _raise_if_unsure(self) -> None:
         if self._fault:
-            raise type(self._fault)(self._fault.message)
+            raise self._fault.copy()
 
     def _find(self, name: str | None, task: str) -> Target | None:
         if name := name or self._settings.default_model:
@@ -131,28 +128,28 @@ class Catalog:
 
     async def _run_survey(self) -> None:
         """What cannot be asked now keeps its names, so that its requests wait for the server."""
-        self._fault = await self._learn()
-        self._targets = name_targets(self._models, self._settings.aliases)
+        try:
+            async with asyncio.timeout(_ANSWER_SECONDS):
+                await self._learn()
+            self._fault = None
+        except TimeoutError:
+            self._fault = UnavailableError(f"Triton gave no answer in {_ANSWER_SECONDS} seconds")
+        except NotFoundError as error:  # a Triton that starts or stops calls its own models unknown
+            self._fault = UnavailableError(error.message)
+        except TritonVLLMError as error:
+            self._fault = error
+        self._targets = name_targets(self.models, self._settings.aliases)
         self._surveyed_at = time.monotonic()
 
-    async def _learn(self) -> TritonVLLMError | None:
-        names = await _outcome(self._client.models())
-        if isinstance(names, TritonVLLMError):
-            return names
-        if not names:
-            return UnavailableError("Triton has no model loaded")
-        answers = await asyncio.gather(*(_outcome(self._client.status(name)) for name in names))
-        known = self._models | {a.name: a for a in answers if isinstance(a, ModelStatus)}
-        self._models = {name: known[name] for name in names if name in known}
-        return next((answer for answer in answers if isinstance(answer, TritonVLLMError)), None)
+    async def _learn(self) -> None:
+        if not (names := await self._client.models()):
+            raise UnavailableError("Triton has no model loaded")
+        self._models = {name: status for name, status in self._models.items() if name in names}
+        for error in await asyncio.gather(*map(self._ask, names), return_exceptions=True):
+            if error:
+                raise error
 
-
-async def _outcome(question: Awaitable[_T]) -> _T | TritonVLLMError:
-    try:
-        return await asyncio.wait_for(question, _ANSWER_SECONDS)
-    except TimeoutError:
-        return UnavailableError(f"Triton gave no answer in {_ANSWER_SECONDS} seconds")
-    except NotFoundError as error:  # a Triton that starts or stops calls its own models unknown
-        return UnavailableError(error.message)
-    except TritonVLLMError as error:
-        return error
+    async def _ask(self, name: str) -> None:
+        status = await self._client.status(name)
+        if status.name == name:  # an ensemble can pass on the status of its step
+            self._models[name] = status

@@ -19,7 +19,7 @@ from triton_vllm_gateway.app import create_app
 from triton_vllm_gateway.dialects.fastchat.registration import stay_registered
 from triton_vllm_gateway.http.connection import Connection
 from triton_vllm_gateway.settings import GatewaySettings
-from triton_vllm_protocol.errors import FailedPreconditionError
+from triton_vllm_protocol.errors import TritonVLLMError
 
 logger: Final = logging.getLogger(__name__)
 
@@ -79,9 +79,8 @@ def _configure(app: ASGIApp, args: Namespace) -> uvicorn.Config:
         config.load()
     except OSError as error:
         files = " and ".join(str(file) for file in (args.https_cert, args.https_key) if file)
-        raise FailedPreconditionError(
-            f"cannot load a certificate and its key from {files}: {error}"
-        ) from None
+        reason = f"cannot load a certificate and its key from {files}: {error}"
+        raise TritonVLLMError(reason) from None
     return config
 
 
@@ -90,9 +89,7 @@ def _listen(host: str, port: int) -> socket.socket:
         family = socket.AF_INET6 if ":" in host else socket.AF_INET
         return socket.create_server((host, port), family=family, backlog=_BACKLOG)
     except OSError as error:
-        raise FailedPreconditionError(
-            f"cannot listen on {host} port {port}: {error.strerror}"
-        ) from None
+        raise TritonVLLMError(f"cannot listen on {host} port {port}: {error.strerror}") from None
 
 
 def _address(listener: socket.socket, args: Namespace) -> str:

@@ -3,9 +3,11 @@
 from functools import partial
 from typing import Any, Final
 
+from msgspec.json import encode
+
 from triton_vllm_gateway.api import Api
 from triton_vllm_gateway.dialects.relay import CHAT_EXAMPLE, relay
-from triton_vllm_gateway.http.errors import ErrorFormat
+from triton_vllm_gateway.http.errors import ErrorFormat, status_of
 from triton_vllm_gateway.http.routing import Operation
 from triton_vllm_protocol.errors import TritonVLLMError
 
@@ -18,21 +20,17 @@ _TYPES: Final = {
 }
 
 
-class _AnthropicErrors(ErrorFormat):
-    @classmethod
-    def fields(cls, error: TritonVLLMError) -> dict[str, Any]:
-        status = cls.status(error)
-        kind = _TYPES.get(status, "invalid_request_error" if status < 500 else "api_error")
-        return {"type": "error", "error": {"type": kind, "message": error.message}}
+def _fields(error: TritonVLLMError) -> dict[str, Any]:
+    status = status_of(error)
+    kind = _TYPES.get(status, "invalid_request_error" if status < 500 else "api_error")
+    return {"type": "error", "error": {"type": kind, "message": error.message}}
 
-    @classmethod
-    def event(cls, error: TritonVLLMError) -> bytes:
-        return b"event: error\ndata: %b\n\n" % cls.encode(error)
+
+def _event(error: TritonVLLMError) -> bytes:
+    return b"event: error\ndata: %b\n\n" % encode(_fields(error))
 
 
 class AnthropicApi(Api):
     def operations(self) -> list[Operation]:
-        chat = partial(relay, self)
-        return [
-            Operation("POST", "/v1/messages", chat, "Answer a chat", CHAT_EXAMPLE, _AnthropicErrors)
-        ]
+        chat, errors = partial(relay, self), ErrorFormat(_fields, event=_event)
+        return [Operation("POST", "/v1/messages", chat, "Answer a chat", CHAT_EXAMPLE, errors)]

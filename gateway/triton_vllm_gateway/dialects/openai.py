@@ -4,13 +4,13 @@ import time
 from functools import partial
 from typing import Any, Final
 
-import msgspec
+from msgspec.json import encode
 from starlette.responses import Response
 
 from triton_vllm_gateway.api import Api
 from triton_vllm_gateway.catalog import Target
 from triton_vllm_gateway.dialects.relay import CHAT_EXAMPLE, relay
-from triton_vllm_gateway.http.errors import ErrorFormat
+from triton_vllm_gateway.http.errors import ErrorFormat, openai_error
 from triton_vllm_gateway.http.request import ApiRequest
 from triton_vllm_gateway.http.responses import json_response
 from triton_vllm_gateway.http.routing import Operation
@@ -19,24 +19,21 @@ from triton_vllm_protocol.errors import TritonVLLMError
 _STARTED_AT: Final = int(time.time())
 
 
-class _ChunkErrors(ErrorFormat):
-    @classmethod
-    def event(cls, error: TritonVLLMError) -> bytes:
-        return b"data: %b\n\n" % cls.encode(error)  # and no [DONE]
+def _error_chunk(error: TritonVLLMError) -> bytes:
+    return b"data: %b\n\n" % encode(openai_error(error))  # and no [DONE]
 
 
-class _ResponsesErrors(ErrorFormat):
-    @classmethod
-    def event(cls, error: TritonVLLMError) -> bytes:
-        # The API's event is flat, but OpenAI's client raises only on a nested `error`.
-        flat = {"type": "error", "code": error.code, "message": error.message, "param": None}
-        return b"event: error\ndata: %b\n\n" % msgspec.json.encode(flat | cls.fields(error))
+def _error_event(error: TritonVLLMError) -> bytes:
+    # The Responses API's event is flat, but OpenAI's client raises only on a nested `error`.
+    flat = {"type": "error", "code": error.code, "message": error.message, "param": None}
+    return b"event: error\ndata: %b\n\n" % encode(flat | openai_error(error))
 
 
 class OpenAIApi(Api):
     def operations(self) -> list[Operation]:
         post, generate = partial(Operation, "POST"), partial(relay, self)
         whole = partial(relay, self, streams=False)
+        chunks, events = ErrorFormat(event=_error_chunk), ErrorFormat(event=_error_event)
         prompt = {"model": "vllm_model", "prompt": "one, two, three,"}
         completion = prompt | {"max_tokens": 16, "temperature": 0.7, "stream": False}
         response = {"model": "vllm_model", "input": "Hello", "max_output_tokens": 16}
@@ -45,9 +42,9 @@ class OpenAIApi(Api):
         return [
             Operation("GET", "/v1/models", self._list_models, "The models, adapters and aliases"),
             Operation("GET", "/v1/models/{model:path}", self._show_model, "One of them"),
-            post("/v1/completions", generate, "Continue a text", completion, _ChunkErrors),
-            post("/v1/chat/completions", generate, "Answer a chat", CHAT_EXAMPLE, _ChunkErrors),
-            post("/v1/responses", generate, "Stateless responses", response, _ResponsesErrors),
+            post("/v1/completions", generate, "Continue a text", completion, chunks),
+            post("/v1/chat/completions", generate, "Answer a chat", CHAT_EXAMPLE, chunks),
+            post("/v1/responses", generate, "Stateless responses", response, events),
             post("/v1/embeddings", partial(whole, task="embed"), "Embed texts", texts),
             post("/tokenize", whole, "The token ids of a text or a chat", prompt),
             post("/detokenize", whole, "The text of token ids", tokens),

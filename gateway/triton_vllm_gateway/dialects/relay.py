@@ -62,8 +62,8 @@ async def _events(call: AbstractAsyncContextManager[HttpReply]) -> AsyncGenerato
 async def _raise_for_status(reply: HttpReply) -> None:
     """vLLM words some refusals in OpenAI's shape even on Anthropic's route."""
     if reply.status >= 400:
-        error = msgspec.json.decode(await _read(reply))["error"]
-        raise HttpRefusal(reply.status, error["message"], openai_error=error)
+        body = msgspec.json.decode(await _read(reply))
+        raise HttpRefusal(reply.status, body["error"]["message"], relayed=body)
 
 
 async def _read(reply: HttpReply) -> bytes:

@@ -1,9 +1,10 @@
 """How our errors look over HTTP."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, Final
 
-import msgspec
+from msgspec.json import encode
 from starlette.responses import Response
 
 from triton_vllm_gateway.http.responses import JSON
@@ -34,37 +35,32 @@ class HttpRefusal(TritonVLLMError):
     status: int
     message: str
     headers: dict[str, str] | None = None
-    openai_error: dict[str, Any] | None = None  # as vLLM's app gave it
+    relayed: dict[str, Any] | None = None  # the body that vLLM's app gave
     reason: str = ""
 
 
-class ErrorFormat:
-    """How a family of routes reports errors. This one is OpenAI's, for every route without one."""
+def status_of(error: TritonVLLMError) -> int:
+    return error.status if isinstance(error, HttpRefusal) else _STATUSES.get(error.code, 500)
 
-    @classmethod
-    def response(cls, error: TritonVLLMError) -> Response:
+
+def openai_error(error: TritonVLLMError) -> dict[str, Any]:
+    if isinstance(error, HttpRefusal) and error.relayed:
+        return error.relayed
+    status = status_of(error)
+    kind = _OPENAI_TYPES.get(status, "BadRequestError" if status < 500 else "InternalServerError")
+    return {"error": {"message": error.message, "type": kind, "param": None, "code": status}}
+
+
+@dataclass(frozen=True)
+class ErrorFormat:
+    """How a route reports errors."""
+
+    fields: Callable[[TritonVLLMError], object] = openai_error
+    status: Callable[[TritonVLLMError], int] = status_of
+    ending: bytes = b""
+    event: Callable[[TritonVLLMError], bytes | None] = lambda _: None  # ends a failed stream
+
+    def response(self, error: TritonVLLMError) -> Response:
         headers = {"retry-after": "1"} if error.retryable else None
         headers = error.headers if isinstance(error, HttpRefusal) else headers
-        return Response(cls.encode(error), cls.status(error), headers, JSON)
-
-    @classmethod
-    def event(cls, error: TritonVLLMError) -> bytes | None:
-        """The last bytes of a stream that failed, or None to break the connection."""
-        return None
-
-    @classmethod
-    def status(cls, error: TritonVLLMError) -> int:
-        return error.status if isinstance(error, HttpRefusal) else _STATUSES.get(error.code, 500)
-
-    @classmethod
-    def fields(cls, error: TritonVLLMError) -> dict[str, Any]:
-        if isinstance(error, HttpRefusal) and error.openai_error:
-            return {"error": error.openai_error}
-        status = cls.status(error)
-        usual = "BadRequestError" if status < 500 else "InternalServerError"
-        kind = _OPENAI_TYPES.get(status, usual)
-        return {"error": {"message": error.message, "type": kind, "param": None, "code": status}}
-
-    @classmethod
-    def encode(cls, error: TritonVLLMError) -> bytes:
-        return msgspec.json.encode(cls.fields(error))
+        return Response(encode(self.fields(error)) + self.ending, self.status(error), headers, JSON)

@@ -29,7 +29,7 @@ class Operation:
     handler: Callable[[ApiRequest], Awaitable[Response]]
     summary: str
     example: Mapping[str, Any] | None = None  # a body; its fields make the OpenAPI schema
-    errors: type[ErrorFormat] = ErrorFormat
+    errors: ErrorFormat = ErrorFormat()  # noqa: RUF009 (frozen)
     needs_key: bool = True
 
 

@@ -61,7 +61,7 @@ def layout_of(template):
 
 @given(conversations())
 def test_fastchats_own_prompt_is_exact_where_fixed_texts_can_be(messages):
-    conv = layout_of(EXACT).conversation("name", [])
+    conv = layout_of(EXACT).conversation("name")
     assert build_prompt(conv, messages) == EXACT(messages, True)
 
 
@@ -73,7 +73,7 @@ def test_the_worker_reads_the_messages_back(name, messages):
         messages = [message for message in messages if message["role"] != "system"]
     layout = layout_of(template)
 
-    assert layout.read(build_prompt(layout.conversation(name, []), messages)) == messages
+    assert layout.read(build_prompt(layout.conversation(name), messages)) == messages
     assert layout.stop == stop
 
 

@@ -3,6 +3,8 @@
 import re
 from typing import Any, Final
 
+from msgspec.json import encode
+
 from triton_vllm_gateway.http.errors import ErrorFormat, HttpRefusal
 from triton_vllm_protocol import errors
 from triton_vllm_protocol.errors import InvalidArgumentError, Reason, TritonVLLMError
@@ -37,19 +39,13 @@ def _code_of(error: TritonVLLMError) -> int:
     return _CODES.get(error.code, INTERNAL)
 
 
-class WorkerErrors(ErrorFormat):
-    @classmethod
-    def status(cls, error: TritonVLLMError) -> int:
-        return error.status if isinstance(error, HttpRefusal) else 200
-
-    @classmethod
-    def fields(cls, error: TritonVLLMError) -> dict[str, Any]:
-        return {"text": error.message, "error_code": _code_of(error)}
+def _fields(error: TritonVLLMError) -> dict[str, Any]:
+    return {"text": error.message, "error_code": _code_of(error)}
 
 
-class FrameErrors(WorkerErrors):
-    @classmethod
-    def encode(cls, error: TritonVLLMError) -> bytes:
-        return super().encode(error) + b"\0"
+def _status(error: TritonVLLMError) -> int:
+    return error.status if isinstance(error, HttpRefusal) else 200
 
-    event = encode
+
+WHOLE: Final = ErrorFormat(_fields, _status)
+FRAMED: Final = ErrorFormat(_fields, _status, b"\0", lambda error: encode(_fields(error)) + b"\0")

@@ -29,12 +29,13 @@ class ChatLayout:
     to_user: str
     user_end: str  # the part of `to_assistant` that closes a turn
     assistant_end: str  # likewise of `to_user`
+    stop_token_id: int | None = None  # a special token never shows in text, so only its id can stop
 
     @property
     def stop(self) -> str:
         return self.assistant_end.strip() or self.to_user.rstrip()
 
-    def conversation(self, name: str, stop_token_ids: list[int]) -> dict[str, Any]:
+    def conversation(self, name: str) -> dict[str, Any]:
         """The fields of FastChat's `Conversation`."""
         user = _shared_ending(self.to_first_user, self.to_user.removeprefix(self.assistant_end))
         return {
@@ -50,7 +51,7 @@ class ChatLayout:
             "sep": self.user_end,
             "sep2": self.to_user.removesuffix(user),
             "stop_str": self.stop or None,
-            "stop_token_ids": stop_token_ids or None,
+            "stop_token_ids": None if self.stop_token_id is None else [self.stop_token_id],
         }
 
     def read(self, prompt: str) -> list[Message] | None:

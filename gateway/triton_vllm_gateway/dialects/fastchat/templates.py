@@ -4,6 +4,7 @@ import dataclasses
 import importlib
 import time
 from collections.abc import Mapping
+from functools import partial
 from pathlib import Path
 from typing import Any, Final
 
@@ -52,17 +53,11 @@ def load_template(source: str) -> dict[str, Any]:
     return {name: getattr(known[source], name) for name in _Conversation.__struct_fields__}
 
 
-@dataclasses.dataclass(frozen=True)
-class DerivedTemplate:
-    layout: ChatLayout
-    stop_token_ids: list[int]  # a special token never shows in text, so only its id can stop
-
-
 class Templates:
     def __init__(self, client: Client, given: Mapping[str, dict[str, Any]]) -> None:
         self._client = client
         self._given = given
-        self._derived: dict[str, tuple[float, DerivedTemplate | str]] = {}
+        self._derived: dict[str, tuple[float, ChatLayout | str]] = {}
 
     async def conversation(self, target: Target) -> dict[str, Any]:
         if given := self._given_for(target):
@@ -70,9 +65,9 @@ class Templates:
         derived = await self._derive_once(target.status.name)
         if isinstance(derived, str):
             raise InvalidArgumentError(derived)
-        return derived.layout.conversation(target.name, derived.stop_token_ids)
+        return derived.conversation(target.name)
 
-    async def derived(self, target: Target) -> DerivedTemplate | None:
+    async def derived(self, target: Target) -> ChatLayout | None:
         if self._given_for(target) or target.status.task != "generate":
             return None
         derived = await self._derive_once(target.status.name)
@@ -82,7 +77,7 @@ class Templates:
         names = (target.name, target.status.name, "")
         return next((self._given[name] for name in names if name in self._given), None)
 
-    async def _derive_once(self, model: str) -> DerivedTemplate | str:
+    async def _derive_once(self, model: str) -> ChatLayout | str:
         """The template, or why the model has none that FastChat can follow."""
         expiry, derived = self._derived.get(model, (0.0, None))
         if derived is None or time.monotonic() > expiry:
@@ -95,17 +90,16 @@ class Templates:
             self._derived[model] = (time.monotonic() + _KEEP_SECONDS, derived)
         return derived
 
-    async def _derive(self, model: str) -> DerivedTemplate:
+    async def _derive(self, model: str) -> ChatLayout:
+        tokenize = partial(self._client.tokenize, model=model)
+
         async def render(messages: list[Message], answer: bool) -> str:
-            rendered = await self._client.tokenize(
-                messages, model=model, add_generation_prompt=answer
-            )
-            return rendered.text
+            return (await tokenize(messages, add_generation_prompt=answer)).text
 
         layout = await derive_layout(render)
         if not layout.stop:
-            return DerivedTemplate(layout, [])
-        once = (await self._client.tokenize(layout.stop, model=model)).token_ids
-        twice = (await self._client.tokenize(layout.stop * 2, model=model)).token_ids
+            return layout
+        once = (await tokenize(layout.stop)).token_ids
+        twice = (await tokenize(layout.stop * 2)).token_ids
         is_one_token = list(twice) == [*once, once[-1]]
-        return DerivedTemplate(layout, [once[-1]] if is_one_token else [])
+        return dataclasses.replace(layout, stop_token_id=once[-1] if is_one_token else None)

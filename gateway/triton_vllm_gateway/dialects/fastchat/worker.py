@@ -14,16 +14,10 @@ from starlette.responses import Response
 
 from triton_vllm_client import Prompt
 from triton_vllm_gateway.api import Api
-from triton_vllm_gateway.catalog import Target
-from triton_vllm_gateway.dialects.fastchat.errors import FrameErrors, WorkerErrors
+from triton_vllm_gateway.dialects.fastchat import parameters
+from triton_vllm_gateway.dialects.fastchat.errors import FRAMED, WHOLE
 from triton_vllm_gateway.dialects.fastchat.frames import build_frame
-from triton_vllm_gateway.dialects.fastchat.parameters import (
-    EmbeddingBody,
-    GenerationBody,
-    ModelBody,
-    PromptBody,
-    read_body,
-)
+from triton_vllm_gateway.dialects.fastchat.parameters import GenerationBody, read_body
 from triton_vllm_gateway.dialects.fastchat.templates import Templates
 from triton_vllm_gateway.http.request import ApiRequest
 from triton_vllm_gateway.http.responses import HeldStream, json_response
@@ -47,9 +41,9 @@ class FastChatWorker(Api):
         generation = prompt | {"max_new_tokens": 16, "temperature": 0.7, "echo": False}
         texts = {"model": "embedder", "input": ["a cat"]}
         frames = "JSON frames with all the text so far, each ended by a NUL byte"
-        post = partial(Operation, "POST", errors=WorkerErrors)
+        post = partial(Operation, "POST", errors=WHOLE)
         return [
-            post("/worker_generate_stream", self._stream, frames, generation, errors=FrameErrors),
+            post("/worker_generate_stream", self._stream, frames, generation, errors=FRAMED),
             post("/worker_generate", self._generate, "The last frame alone", generation),
             post("/worker_get_embeddings", self._embed, "Embed texts", texts),
             post("/count_token", self._count_tokens, "A prompt's length", prompt),
@@ -91,15 +85,11 @@ class FastChatWorker(Api):
         body = read_body(request, GenerationBody)
         sampling = body.sampling(self.settings.default_max_tokens or DEFAULT_MAX_NEW_TOKENS)
         target = await self.catalog.resolve(body.model)
-        derived = await self._templates.derived(target)
-        if derived and derived.stop_token_ids and derived.layout.stop in body.stops:
-            sampling["stop_token_ids"] = [*body.stop_token_ids, *derived.stop_token_ids]
+        layout = await self._templates.derived(target)
+        if layout and layout.stop_token_id is not None and layout.stop in body.stops:
+            sampling["stop_token_ids"] = [*body.stop_token_ids, layout.stop_token_id]
         call = {"sampling": sampling, **target.address, **request.labels}
-        return body, await self._as_the_model_reads(body.prompt, target), call
-
-    async def _as_the_model_reads(self, prompt: str, target: Target) -> Any:
-        derived = await self._templates.derived(target)
-        return (derived and derived.layout.read(prompt)) or prompt
+        return body, (layout and layout.read(body.prompt)) or body.prompt, call
 
     @asynccontextmanager
     async def _slot(self) -> AsyncIterator[None]:
@@ -111,7 +101,7 @@ class FastChatWorker(Api):
             self._queue_length -= 1
 
     async def _embed(self, request: ApiRequest) -> Response:
-        body = read_body(request, EmbeddingBody)
+        body = read_body(request, parameters.EmbeddingBody)
         texts = [body.input] if isinstance(body.input, str) else body.input
         if not 1 <= len(texts) <= MAX_EMBEDDING_TEXTS:
             raise InvalidArgumentError(f"input must hold 1 to {MAX_EMBEDDING_TEXTS} texts")
@@ -129,18 +119,19 @@ class FastChatWorker(Api):
         return json_response({"embedding": vectors, "token_num": tokens})
 
     async def _count_tokens(self, request: ApiRequest) -> Response:
-        body = read_body(request, PromptBody)
+        body = read_body(request, parameters.PromptBody)
         target = await self.catalog.resolve(body.model)
-        prompt = await self._as_the_model_reads(body.prompt, target)
+        layout = await self._templates.derived(target)
+        prompt = (layout and layout.read(body.prompt)) or body.prompt
         tokens = await self.client.tokenize(prompt, model=target.status.name)
         return json_response({"count": len(tokens.token_ids), "error_code": 0})
 
     async def _details(self, request: ApiRequest) -> Response:
-        target = await self.catalog.resolve(read_body(request, ModelBody).model)
+        target = await self.catalog.resolve(read_body(request, parameters.ModelBody).model)
         return json_response({"context_length": target.status.context_length})
 
     async def _template(self, request: ApiRequest) -> Response:
-        target = await self.catalog.resolve(read_body(request, ModelBody).model)
+        target = await self.catalog.resolve(read_body(request, parameters.ModelBody).model)
         return json_response({"conv": await self._templates.conversation(target)})
 
 
