@@ -11,7 +11,7 @@ from typing import Any, Final
 from triton_vllm_client import Client
 from triton_vllm_gateway.settings import GatewaySettings
 from triton_vllm_protocol.control import ModelStatus
-from triton_vllm_protocol.errors import NotFoundError, TritonVLLMError, UnavailableError
+from triton_vllm_protocol.errors import NotFoundError, Reason, TritonVLLMError, UnavailableError
 from triton_vllm_protocol.values import brief, refusal, suggest
 
 _USUAL_MODEL: Final = "vllm_model"
@@ -33,12 +33,17 @@ class Target:
         return {"model": self.status.name, "lora": self.lora}
 
 
+def _own_name(status: ModelStatus) -> Target:
+    """Another backend's model that takes text is not offered, but whoever names it may call it."""
+    return Target(status.name, status, listed=status.task != "other")
+
+
 def name_targets(models: Sequence[ModelStatus], aliases: Mapping[str, str]) -> dict[str, Target]:
-    """An alias outranks a model's name, and that outranks an adapter's.
+    """An alias outranks a model's name, that an adapter's, and that a model's `root`.
 
     `MODEL:ADAPTER` always works, and is listed where the bare name could mean several things.
     """
-    targets = {status.name: Target(status.name, status) for status in models}
+    targets = {status.name: _own_name(status) for status in models}
     adapters = [
         (status, adapter)
         for status in models
@@ -51,6 +56,10 @@ def name_targets(models: Sequence[ModelStatus], aliases: Mapping[str, str]) -> d
         targets.setdefault(full_name, Target(full_name, status, adapter, works and not unique))
         if unique:
             targets[adapter] = Target(adapter, status, adapter, works)
+    uses.update(status.source for status in models)
+    for status in models:
+        if status.source and uses[status.source] == 1:
+            targets.setdefault(status.source, Target(status.source, status, listed=False))
     return targets | {
         alias: Target(alias, target.status, target.lora)
         for alias, name in aliases.items()
@@ -69,10 +78,12 @@ class Catalog:
         self._targets: dict[str, Target] = {}
         self._fault: TritonVLLMError | None = None
         self._models: dict[str, ModelStatus] = {}
+        self._foreign: set[str] = set()  # not asked at each survey, which would open a connection
 
     @property
     def models(self) -> list[ModelStatus]:
-        return [status for _, status in sorted(self._models.items())]
+        """The language models."""
+        return [status for status in self._models.values() if status.task != "other"]
 
     @property
     def listed(self) -> list[Target]:
@@ -87,6 +98,7 @@ class Catalog:
             if age > _STALE_SECONDS:
                 self._start_survey()
             return target
+        self._foreign -= {name}  # it may have been reloaded as a language model
         fallback = self._settings.fallback_model
         if not fallback or self._fault or age > _FALLBACK_STALE_SECONDS:
             await asyncio.shield(self._start_survey())
@@ -116,6 +128,7 @@ class Catalog:
 
     def _unknown(self, name: str | None) -> NotFoundError:
         meanings = [full for full in self._targets if full.endswith(f":{name}")]
+        meanings += [status.name for status in self.models if status.source == name]
         if meanings:
             return NotFoundError(f"model {brief(name)} is ambiguous; use {' or '.join(meanings)}")
         hint = suggest(name, (target.name for target in self.listed)) or "; see /v1/models"
@@ -138,18 +151,31 @@ class Catalog:
             self._fault = UnavailableError(error.message)
         except TritonVLLMError as error:
             self._fault = error
-        self._targets = name_targets(self.models, self._settings.aliases)
+        self._models = dict(sorted(self._models.items()))
+        self._targets = name_targets([*self._models.values()], self._settings.aliases)
         self._surveyed_at = time.monotonic()
 
     async def _learn(self) -> None:
-        if not (names := await self._client.models()):
-            raise UnavailableError("Triton has no model loaded")
-        self._models = {name: status for name, status in self._models.items() if name in names}
-        for error in await asyncio.gather(*map(self._ask, names), return_exceptions=True):
-            if error:
-                raise error
+        foreign, self._foreign = self._foreign, set()  # a Triton that is away may come back changed
+        if names := set(await self._client.models()):
+            self._models = {name: known for name, known in self._models.items() if name in names}
+        self._foreign = foreign & names
+        questions = map(self._ask, names - foreign)
+        for error in filter(None, await asyncio.gather(*questions, return_exceptions=True)):
+            raise error
+        if not (names and self.models):
+            raise UnavailableError("Triton has no language model loaded")
 
     async def _ask(self, name: str) -> None:
-        status = await self._client.status(name)
+        try:
+            status = await self._client.status(name)
+        except TritonVLLMError as error:
+            if error.reason != Reason.NOT_A_LANGUAGE_MODEL:
+                raise
+            self._models.pop(name, None)
+            return self._foreign.add(name)
+        if status.task == "other":
+            self._foreign.add(name)
         if status.name == name:  # an ensemble can pass on the status of its step
             self._models[name] = status
+        return None

@@ -1,4 +1,6 @@
 import base64
+import gzip
+import json
 import struct
 
 import anthropic
@@ -6,7 +8,8 @@ import openai
 import pytest
 
 from tests.gateway.process import Gateway
-from tests.gateway.samples import CITY, COUNTING, QUESTION
+from tests.gateway.samples import CITY, COUNTED, COUNTING, QUESTION
+from tests.support.weights import SMOLLM
 
 TEXTS = ["a cat sat on the mat", "interest rates rose"]
 
@@ -156,3 +159,10 @@ def test_a_default_output_length_yields_to_the_caller_and_the_context(stack):
         assert length("/worker_generate", prompt="a") == 20
         assert gateway.post("/v1/completions").status_code == 400
         assert gateway.json("/v1/completions", model="davinci", prompt="a")["model"] == "gamma"
+
+
+def test_a_packed_body_that_names_the_hugging_face_id_is_answered(gateway):
+    body = {"model": SMOLLM, "prompt": COUNTING, "max_tokens": 5, "temperature": 0}
+    packed = {"content": gzip.compress(json.dumps(body).encode())}
+    reply = gateway.http.post("/v1/completions", **packed, headers={"Content-Encoding": "gzip"})
+    assert (reply.json()["model"], reply.json()["choices"][0]["text"]) == (SMOLLM, COUNTED)

@@ -46,7 +46,7 @@ async def relay(
         request.scope["path"], body, reply_model=target.name, **target.address, **request.labels
     )
     if streams and str(envelope.stream).lower() in ("true", "1"):
-        return HeldStream(_events(call), "text/event-stream")
+        return HeldStream(_events(call), "text/event-stream", filler=b": keep-alive\n\n")
     async with call as reply:
         await _raise_for_status(reply)
         return Response(await _read(reply), reply.status, media_type=reply.content_type)

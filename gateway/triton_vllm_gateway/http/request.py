@@ -1,4 +1,4 @@
-"""Starlette's request, with an id, a bounded body, and an end when its caller leaves."""
+"""Starlette's request, with an id, and an end when its caller leaves."""
 
 import asyncio
 import re
@@ -12,10 +12,7 @@ from starlette.requests import ClientDisconnect, Request
 from starlette.responses import Response
 from starlette.types import Send
 
-from triton_vllm_gateway.http.errors import HttpRefusal
 from triton_vllm_protocol.values import parse_json, refusal
-
-BODY_PAUSE_SECONDS: Final = 60
 
 _REQUEST_ID: Final = re.compile(r"[ -~]{1,200}")
 
@@ -38,21 +35,6 @@ class ApiRequest(Request):
         if type(fields) is not dict:
             raise refusal("the body", "a JSON object", fields)
         return fields
-
-    async def read_body(self, limit: int) -> None:
-        """Starlette's own limit answers in plain text, and waits for a silent caller forever."""
-        _check_size(int(self.headers.get("content-length", 0)), limit)
-        body = bytearray()
-        try:
-            async with asyncio.timeout(BODY_PAUSE_SECONDS) as pause:
-                async for part in self.stream():
-                    body += part
-                    _check_size(len(body), limit)
-                    pause.reschedule(asyncio.get_running_loop().time() + BODY_PAUSE_SECONDS)
-        except TimeoutError:
-            reason = f"no more of the body came for {BODY_PAUSE_SECONDS} seconds"
-            raise HttpRefusal(408, reason, {"connection": "close"}) from None
-        self.content = bytes(body)
 
     @contextmanager
     def cancelled_on_disconnect(self) -> Iterator[None]:
@@ -79,8 +61,3 @@ class ApiRequest(Request):
     async def respond(self, response: Response, send: Send) -> None:
         response.headers.update({"x-request-id": self.id, "x-content-type-options": "nosniff"})
         await response(self.scope, self.receive, send)
-
-
-def _check_size(size: int, limit: int) -> None:
-    if size > limit:
-        raise HttpRefusal(413, f"the body is larger than {limit} bytes (--max-body-bytes)")

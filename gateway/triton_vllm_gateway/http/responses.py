@@ -1,5 +1,7 @@
 """Starlette's responses, for JSON and for generated text."""
 
+import asyncio
+import math
 from collections.abc import AsyncGenerator
 from contextlib import aclosing
 from typing import Final
@@ -9,6 +11,7 @@ from starlette.responses import Response, StreamingResponse
 from starlette.types import Receive, Scope, Send
 
 JSON: Final = "application/json"
+KEEP_ALIVE_SECONDS: Final = 10  # proxies commonly cut a reply that is silent for 60
 
 
 def json_response(value: object, status: int = 200) -> Response:
@@ -16,18 +19,29 @@ def json_response(value: object, status: int = 200) -> Response:
 
 
 class HeldStream(StreamingResponse):
-    """Holds its head back until the first piece, so that a refusal keeps its own status."""
+    """Holds its head back until the first piece, so that a quick refusal keeps its own status.
 
-    def __init__(self, pieces: AsyncGenerator[bytes, None], media_type: str) -> None:
+    Each long silence, before that piece or after it, is broken with `filler`.
+    """
+
+    def __init__(
+        self, pieces: AsyncGenerator[bytes, None], media_type: str, filler: bytes = b""
+    ) -> None:
         unbuffered = {"cache-control": "no-cache", "x-accel-buffering": "no"}
         super().__init__(pieces, headers=unbuffered, media_type=media_type)
         self.started = False
-        self._pieces = pieces
+        self._pieces, self._filler = pieces, filler
+        self._now = asyncio.get_running_loop().time
+        self._silent_since = self._now()
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        async with aclosing(self._pieces):
-            async for piece in self._pieces:
-                await self._write(piece, send)
+        keeping_alive = asyncio.create_task(self._keep_alive(send))  # cheaper than a timer a piece
+        try:
+            async with aclosing(self._pieces):
+                async for piece in self._pieces:
+                    await self._write(piece, send)
+        finally:
+            keeping_alive.cancel()
         await self._write(b"", send, more=False)
 
     async def break_off(self, last_piece: bytes | None, send: Send) -> None:
@@ -35,8 +49,18 @@ class HeldStream(StreamingResponse):
         if last_piece is not None:
             await self._write(last_piece, send, more=False)
 
+    async def _keep_alive(self, send: Send) -> None:
+        while True:
+            silence = max(0, self._now() - self._silent_since)
+            if silence < KEEP_ALIVE_SECONDS:
+                await asyncio.sleep(KEEP_ALIVE_SECONDS - silence)
+            else:
+                await self._write(self._filler, send)
+
     async def _write(self, piece: bytes, send: Send, more: bool = True) -> None:
+        self._silent_since = math.inf  # waiting for a slow reader is no silence
         if not self.started:
             self.started = True
             await send({"type": "http.response.start", "status": 200, "headers": self.raw_headers})
         await send({"type": "http.response.body", "body": piece, "more_body": more})
+        self._silent_since = self._now()

@@ -11,6 +11,7 @@ from starlette.responses import Response
 from starlette.routing import Route, Router
 from starlette.types import Receive, Scope, Send
 
+from triton_vllm_gateway.http.body import read_body
 from triton_vllm_gateway.http.errors import ErrorFormat, HttpRefusal
 from triton_vllm_gateway.http.keys import KeyRing
 from triton_vllm_gateway.http.request import ApiRequest
@@ -62,7 +63,7 @@ class _GuardedRoute(Route):
         response = None
         try:
             self._admit(request)
-            await request.read_body(self._max_body_bytes)
+            request.content = await read_body(request, self._max_body_bytes)
             with request.cancelled_on_disconnect():
                 response = await self._operation.handler(request)
                 return await request.respond(response, send)

@@ -135,12 +135,12 @@ class InProcess(httpx.AsyncClient):
     async def listed(self):
         return {card["id"] for card in (await self.get("/v1/models")).json()["data"]}
 
-    def call(self, path, **body):
+    def call(self, path, send=lambda _: asyncio.sleep(0), **body):
         """The task of a request that is sent as a server would send it, and its caller's queue."""
         scope = {"type": "http", "method": "POST", "path": path, "headers": []}
         caller = asyncio.Queue()
         caller.put_nowait({"type": "http.request", "body": json.dumps(body).encode()})
-        return asyncio.create_task(self.app(scope, caller.get, lambda _: asyncio.sleep(0))), caller
+        return asyncio.create_task(self.app(scope, caller.get, send)), caller
 
 
 async def forever():

@@ -3,7 +3,7 @@
 import pytest
 
 from tests.unit.gateway.fakes import FakeClient, InProcess, model
-from triton_vllm_client import UnavailableError
+from triton_vllm_client import FailedPreconditionError, Reason, UnavailableError
 
 
 @pytest.fixture
@@ -62,3 +62,40 @@ async def test_health_fails_with_any_model_and_its_names_stay(sdk):
         assert (reply.status_code, reply.json()["status"]) == expected
     assert await reached(gateway, "other") == ("other", None)
     assert (await gateway.ask("/v1/completions", model="new")).status_code == 503
+
+
+async def test_the_root_that_is_shown_names_its_model_where_only_one_has_it(sdk):
+    gateway = InProcess("--alias", "big=org/large", sdk=sdk)
+    assert await reached(gateway, "org/small") == ("vllm_model", None)
+    assert await reached(gateway, "big") == ("other", None)
+    assert (await gateway.get("/v1/models/org/large")).json()["parent"] == "other"
+    assert (await gateway.ask("/model_details", model="org/large")).json()["context_length"] == 64
+    assert not {"org/small", "org/large", ""} & await gateway.listed()
+
+    sdk.statuses["twin"] = model("twin", source="org/small")
+    sdk.statuses["folder"] = model("folder", source="delta")
+    await gateway.listed()
+    reply = await gateway.ask("/v1/completions", model="org/small")
+    assert (reply.status_code, "use twin or vllm_model" in reply.text) == (404, True)
+    assert await reached(gateway, "delta") == ("other", "delta")
+
+
+async def test_another_backends_models_are_not_offered_or_asked_again():
+    sdk = FakeClient(model("ours"), model("classifier", task="other"))
+    sdk.statuses["adder"] = FailedPreconditionError("no", Reason.NOT_A_LANGUAGE_MODEL)
+    gateway = InProcess(sdk=sdk)
+    assert await gateway.listed() == {"ours"}
+    assert (await gateway.get("/stats")).json()["models"].keys() == {"ours"}
+    assert (await gateway.get("/health")).status_code == 200
+    assert await reached(gateway, None, "/v1/embeddings") == ("ours", None)
+    assert (sdk.asked.count("adder"), sdk.asked.count("classifier")) == (1, 1)
+
+    assert await reached(gateway, "classifier") == ("classifier", None)
+    assert (await gateway.ask("/v1/completions", model="adder")).status_code == 404
+    sdk.statuses["adder"] = model("adder")  # reloaded as one of ours
+    assert await reached(gateway, "adder") == ("adder", None)
+
+
+async def test_other_backends_alone_are_not_healthy():
+    gateway = InProcess(sdk=FakeClient(model("classifier", task="other")))
+    assert (await gateway.get("/health")).status_code == 503

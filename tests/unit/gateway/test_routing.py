@@ -3,7 +3,7 @@
 import pytest
 
 from tests.unit.gateway.fakes import InProcess
-from triton_vllm_gateway.http import request
+from triton_vllm_gateway.http import body
 
 SITE = "https://app.example"
 KEY = {"Authorization": "Bearer from-file"}
@@ -111,7 +111,7 @@ async def test_the_api_page_stands_alone(guarded):
 
 
 async def test_a_body_that_stops_coming_is_a_408(monkeypatch):
-    monkeypatch.setattr(request, "BODY_PAUSE_SECONDS", 0.01)
+    monkeypatch.setattr(body, "PAUSE_SECONDS", 0.01)
     gateway = InProcess()
     task, caller = gateway.call("/generate")
     caller.put_nowait(caller.get_nowait() | {"more_body": True})

@@ -68,7 +68,8 @@ class FastChatWorker(Api):
             return json_response(build_frame(body, await self.client.generate(prompt, **call)))
 
     async def _stream(self, request: ApiRequest) -> Response:
-        return HeldStream(self._frames(request), "application/octet-stream")
+        # A blank joins the next frame, and JSON allows it there.
+        return HeldStream(self._frames(request), "application/octet-stream", filler=b" ")
 
     async def _frames(self, request: ApiRequest) -> AsyncGenerator[bytes, None]:
         body, prompt, call = await self._prepare(request)
