@@ -1,11 +1,11 @@
 """An asyncio client for language models that vLLM runs on Triton Inference Server."""
 
+from triton_vllm_client._calls.relay import HttpReply
+from triton_vllm_client._calls.stream import Stream
 from triton_vllm_client._client import Client
-from triton_vllm_client._relay import HttpReply
+from triton_vllm_client._request import Prompt
 from triton_vllm_client._results import Choice, Chunk, Completion, Embedding, Tokenized, Usage
 from triton_vllm_client._settings import TLS, Retry
-from triton_vllm_client._stream import Stream
-from triton_vllm_client._work import Prompt
 from triton_vllm_protocol.control import ModelStatus
 from triton_vllm_protocol.errors import (
     DeadlineExceededError,

@@ -1,31 +1,27 @@
 """The client's public calls."""
 
-from __future__ import annotations
-
 import asyncio
 import functools
 from collections.abc import Iterable, Mapping, Sequence
 from contextlib import AbstractAsyncContextManager
-from typing import TYPE_CHECKING, Any, Self, TypeVar
+from typing import Any, Self, TypeVar
 
-from triton_vllm_client import _work
-from triton_vllm_client._answer import Answer
-from triton_vllm_client._call import Call
-from triton_vllm_client._relay import Checkpoints, HttpReply, open_reply
-from triton_vllm_client._replicas.addresses import parse_addresses
+from triton_vllm_client import _request
+from triton_vllm_client._calls.answer import Answer
+from triton_vllm_client._calls.call import Call
+from triton_vllm_client._calls.relay import Checkpoints, HttpReply, open_reply
+from triton_vllm_client._calls.stream import Stream
+from triton_vllm_client._replicas.group import Group
+from triton_vllm_client._replicas.pool import Pool
+from triton_vllm_client._request import PreparedRequest, Prompt
 from triton_vllm_client._results import Completion, Embedding, Tokenized
 from triton_vllm_client._settings import TLS, Retry, check_metadata
-from triton_vllm_client._stream import Stream
-from triton_vllm_client._work import Prompt, Work
+from triton_vllm_client._transport.addresses import parse_addresses
 from triton_vllm_protocol.control import ModelStatus
 from triton_vllm_protocol.errors import InternalError, RequestCancelledError, TritonVLLMError
 from triton_vllm_protocol.events import Event, Tokens, Vector
 from triton_vllm_protocol.requests import Message
 from triton_vllm_protocol.values import refusal
-
-if TYPE_CHECKING:
-    from triton_vllm_client._replicas.group import Group
-    from triton_vllm_client._replicas.pool import Pool
 
 _E = TypeVar("_E", bound=Event)
 
@@ -52,12 +48,13 @@ class Client:
             raise refusal("tls", "a TLS or None", tls)
         addresses = parse_addresses(url)
         pairs = check_metadata({} if metadata is None else metadata)
-        self._model = _work.check_model(model)
+        self._model = _request.check_model(model)
 
         # Imported only now, so that a command's --help does not wait for gRPC.
-        from triton_vllm_client._replicas.pool import Pool
+        from triton_vllm_client._transport.grpc_transport import GrpcTransport
 
-        self._make_pool = functools.partial(Pool, addresses, retry, tls, pairs)
+        self._transport = functools.partial(GrpcTransport, addresses, tls, pairs, retry.max_silence)
+        self._retry = retry
         self._pool: Pool | None = None
         self._closed = False
 
@@ -92,10 +89,10 @@ class Client:
         as `sampling`, where a key such as "model" is refused instead of obeyed. `lora=None` is
         the model's default adapter and `lora=""` the base model. `timeout` covers all tries.
         """
-        request = _work.generate_request(prompt, images, lora, sampling, fields, stream=False)
-        work = Work(request, self._name(model), timeout, request_id, trace)
-        answer = Answer(request.sampling)
-        for event in await Call(self._open_pool(), work, answer).run():
+        payload = _request.generate_request(prompt, images, lora, sampling, fields, stream=False)
+        request = PreparedRequest(payload, self._name(model), timeout, request_id, trace)
+        answer = Answer(payload.sampling)
+        for event in await Call(self._open_pool(), request, answer).run():
             answer.add(event)
         return answer.completion()
 
@@ -113,10 +110,10 @@ class Client:
         **fields: Any,
     ) -> Stream:
         """Like `generate`, but the answer comes in chunks as it is made."""
-        request = _work.generate_request(prompt, images, lora, sampling, fields, stream=True)
-        work = Work(request, self._name(model), timeout, request_id, trace)
-        answer = Answer(request.sampling)
-        return Stream(answer, lambda: Call(self._open_pool(), work, answer))
+        payload = _request.generate_request(prompt, images, lora, sampling, fields, stream=True)
+        request = PreparedRequest(payload, self._name(model), timeout, request_id, trace)
+        answer = Answer(payload.sampling)
+        return Stream(answer, lambda: Call(self._open_pool(), request, answer))
 
     async def embed(
         self,
@@ -131,9 +128,9 @@ class Client:
         trace: Mapping[str, str] | None = None,
     ) -> Embedding:
         """Embed one text, or one list of token ids. Concurrent calls are batched."""
-        request = _work.embed_request(input, dimensions, lora, truncate_prompt_tokens)
-        work = Work(request, self._name(model), timeout, request_id, trace)
-        vector = _only(Vector, await Call(self._open_pool(), work).run())
+        payload = _request.embed_request(input, dimensions, lora, truncate_prompt_tokens)
+        request = PreparedRequest(payload, self._name(model), timeout, request_id, trace)
+        vector = _only(Vector, await Call(self._open_pool(), request).run())
         return Embedding(vector.values, vector.prompt_tokens)
 
     async def tokenize(
@@ -145,9 +142,9 @@ class Client:
         timeout: float | None = None,
     ) -> Tokenized:
         """The tokens that `generate` would give the model for this prompt."""
-        request = _work.tokenize_request(prompt, add_generation_prompt)
-        work = Work(request, self._name(model), timeout)
-        tokens = _only(Tokens, await Call(self._open_pool(), work).run())
+        payload = _request.tokenize_request(prompt, add_generation_prompt)
+        request = PreparedRequest(payload, self._name(model), timeout)
+        tokens = _only(Tokens, await Call(self._open_pool(), request).run())
         return Tokenized(tokens.token_ids, tokens.text)
 
     def relay(
@@ -169,9 +166,11 @@ class Client:
         """
         name = self._name(model)
         shown = (lora or name) if reply_model is None else reply_model
-        work = Work(_work.http_request(path, body, shown, lora), name, timeout, request_id, trace)
+        request = PreparedRequest(
+            _request.http_request(path, body, shown, lora), name, timeout, request_id, trace
+        )
         checkpoints = Checkpoints()
-        return open_reply(Call(self._open_pool(), work, checkpoints), checkpoints)
+        return open_reply(Call(self._open_pool(), request, checkpoints), checkpoints)
 
     async def status(self, model: str | None = None) -> ModelStatus:
         """Ask what a model is and how it is doing. Counts are summed over the replicas."""
@@ -196,13 +195,13 @@ class Client:
         return self._model if model is None else model
 
     def _group(self, model: str | None) -> Group:
-        return self._open_pool().group(_work.check_model(self._name(model)))
+        return self._open_pool().group(_request.check_model(self._name(model)))
 
     def _open_pool(self) -> Pool:
         if self._closed:
             raise RequestCancelledError("the client is closed")
         if self._pool is None or self._pool.loop.is_closed():
-            self._pool = self._make_pool()
+            self._pool = Pool(self._transport, self._retry)
         elif self._pool.loop is not asyncio.get_running_loop():
             raise RuntimeError("this Client is in use on another event loop; make one per loop")
         return self._pool

@@ -1,12 +1,12 @@
-"""The carrier: many requests in one Triton request, and all their news in each response.
+"""The carrier: many requests in one Triton request, and all their events in each response.
 
 Triton moves only some thousand messages a second. With a carrier, messages grow with engine
 steps and not with tokens. A client sends each `Batch` as MessagePack in the `carrier` tensor and
 gets `Frame`s in the `news` tensor.
 
-The Triton request that brought a session's newest batch is its *leg*: it carries the news of all
-the session's requests until the next batch takes over, or until no request is left. So an idle
-session holds nothing in the server.
+The Triton request that brought a session's newest batch carries the events of all the session's
+requests until the next batch takes over, or until no request is left. So an idle session
+holds nothing in the server.
 """
 
 from typing import Final, get_args
@@ -21,8 +21,8 @@ honoured only to a server of the version that brought it."""
 
 RENEW_AFTER_FRAMES: Final = 1024
 RENEW_AFTER_BYTES: Final = 4 << 20
-"""Triton keeps a request's responses until it ends. Each time one leg has brought this much, the
-client sends a batch, empty if need be. The server drops a session whose leg grows far beyond."""
+"""Triton keeps a request's responses until it ends. Each time one has brought this much, the
+client sends a batch, empty if need be. The server drops a session that goes far beyond."""
 
 
 class Submission(Struct, omit_defaults=True):
@@ -43,7 +43,7 @@ class Batch(Struct, omit_defaults=True):
 
 
 class Frame(Struct, array_like=True, gc=False):
-    """Triton keeps order only within a leg, so frames are numbered.
+    """Triton keeps order only within one of its requests, so frames are numbered.
 
     A *run* lasts while the session has open requests; every request lies within one run. The
     client applies a run's frames by `number`, from 0, and forgets the run after its `last`.

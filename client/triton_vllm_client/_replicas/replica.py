@@ -6,9 +6,9 @@ import random
 from collections.abc import Callable
 from typing import Final
 
-from triton_vllm_client._replicas.addresses import Endpoint
-from triton_vllm_client._transport.dialler import Dialler
-from triton_vllm_client._transport.link import Link
+from triton_vllm_client._request import PreparedRequest
+from triton_vllm_client._transport.addresses import Endpoint
+from triton_vllm_client._transport.base import Link, Receiver, Spawn, Transport
 from triton_vllm_protocol.control import ModelStatus
 from triton_vllm_protocol.errors import (
     InternalError,
@@ -25,33 +25,36 @@ LINK_LIFETIME: Final = 60.0
 _FIRST_RECONNECT: Final = 0.05
 _SUSPECT_AFTER: Final = 3.0
 
-Finding = ModelStatus | TritonVLLMError
+ProbeResult = ModelStatus | TritonVLLMError
 
 
 class Replica:
     """Takes work only after a probe has found it serving, and until something says otherwise."""
 
     def __init__(
-        self, dialler: Dialler, endpoint: Endpoint, model: str, on_probe: Callable[[], None]
+        self,
+        transport: Transport,
+        endpoint: Endpoint,
+        model: str,
+        spawn: Spawn,
+        on_probe: Callable[[], None],
     ) -> None:
-        self.name = str(endpoint.dialled)
+        self.name = str(endpoint.target)
         self.link: Link | None = None
         self.status: ModelStatus | None = None  # the last that it gave
         self.error: TritonVLLMError | None = None  # why it takes no work
-        self._dialler = dialler
+        self.engine_restarts = 0
+        self._transport = transport
+        self._spawn = spawn
         self._endpoint = endpoint
         self._model = model
         self._on_probe = on_probe
         self._old_links: dict[Link, asyncio.Task[None]] = {}
         self._others_requests = 0
-        self._askers: list[asyncio.Future[Finding]] = []
-        self._hurry = asyncio.Event()
+        self._status_waiters: list[asyncio.Future[ProbeResult]] = []
+        self._probe_now = asyncio.Event()
         self._retired = False
-        self.watcher = dialler.spawn(self._watch())
-
-    @property
-    def probed(self) -> bool:
-        return self.status is not None or self.error is not None
+        self.watcher = spawn(self._watch())
 
     @property
     def serving(self) -> bool:
@@ -69,40 +72,53 @@ class Replica:
 
     @property
     def in_use(self) -> bool:
-        return bool(self.own_requests or self._askers)
+        return bool(self.own_requests or self._status_waiters)
 
     @property
     def load(self) -> int:
         return self.own_requests + self._others_requests
 
+    def supports(self, request: PreparedRequest) -> bool:
+        """False if it is known to be too old for the request."""
+        if self.link is None or self.status is None:
+            return True
+        if not self.link.has_carrier:  # such a link itself refuses any field that it cannot send
+            return request.broken_by is None
+        return self.status.protocol >= request.version
+
+    def submit(self, call: Receiver) -> tuple[Link, int]:
+        assert self.link is not None and self.status is not None  # it is serving
+        call.request.encode_for(self.status.protocol)
+        return self.link, self.link.submit(call)
+
     def report(self, error: TritonVLLMError) -> None:
         """A request has learnt sooner than a probe could that this replica is out."""
         if isinstance(error, UnavailableError):
-            self._take_out(error)
+            self._mark_down(error)
 
-    def ask(self) -> asyncio.Future[Finding]:
-        """The finding of a probe that starts after now."""
+    def ask(self) -> asyncio.Future[ProbeResult]:
+        """The result of a probe that starts after now."""
         loop = asyncio.get_running_loop()
-        self._askers.append(finding := loop.create_future())
+        self._status_waiters.append(result := loop.create_future())
         late = UnavailableError(f"{self._endpoint} gave no status within {STATUS_TIMEOUT:g} s")
-        timer = loop.call_later(STATUS_TIMEOUT, self._answer, [finding], late)
-        finding.add_done_callback(lambda _: timer.cancel())
-        self._hurry.set()
-        return finding
+        timer = loop.call_later(STATUS_TIMEOUT, self._answer, [result], late)
+        result.add_done_callback(lambda _: timer.cancel())
+        self._probe_now.set()
+        return result
 
     def retire(self) -> None:
         """Disconnect once the open requests have ended."""
         self._retired = True
-        self._hurry.set()
+        self._probe_now.set()
 
     def close(self, error: TritonVLLMError) -> None:
         self.watcher.cancel()
         self._disconnect(error)
 
-    def _take_out(self, error: TritonVLLMError) -> None:
+    def _mark_down(self, error: TritonVLLMError) -> None:
         if self.serving:
             self.error = error
-            self._hurry.set()
+            self._probe_now.set()
 
     def _disconnect(self, error: TritonVLLMError) -> None:
         self.error = error
@@ -111,16 +127,16 @@ class Replica:
             link.close(error)
         if self.link is not None:
             self.link.close(error)
-        self._answer(self._askers, error)
+        self._answer(self._status_waiters, error)
 
     async def _watch(self) -> None:
         reconnect = _FIRST_RECONNECT
         try:
             while not self._retired or self.own_requests:
-                self._hurry.clear()
-                askers = self._askers.copy()
-                self._answer(askers, await self._probe())
-                del self._askers[: len(askers)]
+                self._probe_now.clear()
+                waiters = self._status_waiters.copy()
+                self._answer(waiters, await self._probe())
+                del self._status_waiters[: len(waiters)]
                 self._on_probe()
                 if self.serving:
                     pause, reconnect = PROBE_INTERVAL, _FIRST_RECONNECT
@@ -129,36 +145,36 @@ class Replica:
                     reconnect = min(2 * reconnect, PROBE_INTERVAL)
                 with contextlib.suppress(TimeoutError):
                     async with asyncio.timeout(pause):
-                        await self._hurry.wait()
+                        await self._probe_now.wait()
         except asyncio.CancelledError:
             self._disconnect(RequestCancelledError("the client is shutting down"))
             raise
         self._disconnect(UnavailableError(f"{self._endpoint} is no longer in use"))
 
-    async def _probe(self) -> Finding:
-        finding: Finding
+    async def _probe(self) -> ProbeResult:
+        result: ProbeResult
         try:
             if self.link is None or self.link.error is not None or self.link.age > LINK_LIFETIME:
-                fresh = await self._dialler.connect(self._endpoint, self._model, self._take_out)
-                self._see_out(self.link)
+                fresh = await self._transport.connect(self._endpoint, self._model, self._mark_down)
+                self._retire_link(self.link)
                 self.link = fresh
             own_before = self.own_requests
-            finding = await self.link.status()
+            result = await self.link.status()
         except TritonVLLMError as error:
-            finding = self.error = error
+            result = self.error = error
         except Exception as cause:  # calls wait on this task, so it must outlive any surprise
-            finding = self.error = InternalError(f"cannot probe {self._endpoint}: {cause!r}")
-            finding.__cause__ = cause
+            result = self.error = InternalError(f"cannot probe {self._endpoint}: {cause!r}")
+            result.__cause__ = cause
         else:
             own = max(own_before, self.own_requests)
-            self._others_requests = max(0, finding.open_requests - own)
-            self.status = finding
-            self.error = self.link.error or self._refusal(finding)
+            self._others_requests = max(0, result.open_requests - own)
+            self.status, self.engine_restarts = result, result.engine_restarts
+            self.error = self.link.error or self._refusal(result)
         if self.error is not None and self.link is not None and not self.link.calls:
             self.link.close(self.error)  # an idle stream would keep a stopping Triton alive
-        return finding
+        return result
 
-    def _see_out(self, link: Link | None) -> None:
+    def _retire_link(self, link: Link | None) -> None:
         async def keep_probing(link: Link) -> None:
             while link.error is None:  # or its slow calls would pass for silence
                 with contextlib.suppress(TritonVLLMError):
@@ -168,7 +184,7 @@ class Replica:
 
         if link is not None and link.error is None:
             link.retire()
-            self._old_links[link] = self._dialler.spawn(keep_probing(link))
+            self._old_links[link] = self._spawn(keep_probing(link))
 
     def _refusal(self, status: ModelStatus) -> TritonVLLMError | None:
         if status.healthy:
@@ -177,7 +193,7 @@ class Replica:
         return UnavailableError(f"{self._model!r} on {self._endpoint} is {status.state}{detail}")
 
     @staticmethod
-    def _answer(askers: list[asyncio.Future[Finding]], finding: Finding) -> None:
-        for asker in askers:
-            if not asker.done():
-                asker.set_result(finding)
+    def _answer(waiters: list[asyncio.Future[ProbeResult]], result: ProbeResult) -> None:
+        for waiter in waiters:
+            if not waiter.done():
+                waiter.set_result(result)

@@ -1,1 +1,1 @@
-"""gRPC connections to one model on one server."""
+"""All network I/O: `base` is the seam, and the rest implements it over gRPC."""

@@ -5,9 +5,8 @@ from typing import Any, Final
 
 import msgspec
 
-from triton_vllm_client._transport.errors import TurnedAwayError, from_backend
-from triton_vllm_client._transport.link import Link
-from triton_vllm_client._transport.messages import single_tensor_payload, single_tensor_request
+from triton_vllm_client._transport.errors import ModelNotReadyError, from_backend
+from triton_vllm_client._transport.grpc_link import GrpcLink
 from triton_vllm_protocol import tensors
 from triton_vllm_protocol.carrier import (
     RENEW_AFTER_BYTES,
@@ -28,7 +27,7 @@ _encode: Final = msgspec.msgpack.Encoder().encode
 
 
 class FrameOrder:
-    """Puts each run's frames back in order: those of a new leg can overtake the old leg's."""
+    """Puts each run's frames back in order: a new Triton request's can overtake the last's."""
 
     def __init__(self) -> None:
         self._expected: dict[int, int] = {}
@@ -48,15 +47,16 @@ class FrameOrder:
         return due
 
 
-class CarrierLink(Link):
-    can_resume = True
+class CarrierLink(GrpcLink):
+    has_carrier = True
 
-    def _set_up(self) -> None:
+    def __init__(self, *link: Any) -> None:
+        super().__init__(*link)
         self._session = secrets.token_hex(16)
         self._order = FrameOrder()
         self._last_sent = 0
-        self._leg_frames = 0
-        self._leg_bytes = 0
+        self._carried_frames = 0
+        self._carried_bytes = 0
         self._renewal_due = False
 
     def _next_request(self) -> Any | None:
@@ -64,30 +64,26 @@ class CarrierLink(Link):
             return None
         batch = Batch(self._session, self._take_submissions(), self._aborted, VERSION)
         self._aborted = []
-        self._leg_frames = self._leg_bytes = 0
+        self._carried_frames = self._carried_bytes = 0
         self._renewal_due = False
         # Calls leave in the order of their numbers, so a range tells which this batch holds.
         first = self._last_sent + 1
         if batch.submit:
             self._last_sent = batch.submit[-1].id
-        return single_tensor_request(
-            self._signature.model,
-            f"{first}-{self._last_sent}",
-            tensors.CARRIER,
-            _encode(batch),
-            tensors.NEWS,
-        )
+        id = f"{first}-{self._last_sent}"
+        return self._wrap(id, tensors.CARRIER, _encode(batch), tensors.NEWS)
 
     def _take_submissions(self) -> list[Submission]:
         submissions: list[Submission] = []
         size = 0
         for number, call in self._unsent.items():
-            size += len(call.encoded)
+            request = call.request
+            size += len(request.encoded)
             if submissions and (size > MAX_BATCH_BYTES or len(submissions) == MAX_BATCH_REQUESTS):
                 break
-            request, work = msgspec.Raw(call.encoded), call.work
+            encoded = msgspec.Raw(request.encoded)
             submissions.append(
-                Submission(number, request, self._time_left(call), work.label, work.trace)
+                Submission(number, encoded, self._time_left(call), request.label, request.trace)
             )
         for submission in submissions:
             del self._unsent[submission.id]
@@ -96,12 +92,12 @@ class CarrierLink(Link):
     def _take_response(self, response: Any) -> None:
         if not response.raw_output_contents:
             return
-        payload = single_tensor_payload(response)
-        self._leg_frames += 1
-        self._leg_bytes += len(payload)
-        if self._leg_frames >= RENEW_AFTER_FRAMES or self._leg_bytes >= RENEW_AFTER_BYTES:
+        payload = self._unwrap(response)
+        self._carried_frames += 1
+        self._carried_bytes += len(payload)
+        if self._carried_frames >= RENEW_AFTER_FRAMES or self._carried_bytes >= RENEW_AFTER_BYTES:
             self._renewal_due = True
-            self._has_mail.set()
+            self._writable.set()
         find_call = self.calls.get
         for frame in self._order.release(decode_frame(payload)):
             for event in frame.events:
@@ -113,7 +109,7 @@ class CarrierLink(Link):
                     call.receive(event)
 
     def _take_error(self, request_id: str, error: TritonVLLMError) -> None:
-        if not isinstance(error, TurnedAwayError):
+        if not isinstance(error, ModelNotReadyError):
             return self.close(error)  # the session is gone
         first, last = map(int, request_id.split("-"))
         for number in range(first, last + 1):

@@ -5,15 +5,18 @@ from pathlib import Path
 from typing import Any, Final
 
 import grpc
+from google.protobuf.message import DecodeError
+from google.protobuf.wrappers_pb2 import BytesValue
+from tritonclient.grpc import service_pb2
 
-from triton_vllm_client._replicas.addresses import Endpoint
 from triton_vllm_client._settings import TLS, Metadata
 from triton_vllm_client._transport import errors
-from triton_vllm_client._transport.messages import MESSAGES, SERVICE
+from triton_vllm_client._transport.addresses import Endpoint
 from triton_vllm_protocol.errors import NotFoundError, TritonVLLMError, UnavailableError
 from triton_vllm_protocol.values import brief
 
 CONNECT_TIMEOUT: Final = 5.0
+_SERVICE: Final = "/inference.GRPCInferenceService/"
 
 
 class Channel:
@@ -23,7 +26,7 @@ class Channel:
         self.endpoint = endpoint
         self.answered = False
         self._metadata = metadata
-        target = f"dns:///{endpoint.dialled}"
+        target = f"dns:///{endpoint.target}"
         options: list[tuple[str, Any]] = [
             ("grpc.max_send_message_length", -1),
             ("grpc.max_receive_message_length", -1),
@@ -44,9 +47,9 @@ class Channel:
     def open_stream(self) -> grpc.aio.StreamStreamCall[Any, Any]:
         """With no gRPC deadline: Triton can crash when one passes."""
         return self._channel.stream_stream(
-            f"{SERVICE}ModelStreamInfer",
-            request_serializer=MESSAGES["ModelInferRequest"].SerializeToString,
-            response_deserializer=MESSAGES["ModelStreamInferResponse"].FromString,
+            f"{_SERVICE}ModelStreamInfer",
+            request_serializer=service_pb2.ModelInferRequest.SerializeToString,
+            response_deserializer=_parse_stream_response,
         )(metadata=self._metadata)
 
     async def describe(self, model: str) -> Any:
@@ -76,9 +79,10 @@ class Channel:
         await self._channel.close(None)
 
     async def _ask(self, method: str, **fields: Any) -> Any:
-        request = MESSAGES[f"{method}Request"]
+        request = getattr(service_pb2, f"{method}Request")
+        response = getattr(service_pb2, f"{method}Response")
         ask = self._channel.unary_unary(
-            SERVICE + method, request.SerializeToString, MESSAGES[f"{method}Response"].FromString
+            _SERVICE + method, request.SerializeToString, response.FromString
         )
         try:
             reply = await ask(request(**fields), metadata=self._metadata, timeout=CONNECT_TIMEOUT)
@@ -94,6 +98,16 @@ class Channel:
             raise UnavailableError(f"{self.endpoint} does not answer as Triton would")
         self.answered = True
         return reply
+
+
+def _parse_stream_response(data: bytes) -> Any:
+    try:
+        return service_pb2.ModelStreamInferResponse.FromString(data)
+    except DecodeError:
+        # Triton's error text is not always UTF-8. Like `BytesValue.value`, it is field 1.
+        mended = BytesValue.FromString(data)
+        mended.value = mended.value.decode(errors="replace").encode()
+        return service_pb2.ModelStreamInferResponse.FromString(mended.SerializeToString())
 
 
 def _credentials(tls: TLS) -> grpc.ChannelCredentials:

@@ -30,7 +30,7 @@ _TLS_TROUBLE: Final = re.compile(r"handshake|ssl|tls|certificate|peer name|verif
 _HUNG_UP: Final = re.compile(r"socket closed|reset by peer|end of tcp|broken pipe", re.I)
 
 
-class TurnedAwayError(UnavailableError):
+class ModelNotReadyError(UnavailableError):
     """Triton is stopping or loading, and did not pass the request on. Older ones still run."""
 
 
@@ -48,7 +48,7 @@ def from_response(text: str, server: object) -> TritonVLLMError:
     if coded := _CODED.fullmatch(text):
         return from_backend(coded[1])
     if _NOT_LOADED.search(text):
-        return TurnedAwayError(f"{server} is stopping, or loading the model: {text}")
+        return ModelNotReadyError(f"{server} is stopping, or loading the model: {text}")
     if _STUB_LOST.search(text):
         return UnavailableError(f"{server}: {text}")
     if "maximum queue size" in text:
@@ -85,7 +85,7 @@ def _translate(
     if code is codes.RESOURCE_EXHAUSTED:
         return ResourceExhaustedError(f"{server}: {details}")
     if _NOT_LOADED.search(details):
-        return TurnedAwayError(f"{server} is stopping, or loading the model: {details}")
+        return ModelNotReadyError(f"{server} is stopping, or loading the model: {details}")
     if connected:
         return UnavailableError(f"lost the connection to {server}: {details}")
     if code is codes.DEADLINE_EXCEEDED:

@@ -4,7 +4,8 @@ from collections.abc import AsyncIterator, Iterable
 from contextlib import asynccontextmanager
 from typing import Self
 
-from triton_vllm_client._call import Call
+from triton_vllm_client._calls.call import Call
+from triton_vllm_client._request import ResumePoint
 from triton_vllm_protocol.errors import InternalError, UnavailableError
 from triton_vllm_protocol.events import Event, HttpBody, HttpHead
 
@@ -18,14 +19,9 @@ class Checkpoints:
     def reset(self) -> None:
         self.read.clear()
 
-    def is_whole_with(self, unread: Iterable[Event]) -> bool:
-        return False  # only a server can tell
-
-    def resume_point(self, unread: Iterable[Event]) -> bytes:
-        return b"".join([self.read, *(e.checkpoint for e in unread if type(e) is HttpBody)])
-
-    def resume_version(self) -> int:
-        return 2
+    def resume_point(self, unread: Iterable[Event]) -> ResumePoint:
+        record = b"".join([self.read, *(e.checkpoint for e in unread if type(e) is HttpBody)])
+        return ResumePoint(len(record), resume=record or None)
 
 
 class HttpReply:
@@ -47,7 +43,7 @@ class HttpReply:
         call = self._call
         while call.events or not call.ended:
             if not call.events:
-                await call.news()
+                await call.next_event()
             elif data := self._take_body():
                 call.delivered = True
                 return data
@@ -72,7 +68,7 @@ async def open_reply(call: Call, checkpoints: Checkpoints) -> AsyncIterator[Http
     try:
         call.start()
         while not call.events and not call.ended:
-            await call.news()
+            await call.next_event()
         if not call.events:
             call.raise_if_failed()
         if not call.events or not isinstance(head := call.events.popleft(), HttpHead):

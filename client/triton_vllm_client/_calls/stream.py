@@ -3,8 +3,8 @@
 from collections.abc import AsyncIterator, Callable
 from typing import Self
 
-from triton_vllm_client._answer import Answer
-from triton_vllm_client._call import Call
+from triton_vllm_client._calls.answer import Answer
+from triton_vllm_client._calls.call import Call
 from triton_vllm_client._results import Chunk, Completion, Usage
 
 
@@ -50,7 +50,7 @@ class Stream:
         try:
             while events or not call.ended:
                 if not events:
-                    await call.news()
+                    await call.next_event()
                 elif (chunk := add(events.popleft())) is not None:
                     call.delivered = True
                     yield chunk
@@ -63,7 +63,7 @@ class Stream:
         call = self._started_call()
         while call.events or not call.ended:
             if not call.events:
-                await call.news()
+                await call.next_event()
             elif (chunk := self._answer.add(call.events.popleft())) is not None:
                 call.delivered = True
                 return chunk

@@ -1,13 +1,12 @@
 """Reads a plain request's output tensors as the events that a carrier would have brought."""
 
-import struct
 from typing import Any, Final
 
 import msgspec
+from tritonclient.grpc import InferResult
 
-from triton_vllm_client._answer import CountedDelta
-from triton_vllm_client._transport.messages import unpack_strings
-from triton_vllm_client._transport.plain_request import Inputs
+from triton_vllm_client._transport.base import CountedDelta
+from triton_vllm_client._transport.plain.request import Inputs
 from triton_vllm_protocol import tensors
 from triton_vllm_protocol.errors import FailedPreconditionError
 from triton_vllm_protocol.events import Event, Started, TokenLogprobs, Vector
@@ -15,8 +14,6 @@ from triton_vllm_protocol.requests import Generate, Request
 
 UNREPORTED: Final = "unknown"
 """The finish reason when the model has no `finish_reason` output."""
-
-_FORMATS: Final = {"FP32": "<f", "UINT32": "<I"}
 
 _decode_vector: Final = msgspec.json.Decoder(list[float]).decode
 _decode_token_ids: Final = msgspec.json.Decoder(list[int]).decode
@@ -82,13 +79,8 @@ class PlainReply:
 
 
 def _outputs(response: Any) -> dict[str, list[Any]]:
-    outputs: dict[str, list[Any]] = {}
-    for tensor, contents in zip(response.outputs, response.raw_output_contents, strict=True):
-        if tensor.datatype == "BYTES":
-            outputs[tensor.name] = unpack_strings(contents)
-        elif layout := _FORMATS.get(tensor.datatype):
-            outputs[tensor.name] = [value for (value,) in struct.iter_unpack(layout, contents)]
-    return outputs
+    result = InferResult(response)
+    return {each.name: result.as_numpy(each.name).ravel().tolist() for each in response.outputs}
 
 
 def _element(outputs: dict[str, list[Any]], name: str, index: int, default: Any) -> Any:

@@ -28,12 +28,12 @@ _T = TypeVar("_T")
 
 
 async def collect(
-    questions: Sequence[asyncio.Future[_T | TritonVLLMError]], suffices: Callable[[_T], bool]
+    queries: Sequence[asyncio.Future[_T | TritonVLLMError]], suffices: Callable[[_T], bool]
 ) -> list[_T]:
     """The answers, without waiting long for the rest once one suffices. Raises if there is none."""
     answers: list[_T] = []
     errors: list[TritonVLLMError] = []
-    pending = set(questions)
+    pending = set(queries)
     while pending:
         enough = any(map(suffices, answers))
         done, pending = await asyncio.wait(
@@ -41,11 +41,11 @@ async def collect(
             timeout=STRAGGLER_WAIT if enough else None,
             return_when=asyncio.ALL_COMPLETED if enough else asyncio.FIRST_COMPLETED,
         )
-        for finding in (question.result() for question in questions if question in done):
-            if isinstance(finding, TritonVLLMError):
-                errors.append(finding)
+        for result in (query.result() for query in queries if query in done):
+            if isinstance(result, TritonVLLMError):
+                errors.append(result)
             else:
-                answers.append(finding)
+                answers.append(result)
         if enough:
             break
     if not answers:

@@ -3,16 +3,16 @@
 Requests travel in shared batches, so whatever cannot be encoded must fail here, alone.
 """
 
+import functools
 import math
 import operator
-import sys
 from collections.abc import Iterable, Mapping, Sequence, Set
-from typing import Any, Final
+from typing import Any, Final, NamedTuple
 
 import msgspec
 
-from triton_vllm_protocol.errors import InvalidArgumentError
-from triton_vllm_protocol.requests import Embed, Generate, Http, Message, Request, Tokenize
+from triton_vllm_protocol.errors import InvalidArgumentError, TritonVLLMError
+from triton_vllm_protocol.requests import Embed, Generate, Http, Message, Request, Resume, Tokenize
 from triton_vllm_protocol.sampling import FIELDS, check_sampling
 from triton_vllm_protocol.values import boolean, check_json, integer, refusal
 
@@ -22,44 +22,61 @@ Prompt = str | Sequence[int] | Sequence[Message]
 MAX_REQUEST_BYTES: Final = 256 << 20
 _MAX_NAME_LENGTH: Final = 1024
 _INT32: Final = 2**31 - 1
-_TRACE_KEYS: Final = ("traceparent", "tracestate")
 _UNENCODABLE: Final = (TypeError, ValueError, OverflowError, RecursionError)
 
 _encode: Final = msgspec.msgpack.Encoder().encode
 _positive: Final = integer(1, _INT32)
 
 
-class Work:
-    """One request with all that goes with it."""
+class ResumePoint(NamedTuple):
+    """How far an answer has come, and what a server needs to go on from there."""
 
-    __slots__ = ("encoded", "label", "model", "request", "timeout", "trace")
+    size: int = 0
+    complete: bool = False
+    resume: list[Resume] | bytes | None = None  # None if no server can
+    version: int = 2  # the oldest protocol that can
+
+
+class PreparedRequest:
+    """One request with all that goes with it."""
 
     def __init__(
         self,
-        request: Request,
+        payload: Request,
         model: str,
         timeout: float | None,
         request_id: str | None = None,
         trace: Mapping[str, str] | None = None,
     ) -> None:
-        self.request = request
-        self.encoded = _encode_request(request)
+        self.payload = payload
+        self.encoded = self._original = _encode_request(payload)
         self.model = check_model(model)
         self.timeout = _seconds(timeout)
         self.label = "" if request_id is None else _name("request_id", request_id)
-        self.trace = _trace_headers(_current_trace() if trace is None else trace)
-
-    @property
-    def newer_field(self) -> str | None:
-        """A field that a version 1 server would skip instead of honouring."""
-        truncates = isinstance(self.request, Embed) and self.request.truncate_prompt_tokens
-        return "truncate_prompt_tokens" if truncates else None
+        self.trace = _trace_headers(trace)
+        self.broken_by: TritonVLLMError | None = None  # set while it continues a stream
+        self._resume: list[Resume] | bytes | None = None
+        self.version, self.needs = 1, ""  # the oldest protocol that honours it, and for what
+        if isinstance(payload, Embed) and payload.truncate_prompt_tokens:
+            self.version, self.needs = 2, "truncate_prompt_tokens"
 
     @property
     def adapter(self) -> str | None:
-        if isinstance(self.request, Generate):
-            return self.request.sampling.get("lora_name")
-        return None if isinstance(self.request, Tokenize) else self.request.lora_name
+        if isinstance(self.payload, Generate):
+            return self.payload.sampling.get("lora_name")
+        return None if isinstance(self.payload, Tokenize) else self.payload.lora_name
+
+    def resume_from(self, point: ResumePoint, broken_by: TritonVLLMError | None) -> None:
+        self._resume, self.broken_by = point.resume, broken_by
+        self.version, self.needs = point.version, "continuing it"
+
+    def encode_for(self, version: int) -> None:
+        self.encoded = self._original
+        if self._resume:
+            # From the bytes, since the caller may have changed its messages meanwhile.
+            payload: Any = msgspec.msgpack.decode(self._original, type=Request)
+            payload.resume = self._resume if version > 1 else self._resume[0]
+            self.encoded = _encode(payload)
 
 
 def generate_request(
@@ -209,20 +226,25 @@ def _seconds(timeout: float | None) -> float | None:
     return float(max(0, min(timeout, _INT32)))
 
 
-def _trace_headers(trace: Mapping[str, str]) -> dict[str, str] | None:
-    if not isinstance(trace, Mapping):
-        raise refusal("trace", "a mapping with a W3C traceparent", trace)
-    return {key: _name(key, trace[key]) for key in _TRACE_KEYS if key in trace} or None
+def _trace_headers(trace: Mapping[str, str] | None) -> dict[str, str] | None:
+    """The valid W3C headers among those given, or else those of the current span."""
+    propagator, context = _propagator(), None
+    if trace is not None:
+        if not isinstance(trace, Mapping):
+            raise refusal("trace", "a mapping with a W3C traceparent", trace)
+        given = {key: trace[key] for key in propagator.fields if key in trace}
+        for key, value in given.items():
+            if not isinstance(value, str):
+                raise refusal(key, "a string", value)
+        context = propagator.extract(given)
+    headers: dict[str, str] = {}
+    propagator.inject(headers, context)
+    return {key: value for key, value in headers.items() if len(value) <= _MAX_NAME_LENGTH} or None
 
 
-def _current_trace() -> dict[str, str]:
-    """The application's current OpenTelemetry span, if it uses OpenTelemetry at all."""
-    if (tracing := sys.modules.get("opentelemetry.trace")) is None:
-        return {}
-    span = tracing.get_current_span().get_span_context()
-    if not span.is_valid:
-        return {}
-    headers = {"traceparent": f"00-{span.trace_id:032x}-{span.span_id:016x}-{span.trace_flags:02x}"}
-    if 0 < len(state := span.trace_state.to_header()) <= _MAX_NAME_LENGTH:
-        headers["tracestate"] = state
-    return headers
+@functools.cache
+def _propagator() -> Any:
+    """Imported late, so that a command's --help does not wait for it."""
+    from opentelemetry.trace.propagation.tracecontext import TraceContextTextMapPropagator
+
+    return TraceContextTextMapPropagator()

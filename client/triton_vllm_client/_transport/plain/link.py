@@ -1,37 +1,34 @@
 """The fallback link: one Triton request for each call, still all on one stream."""
 
-from __future__ import annotations
-
 import secrets
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
-from triton_vllm_client._transport.link import Link
-from triton_vllm_client._transport.plain_reply import PlainReply
-from triton_vllm_client._transport.plain_request import Inputs
+from triton_vllm_client._transport.base import Receiver
+from triton_vllm_client._transport.grpc_link import GrpcLink
+from triton_vllm_client._transport.plain.reply import PlainReply
+from triton_vllm_client._transport.plain.request import Inputs, Signature
 from triton_vllm_protocol import tensors
 from triton_vllm_protocol.control import Abort, ModelStatus
 from triton_vllm_protocol.errors import TritonVLLMError
 
-if TYPE_CHECKING:
-    from triton_vllm_client._call import Call
 
+class PlainLink(GrpcLink):
+    has_carrier = False
 
-class PlainLink(Link):
-    can_resume = False
-
-    def _set_up(self) -> None:
-        inputs = self._signature.inputs
+    def __init__(self, signature: Signature, *link: Any) -> None:
+        super().__init__(*link)
+        self._signature, inputs = signature, signature.inputs
         self._has_control = tensors.CONTROL in inputs
         self._can_abort = self._has_control and tensors.ABORT_TOKEN in inputs
         self._secret = secrets.token_hex(16)
         self._inputs: dict[int, Inputs] = {}
         self._replies: dict[int, PlainReply] = {}
 
-    def submit(self, call: Call) -> int:
-        inputs = self._signature.inputs_for(call.work.request)
+    def submit(self, call: Receiver) -> int:
+        inputs = self._signature.inputs_for(call.request.payload)
         number = super().submit(call)
         self._inputs[number] = inputs
-        self._replies[number] = PlainReply(call.work.request, inputs)
+        self._replies[number] = PlainReply(call.request.payload, inputs)
         return number
 
     def abort(self, number: int) -> None:
@@ -42,11 +39,14 @@ class PlainLink(Link):
     async def status(self) -> ModelStatus:
         if self._has_control:
             return await super().status()
-        model = self._signature.model
         await self._check_ready()
         self.silent_for = 0.0
         return ModelStatus(
-            name=model, state="serving", task=self._signature.task, source="", context_length=0
+            name=self._model,
+            state="serving",
+            task=self._signature.task,
+            source="",
+            context_length=0,
         )
 
     def _next_request(self) -> Any | None:
@@ -62,7 +62,9 @@ class PlainLink(Link):
         if call.deadline is not None and tensors.TIMEOUT_SECONDS in self._signature.inputs:
             inputs[tensors.TIMEOUT_SECONDS] = [self._time_left(call)]
         # NVIDIA's backend gives this id to vLLM, so it must differ from other clients' too.
-        return self._signature.build(f"{number}-{secrets.token_hex(4)}-{call.work.label}", inputs)
+        return self._signature.build(
+            f"{number}-{secrets.token_hex(4)}-{call.request.label}", inputs
+        )
 
     def _take_response(self, response: Any) -> None:
         number = _number(response.id)
@@ -74,10 +76,7 @@ class PlainLink(Link):
         except TritonVLLMError as error:
             self.abort(number)
             return call.finish(error)
-        final = any(
-            parameter.key == "triton_final_response" and parameter.value.bool_param
-            for parameter in response.parameters
-        )
+        final = response.parameters["triton_final_response"].bool_param
         for event in events + reply.endings() if final else events:
             call.receive(event)
         if final or reply.complete:  # the flag can come late, so do not wait for it

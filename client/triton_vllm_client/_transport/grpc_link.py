@@ -4,22 +4,19 @@ A cancelled gRPC call can crash Triton. So a link aborts its requests in-band an
 and cuts the connection only if the server then fails to end the stream.
 """
 
-from __future__ import annotations
-
 import asyncio
 import contextlib
 import itertools
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Coroutine
-from typing import TYPE_CHECKING, Any, ClassVar, Final
+from typing import Any, Final
 
 import grpc
 import msgspec
+from tritonclient.grpc import service_pb2
 
 from triton_vllm_client._transport import errors
+from triton_vllm_client._transport.base import OnFailure, Receiver, Spawn
 from triton_vllm_client._transport.channel import Channel
-from triton_vllm_client._transport.messages import single_tensor_payload, single_tensor_request
-from triton_vllm_client._transport.plain_request import Signature
 from triton_vllm_protocol import tensors
 from triton_vllm_protocol.control import Control, GetStatus, ModelStatus
 from triton_vllm_protocol.errors import (
@@ -29,56 +26,42 @@ from triton_vllm_protocol.errors import (
     UnavailableError,
 )
 
-if TYPE_CHECKING:
-    from triton_vllm_client._call import Call
-
-Spawn = Callable[[Coroutine[Any, Any, None]], asyncio.Task[None]]
-
 CLOSE_TIMEOUT: Final = 5.0
 _TICK: Final = 0.5
 _PROBE: Final = "status"
-_ORDER: Final = "order"
+_ABORT: Final = "abort"
 
 _decode_status: Final = msgspec.json.Decoder(ModelStatus).decode
 
 
-class Link(ABC):
-    can_resume: ClassVar[bool]
+class GrpcLink(ABC):
+    has_carrier: bool
 
     def __init__(
-        self,
-        channel: Channel,
-        signature: Signature,
-        max_silence: float,
-        spawn: Spawn,
-        on_trouble: Callable[[TritonVLLMError], None],
+        self, channel: Channel, model: str, max_silence: float, spawn: Spawn, on_failure: OnFailure
     ) -> None:
-        self.calls: dict[int, Call] = {}
+        self.calls: dict[int, Receiver] = {}
         self.error: TritonVLLMError | None = None  # set once it is closed
         self.silent_for = 0.0
         self.age = 0.0
         self._retired = False
         self._channel = channel
-        self._signature = signature
+        self._model = model
         self._max_silence = max_silence
         self._spawn = spawn
-        self._on_trouble = on_trouble
+        self._on_failure = on_failure
         self._loop = asyncio.get_running_loop()
         self._numbers = itertools.count(1)
-        self._unsent: dict[int, Call] = {}
+        self._unsent: dict[int, Receiver] = {}
         self._aborted: list[int] = []
         self._probe: asyncio.Future[ModelStatus | TritonVLLMError] | None = None
         self._probe_due = False
-        self._turned_away = False
-        self._has_mail = asyncio.Event()
+        self._not_ready = False
+        self._writable = asyncio.Event()
         self._stream = channel.open_stream()
         self._reader = spawn(self._read())
         self._writer = spawn(self._write())
         self._watchdog = self._loop.call_later(_TICK, self._tick)
-        self._set_up()
-
-    @abstractmethod
-    def _set_up(self) -> None: ...
 
     @abstractmethod
     def _next_request(self) -> Any | None:
@@ -90,30 +73,30 @@ class Link(ABC):
     @abstractmethod
     def _take_error(self, request_id: str, error: TritonVLLMError) -> None: ...
 
-    def submit(self, call: Call) -> int:
+    def submit(self, call: Receiver) -> int:
         """Queue the call, to leave with the others of this turn of the event loop."""
         number = next(self._numbers)
         self.calls[number] = self._unsent[number] = call
-        self._has_mail.set()
+        self._writable.set()
         return number
 
     def abort(self, number: int) -> None:
         if self.calls.pop(number, None) is not None and self._unsent.pop(number, None) is None:
             self._aborted.append(number)
-            self._has_mail.set()
+            self._writable.set()
 
     async def status(self) -> ModelStatus:
         """Probe the model over this very stream, so that the answer vouches for all of the path."""
-        if self.calls or self._turned_away:
+        if self.calls or self._not_ready:
             await self._check_ready()
         if self.error is not None:
             raise self.error
         self._probe = self._loop.create_future()
         self._probe_due = True
-        self._has_mail.set()
-        if isinstance(finding := await self._probe, TritonVLLMError):
-            raise finding
-        return finding
+        self._writable.set()
+        if isinstance(result := await self._probe, TritonVLLMError):
+            raise result
+        return result
 
     def retire(self) -> None:
         """Another link takes the new calls. This one closes when its own have ended."""
@@ -126,33 +109,33 @@ class Link(ABC):
         self.error = error
         self._watchdog.cancel()
         if not self._retired:
-            self._on_trouble(error)
+            self._on_failure(error)
         self._end_probe(error)
         for number, call in list(self.calls.items()):
             self.abort(number)
             call.finish(error)
-        self._has_mail.set()
+        self._writable.set()
         if not self._reader.cancelling():  # or else the event loop is shutting down
             self._spawn(self._hang_up())
 
     async def _check_ready(self) -> None:
-        model, server = self._signature.model, self._channel.endpoint
+        model, server = self._model, self._channel.endpoint
         try:
             if not await self._channel.is_ready(model):
-                raise errors.TurnedAwayError(f"{server} is stopping, or loading {model!r}")
-        except errors.TurnedAwayError as error:
-            self._hold_back(error)
+                raise errors.ModelNotReadyError(f"{server} is stopping, or loading {model!r}")
+        except errors.ModelNotReadyError as error:
+            self._pause_writes(error)
             raise
         except PermissionDeniedError:
             pass  # Triton's health calls may be closed to a caller that is free to infer
-        self._turned_away = False
-        self._has_mail.set()
+        self._not_ready = False
+        self._writable.set()
 
-    def _hold_back(self, error: TritonVLLMError) -> None:
+    def _pause_writes(self, error: TritonVLLMError) -> None:
         """Write no more: Triton 2.51 can crash if it refuses a request amid other responses."""
-        self._turned_away = True
+        self._not_ready = True
         if not self._retired:
-            self._on_trouble(error)
+            self._on_failure(error)
         for number, call in list(self._unsent.items()):
             self.abort(number)
             call.finish(error)
@@ -161,17 +144,24 @@ class Link(ABC):
         if (call := self.calls.pop(number, None)) is not None:
             call.finish(error)
 
-    def _time_left(self, call: Call) -> float | None:
+    def _time_left(self, call: Receiver) -> float | None:
         return None if call.deadline is None else max(call.deadline - self._loop.time(), 0.001)
 
     def _control_request(self, control: Control) -> Any:
-        return single_tensor_request(
-            self._signature.model,
-            _PROBE if isinstance(control, GetStatus) else _ORDER,
-            tensors.CONTROL,
-            msgspec.json.encode(control),
-            tensors.CONTROL_REPLY,
-        )
+        id = _PROBE if isinstance(control, GetStatus) else _ABORT
+        return self._wrap(id, tensors.CONTROL, msgspec.json.encode(control), tensors.CONTROL_REPLY)
+
+    def _wrap(self, id: str, tensor: str, payload: bytes, output: str) -> Any:
+        """A Triton request with one string, which travels behind its length."""
+        request = service_pb2.ModelInferRequest(model_name=self._model, id=id)
+        request.inputs.add(name=tensor, datatype="BYTES", shape=[1])
+        request.raw_input_contents.append(len(payload).to_bytes(4, "little") + payload)
+        request.outputs.add(name=output)
+        return request
+
+    @staticmethod
+    def _unwrap(response: Any) -> memoryview:
+        return memoryview(response.raw_output_contents[0])[4:]
 
     async def _write(self) -> None:
         # A failed write also fails the reader, which has the reason.
@@ -180,12 +170,12 @@ class Link(ABC):
                 if self._probe_due and self.error is None:
                     self._probe_due = False
                     await self._stream.write(self._control_request(GetStatus()))
-                elif not self._turned_away and (request := self._next_request()) is not None:
+                elif not self._not_ready and (request := self._next_request()) is not None:
                     await self._stream.write(request)
                     del request
                 elif self.error is None:
-                    self._has_mail.clear()
-                    await self._has_mail.wait()
+                    self._writable.clear()
+                    await self._writable.wait()
                 else:
                     return await self._stream.done_writing()
 
@@ -204,32 +194,32 @@ class Link(ABC):
         try:
             response = message.infer_response
             if message.error_message:
-                text = message.error_message.decode(errors="replace")
-                self._route_error(response.id, errors.from_response(text, self._channel.endpoint))
-            elif response.id not in (_PROBE, _ORDER):
+                failure = errors.from_response(message.error_message, self._channel.endpoint)
+                self._route_error(response.id, failure)
+            elif response.id not in (_PROBE, _ABORT):
                 self.silent_for = 0.0
                 self._take_response(response)
             elif response.id == _PROBE and response.raw_output_contents:
                 self.silent_for = 0.0
-                self._end_probe(_decode_status(single_tensor_payload(response)))
+                self._end_probe(_decode_status(self._unwrap(response)))
         except Exception as cause:  # whatever it is, the calls must not be left waiting
             error = InternalError(f"cannot read the reply of {self._channel.endpoint}: {cause!r}")
             error.__cause__ = cause
             self.close(error)
 
     def _route_error(self, request_id: str, error: TritonVLLMError) -> None:
-        if isinstance(error, errors.TurnedAwayError):
-            self._hold_back(error)
-        if request_id == _PROBE and isinstance(error, errors.TurnedAwayError):
+        if isinstance(error, errors.ModelNotReadyError):
+            self._pause_writes(error)
+        if request_id == _PROBE and isinstance(error, errors.ModelNotReadyError):
             self._end_probe(error)
         elif request_id in (_PROBE, ""):
             self.close(UnavailableError(error.message))
-        elif request_id != _ORDER:
+        elif request_id != _ABORT:
             self._take_error(request_id, error)
 
-    def _end_probe(self, finding: ModelStatus | TritonVLLMError) -> None:
+    def _end_probe(self, result: ModelStatus | TritonVLLMError) -> None:
         if self._probe is not None and not self._probe.done():
-            self._probe.set_result(finding)
+            self._probe.set_result(result)
 
     def _tick(self) -> None:
         # Ticks, not the clock: a blocked or suspended client must not blame the server.

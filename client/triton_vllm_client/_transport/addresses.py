@@ -32,11 +32,11 @@ class Endpoint(NamedTuple):
     """One server."""
 
     given: Address  # the name for TLS and for proxies that route by it
-    dialled: Address
+    target: Address
     proxied: bool = False
 
     def __str__(self) -> str:
-        return str(self.given) if self.given == self.dialled else f"{self.given} ({self.dialled})"
+        return str(self.given) if self.given == self.target else f"{self.given} ({self.target})"
 
 
 def parse_addresses(url: str | Sequence[str]) -> list[Address]:
@@ -63,7 +63,7 @@ class Resolver:
 
     async def endpoints(self) -> list[Endpoint]:
         await asyncio.gather(*map(self._refresh, self._known))
-        unique = {each.dialled: each for found in self._known.values() for each in found}
+        unique = {each.target: each for found in self._known.values() for each in found}
         return list(unique.values())
 
     async def _refresh(self, address: Address) -> None:

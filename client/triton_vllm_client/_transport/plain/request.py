@@ -1,12 +1,13 @@
-"""A request as plain tensors, for a model without a carrier: NVIDIA's backend, or an ensemble."""
+"""A request as plain tensors."""
 
 import base64
-import struct
 from typing import Any, Final
 
 import msgspec
+import numpy
+from tritonclient.grpc import service_pb2
+from tritonclient.utils import serialize_byte_tensor, triton_to_np_dtype
 
-from triton_vllm_client._transport.messages import MESSAGES, pack_strings
 from triton_vllm_protocol import tensors
 from triton_vllm_protocol.errors import FailedPreconditionError, Reason
 from triton_vllm_protocol.requests import Embed, Generate, Request, Tokenize
@@ -14,8 +15,7 @@ from triton_vllm_protocol.requests import Embed, Generate, Request, Tokenize
 UNCAPPED: Final = 2**31 - 1
 """NVIDIA's backend cannot take a null `max_tokens`. vLLM stops at the end of the context."""
 
-_FORMATS: Final = {"BOOL": "?", "INT32": "i", "FP32": "f"}
-_ENTRANCES: Final = (tensors.CARRIER, tensors.TEXT_INPUT, tensors.EMBEDDING_REQUEST)
+_PROMPT_INPUTS: Final = (tensors.CARRIER, tensors.TEXT_INPUT, tensors.EMBEDDING_REQUEST)
 
 Inputs = dict[str, list[Any]]
 
@@ -28,14 +28,14 @@ class Signature:
         self.is_ensemble = metadata.platform == "ensemble"
         self.inputs = {tensor.name: len(tensor.shape) for tensor in metadata.inputs}  # to ranks
         self.outputs = {tensor.name for tensor in metadata.outputs}
-        if not any(name in self.inputs for name in _ENTRANCES):
+        if not any(name in self.inputs for name in _PROMPT_INPUTS):
             raise FailedPreconditionError(
                 f"{model!r} is not a language model: it has no {tensors.TEXT_INPUT!r} input",
                 Reason.NOT_A_LANGUAGE_MODEL,
             )
         # Any model may call its input `text_input`; an ensemble may hide the sampling fields.
-        generates = self.is_ensemble or tensors.SAMPLING_PARAMETERS in self.inputs
-        self.task = "generate" if generates else "other"
+        known = self.inputs.keys() & {tensors.SAMPLING_PARAMETERS, tensors.EMBEDDING_REQUEST}
+        self.task = "generate" if known or self.is_ensemble else "other"
 
     def inputs_for(self, request: Request) -> Inputs:
         """Raises if the model lacks a tensor that the request cannot do without."""
@@ -54,16 +54,15 @@ class Signature:
         return inputs
 
     def build(self, id: str, inputs: Inputs) -> Any:
-        request = MESSAGES["ModelInferRequest"](model_name=self.model, id=id)
-        request.parameters.add(key="triton_enable_empty_final_response").value.bool_param = True
+        request = service_pb2.ModelInferRequest(model_name=self.model, id=id)
+        request.parameters["triton_enable_empty_final_response"].bool_param = True
         for name, values in inputs.items():
             datatype = tensors.INPUTS[name].datatype
             shape = [1] * (self.inputs[name] - 1) + [len(values)]  # a batch of one, if it batches
             request.inputs.add(name=name, datatype=datatype, shape=shape)
+            array = numpy.array(values, triton_to_np_dtype(datatype))
             request.raw_input_contents.append(
-                pack_strings(values)
-                if datatype == "BYTES"
-                else struct.pack(f"<{len(values)}{_FORMATS[datatype]}", *values)
+                serialize_byte_tensor(array).item() if datatype == "BYTES" else array.tobytes()
             )
         return request
 

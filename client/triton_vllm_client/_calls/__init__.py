@@ -1,0 +1,1 @@
+"""A call from its first attempt to its result."""

@@ -1,0 +1,164 @@
+"""One call, through all its attempts. It carries out what the failure policy decides."""
+
+import asyncio
+import math
+from collections import deque
+from collections.abc import Iterable
+from functools import partial
+from typing import Protocol
+
+from triton_vllm_client._policy import Attempts, Wait
+from triton_vllm_client._replicas.pool import Pool
+from triton_vllm_client._replicas.replica import Replica
+from triton_vllm_client._request import PreparedRequest, ResumePoint
+from triton_vllm_client._transport.base import Link
+from triton_vllm_protocol.errors import (
+    DeadlineExceededError,
+    FailedPreconditionError,
+    RequestCancelledError,
+    TritonVLLMError,
+)
+from triton_vllm_protocol.events import Event
+
+
+class Progress(Protocol):
+    """What has been read of an answer that another server could continue."""
+
+    def resume_point(self, unread: Iterable[Event]) -> ResumePoint: ...
+    def reset(self) -> None: ...
+
+
+class Call:
+    """A link pushes events in and never waits; one consumer takes them out. It needs no task."""
+
+    def __init__(
+        self, pool: Pool, request: PreparedRequest, progress: Progress | None = None
+    ) -> None:
+        self.request = request
+        self.events: deque[Event] = deque()
+        self.ended = False
+        self.delivered = False  # set by the consumer once the caller has seen part of the answer
+        self.deadline: float | None = None
+        self._pool = pool
+        self._progress = progress
+        self._furthest = 0
+        self._attempts = Attempts(pool.policy)
+        self._attempt: tuple[Replica, Link, int] | None = None
+        self._reader: asyncio.Future[None] | None = None
+        self._deadline_timer: asyncio.TimerHandle | None = None
+        self._retry_timer: asyncio.TimerHandle | None = None
+        self._error: TritonVLLMError | None = None
+
+    def start(self) -> None:
+        if (timeout := self.request.timeout) is not None:
+            if timeout == 0:
+                return self._expire()
+            self.deadline = self._pool.loop.time() + timeout
+            self._deadline_timer = self._pool.loop.call_at(self.deadline, self._expire)
+        return self._advance()
+
+    def next_event(self) -> asyncio.Future[None]:
+        """Resolves at the next event, or at the end."""
+        if self._reader is not None and not self._reader.done():
+            raise RuntimeError("another task is already reading this stream")
+        self._reader = reader = self._pool.loop.create_future()
+        return reader
+
+    def raise_if_failed(self) -> None:
+        if self._error is not None:
+            raise self._error.copy()
+
+    async def run(self) -> deque[Event]:
+        """All the events of a call whose caller wants only the whole answer."""
+        try:
+            self.start()
+            while not self.ended:
+                await self.next_event()
+        finally:
+            self.abort()
+        self.raise_if_failed()
+        return self.events
+
+    def abort(self) -> None:
+        if not self.ended and not self._pool.loop.is_closed():
+            self.events.clear()
+            self._end(RequestCancelledError("the request was aborted"))
+
+    def abort_soon(self) -> None:
+        """For the garbage collector, which may run on any thread and between any two lines."""
+        if not self._pool.loop.is_closed():
+            self._pool.loop.call_soon_threadsafe(self.abort)
+
+    def receive(self, event: Event) -> None:
+        self.events.append(event)
+        if (reader := self._reader) is not None:
+            self._reader = None
+            if not reader.done():
+                reader.set_result(None)
+
+    def finish(self, error: TritonVLLMError | None) -> None:
+        attempt, self._attempt = self._attempt, None
+        if error is None or attempt is None or not error.retryable:
+            return self._end(error)
+        replica, link, _ = attempt
+        replica.report(error)
+        point = self._progress.resume_point(self.events) if self._progress else ResumePoint()
+        if point.complete:
+            return self._end(None)
+        progressed, self._furthest = point.size > self._furthest, max(point.size, self._furthest)
+        if verdict := self._attempts.failed(
+            replica, error, resuming=self.delivered, progressed=progressed
+        ):
+            return self._end(verdict)
+        if not self.delivered:
+            self._start_over()
+        elif point.resume and link.has_carrier and self._pool.policy.retry.continue_streams:
+            self.request.resume_from(point, error)
+        else:
+            return self._end(error)
+        return self._advance()
+
+    def _start_over(self) -> None:
+        self.events.clear()
+        if self._progress is not None:
+            self._progress.reset()
+
+    def _advance(self) -> None:
+        """Send the request, wait, or give up."""
+        if self._retry_timer is not None:
+            self._retry_timer.cancel()
+        try:
+            choose = partial(self._pool.group(self.request.model).choose, self.request)
+            step: Replica | Wait | TritonVLLMError = self._attempts.next_step(choose)
+            if isinstance(step, Replica):
+                self._pool.waiting.pop(self._advance, None)
+                self._attempt = (step, *step.submit(self))
+        except TritonVLLMError as error:
+            step = error
+        if isinstance(step, Wait):
+            self._pool.waiting[self._advance] = None
+            if step.seconds < math.inf:
+                self._retry_timer = self._pool.loop.call_later(step.seconds, self._advance)
+        elif isinstance(step, TritonVLLMError):
+            self._end(step)
+
+    def _expire(self) -> None:
+        message = f"no complete answer within {self.request.timeout:g} s"
+        if self._attempts.error is not None:
+            message += f"; the last try met: {self._attempts.error.message}"
+        self._end(DeadlineExceededError(message))
+
+    def _end(self, error: TritonVLLMError | None) -> None:
+        if isinstance(error, FailedPreconditionError) and (broke := self.request.broken_by):
+            error = broke.copy(f"{broke.message} (the stream cannot go on: {error.message})")
+        self.ended, self._error = True, error
+        self._attempts.release()
+        self._pool.waiting.pop(self._advance, None)
+        for timer in (self._deadline_timer, self._retry_timer):
+            if timer is not None:
+                timer.cancel()
+        if self._attempt is not None:
+            (_, link, number), self._attempt = self._attempt, None
+            link.abort(number)
+        if self._reader is not None and not self._reader.done():
+            self._reader.set_result(None)

@@ -1,0 +1,54 @@
+"""What the rest of the SDK knows of the network. Tests put a script behind this seam."""
+
+import asyncio
+from collections.abc import Callable, Coroutine
+from typing import Any, Protocol
+
+from triton_vllm_client._request import PreparedRequest
+from triton_vllm_client._transport.addresses import Endpoint
+from triton_vllm_protocol.control import ModelStatus
+from triton_vllm_protocol.errors import TritonVLLMError
+from triton_vllm_protocol.events import Delta, Event
+
+Spawn = Callable[[Coroutine[Any, Any, None]], asyncio.Task[None]]
+OnFailure = Callable[[TritonVLLMError], None]
+
+
+class CountedDelta(Delta, tag=-1):
+    """From a model that tells how many tokens it made, but not which."""
+
+    token_count: int = 0
+
+
+class Receiver(Protocol):
+    """A call, as its link sees it. It gets events and then `finish`, unless it is aborted."""
+
+    request: PreparedRequest
+    deadline: float | None
+
+    def receive(self, event: Event) -> None: ...
+    def finish(self, error: TritonVLLMError | None) -> None: ...
+
+
+class Link(Protocol):
+    """A connection to one model on one server, shared by all the calls to it."""
+
+    calls: dict[int, Receiver]
+    error: TritonVLLMError | None  # set once it is closed
+    has_carrier: bool
+    age: float
+    silent_for: float
+
+    def submit(self, call: Receiver) -> int: ...
+    def abort(self, number: int) -> None: ...
+    async def status(self) -> ModelStatus: ...
+    def retire(self) -> None: ...
+    def close(self, error: TritonVLLMError) -> None: ...
+
+
+class Transport(Protocol):
+    has_reached_a_server: bool
+
+    async def endpoints(self) -> list[Endpoint]: ...
+    async def connect(self, endpoint: Endpoint, model: str, on_failure: OnFailure) -> Link: ...
+    async def models(self, endpoint: Endpoint) -> list[str]: ...

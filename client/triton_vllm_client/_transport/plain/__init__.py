@@ -1,0 +1,1 @@
+"""For a model without a carrier: NVIDIA's backend, or an ensemble."""
