@@ -85,14 +85,15 @@ class Attempts:
             self._tried.clear()
             self._backoff = min(2 * self._backoff, _MAX_BACKOFF)
         if not self._policy.admits(self._crashes):
-            return Wait(math.inf)
+            assert self.error is not None  # only a failure leads to quarantine
+            note = "no turn came in the quarantine for requests under which engines stop"
+            return self._wait_or_give_up(self.error.copy(f"{self.error.message} ({note})"), now)
         choice = choose(self._tried)
         if choice is None:  # it is backing off, or a first probe has yet to end
             return Wait(self._backoff_until - now if self._tried else math.inf)
         if isinstance(choice, TritonVLLMError):
             self.error = choice
-            left = self._wait_left(now)
-            return Wait(left) if choice.retryable and left > 0 else choice
+            return self._wait_or_give_up(choice, now)
         if self.error is not None:
             self._waited += now - self._waiting_since
         self._running = True
@@ -127,6 +128,10 @@ class Attempts:
             self._policy.running[self._crashes] -= 1
             if self._crashes in QUARANTINE_SLOTS:
                 self._policy.on_vacancy()
+
+    def _wait_or_give_up(self, error: TritonVLLMError, now: float) -> Wait | TritonVLLMError:
+        left = self._wait_left(now)
+        return Wait(left) if error.retryable and left > 0 else error
 
     def _wait_left(self, now: float) -> float:
         waited = self._waited + now - self._waiting_since
