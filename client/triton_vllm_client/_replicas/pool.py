@@ -47,6 +47,7 @@ class Pool:
             group.close(RequestCancelledError("the client was closed"))
         while self._tasks:
             await asyncio.wait(self._tasks)
+        await self._transport.close()
 
     def _wake(self) -> None:
         self.policy.has_reached_a_server = self._transport.has_reached_a_server

@@ -20,7 +20,7 @@ _SERVICE: Final = "/inference.GRPCInferenceService/"
 
 
 class Channel:
-    """Used for one attempt to connect and no more, so gRPC's own back-off never comes into play."""
+    """Dropped at its first failure to connect, so gRPC's own back-off never comes into play."""
 
     def __init__(self, endpoint: Endpoint, tls: TLS | None, metadata: Metadata) -> None:
         self.endpoint = endpoint
@@ -32,6 +32,7 @@ class Channel:
             ("grpc.max_receive_message_length", -1),
             ("grpc.use_local_subchannel_pool", 1),
             ("grpc.enable_retries", 0),
+            ("grpc.client_idle_timeout_ms", 30_000),
             ("grpc.service_config_disable_resolution", 1),
             ("grpc.enable_http_proxy", int(endpoint.proxied)),
         ]

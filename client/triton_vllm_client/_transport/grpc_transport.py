@@ -10,6 +10,7 @@ from triton_vllm_client._transport.channel import Channel
 from triton_vllm_client._transport.plain.link import PlainLink
 from triton_vllm_client._transport.plain.request import Signature
 from triton_vllm_protocol import tensors
+from triton_vllm_protocol.errors import TritonVLLMError
 
 
 class GrpcTransport:
@@ -27,9 +28,13 @@ class GrpcTransport:
         self._metadata = metadata
         self._max_silence = max_silence
         self._spawn = spawn
+        self._kept: dict[Endpoint, Channel] = {}  # for `models`, which health checks call often
 
     async def endpoints(self) -> list[Endpoint]:
-        return await self._resolver.endpoints()
+        endpoints = await self._resolver.endpoints()
+        for gone in self._kept.keys() - set(endpoints):
+            await self._drop(gone)
+        return endpoints
 
     async def connect(self, endpoint: Endpoint, model: str, on_failure: OnFailure) -> Link:
         channel = Channel(endpoint, self._tls, self._metadata)
@@ -46,9 +51,20 @@ class GrpcTransport:
         return PlainLink(signature, channel, model, *options)
 
     async def models(self, endpoint: Endpoint) -> list[str]:
-        channel = Channel(endpoint, self._tls, self._metadata)
+        if (channel := self._kept.get(endpoint)) is None:
+            channel = self._kept[endpoint] = Channel(endpoint, self._tls, self._metadata)
         try:
             return await channel.models()
+        except TritonVLLMError:
+            await self._drop(endpoint)
+            raise
         finally:
             self.has_reached_a_server |= channel.answered
+
+    async def close(self) -> None:
+        for endpoint in list(self._kept):
+            await self._drop(endpoint)
+
+    async def _drop(self, endpoint: Endpoint) -> None:
+        if (channel := self._kept.pop(endpoint, None)) is not None:
             await channel.close()
