@@ -4,7 +4,15 @@ from triton_vllm_client._calls.relay import HttpReply
 from triton_vllm_client._calls.stream import Stream
 from triton_vllm_client._client import Client
 from triton_vllm_client._request import Prompt
-from triton_vllm_client._results import Choice, Chunk, Completion, Embedding, Tokenized, Usage
+from triton_vllm_client._results import (
+    Choice,
+    Chunk,
+    Completion,
+    Embedding,
+    RetryReport,
+    Tokenized,
+    Usage,
+)
 from triton_vllm_client._settings import TLS, Retry
 from triton_vllm_protocol.control import ModelStatus
 from triton_vllm_protocol.errors import (
@@ -45,6 +53,7 @@ __all__ = [
     "RequestCancelledError",
     "ResourceExhaustedError",
     "Retry",
+    "RetryReport",
     "Stream",
     "Tokenized",
     "TritonVLLMError",

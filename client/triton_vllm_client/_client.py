@@ -2,7 +2,7 @@
 
 import asyncio
 import functools
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import AbstractAsyncContextManager
 from typing import Any, Self, TypeVar
 
@@ -14,7 +14,7 @@ from triton_vllm_client._calls.stream import Stream
 from triton_vllm_client._replicas.group import Group
 from triton_vllm_client._replicas.pool import Pool
 from triton_vllm_client._request import PreparedRequest, Prompt
-from triton_vllm_client._results import Completion, Embedding, Tokenized
+from triton_vllm_client._results import Completion, Embedding, RetryReport, Tokenized
 from triton_vllm_client._settings import TLS, Retry, check_metadata
 from triton_vllm_client._transport.addresses import parse_addresses
 from triton_vllm_protocol.control import ModelStatus
@@ -41,7 +41,10 @@ class Client:
         retry: Retry = Retry(),  # noqa: B008 (frozen)
         tls: TLS | None = None,
         metadata: Mapping[str, str] | None = None,
+        on_retry: Callable[[RetryReport], object] | None = None,
     ) -> None:
+        if not (on_retry is None or callable(on_retry)):
+            raise refusal("on_retry", "a function", on_retry)
         if not isinstance(retry, Retry):
             raise refusal("retry", "a Retry", retry)
         if not isinstance(tls, TLS | None):
@@ -55,6 +58,7 @@ class Client:
 
         self._transport = functools.partial(GrpcTransport, addresses, tls, pairs, retry.max_silence)
         self._retry = retry
+        self._on_retry = on_retry or (lambda _: None)
         self._pool: Pool | None = None
         self._closed = False
 
@@ -201,7 +205,7 @@ class Client:
         if self._closed:
             raise RequestCancelledError("the client is closed")
         if self._pool is None or self._pool.loop.is_closed():
-            self._pool = Pool(self._transport, self._retry)
+            self._pool = Pool(self._transport, self._retry, self._on_retry)
         elif self._pool.loop is not asyncio.get_running_loop():
             raise RuntimeError("this Client is in use on another event loop; make one per loop")
         return self._pool

@@ -9,6 +9,7 @@ from collections import Counter
 from collections.abc import Callable, Container
 from typing import Final, NamedTuple, Protocol, TypeVar
 
+from triton_vllm_client._results import RetryReport
 from triton_vllm_client._settings import Retry
 from triton_vllm_protocol.errors import Reason, TritonVLLMError, UnavailableError
 
@@ -18,6 +19,7 @@ QUARANTINE_SLOTS: Final = {2: 16, 3: 1}
 After two crashes such requests run 16 at a time, and after three, one at a time. So the one that
 is given up after a fourth takes no other with it."""
 
+_LAST_TRY: Final = MAX_CRASHES - 1
 _MIN_BACKOFF: Final = 0.05
 _MAX_BACKOFF: Final = 2.0
 
@@ -26,9 +28,12 @@ class Target(Protocol):
     """A replica, as the policy sees it."""
 
     engine_restarts: int
+    outages: int  # how often it has stopped answering probes
 
 
 _T = TypeVar("_T", bound=Target)
+Choose = Callable[[Container[Target]], _T | TritonVLLMError | None]
+"""Gives a replica other than those named, or why all are out, or else None."""
 
 
 class Wait(NamedTuple):
@@ -41,98 +46,152 @@ class FailurePolicy:
     """What all the calls of a client share. `on_vacancy` says that the quarantine has changed."""
 
     def __init__(
-        self, retry: Retry, clock: Callable[[], float], on_vacancy: Callable[[], object]
+        self,
+        retry: Retry,
+        clock: Callable[[], float],
+        on_vacancy: Callable[[], object],
+        on_retry: Callable[[RetryReport], object],
     ) -> None:
         self.retry = retry
         self.clock = clock
         self.on_vacancy = on_vacancy
+        self.on_retry = on_retry
         self.has_reached_a_server = False
         self.running: Counter[int] = Counter()  # attempts, by their call's crashes
+        self.isolated: set[Attempts] = set()  # calls of a batch job that must run with no other
+        self.last_progress = -math.inf  # when a call last got further, if only towards its verdict
 
     def admits(self, crashes: int) -> bool:
+        if self.isolated:
+            return crashes == _LAST_TRY and not self.running.total()
         return self.running[crashes] < QUARANTINE_SLOTS.get(crashes, math.inf)
 
-    def max_wait(self, resuming: bool) -> float:
-        if resuming and self.retry.resume_wait is not None:
-            return self.retry.resume_wait
-        if self.has_reached_a_server or self.retry.max_wait == 0:
-            return self.retry.max_wait
-        return self.retry.connect_wait  # a wrong address should not take minutes to show
+    def wait_left(self, waited: float, resuming: bool) -> float:
+        retry = self.retry
+        if retry.batch_job:  # its calls wait for each other, which is no fault of the server's
+            if self.running.total():
+                return math.inf
+            waited = min(waited, self.clock() - self.last_progress)
+        if resuming and retry.resume_wait is not None:
+            return retry.resume_wait - waited
+        if self.has_reached_a_server or retry.max_wait == 0:
+            return retry.max_wait - waited
+        return retry.connect_wait - waited  # a wrong address should not take minutes to show
 
 
 class Attempts:
     """One call's history. A method that returns an error has given the call up."""
 
-    def __init__(self, policy: FailurePolicy) -> None:
+    def __init__(self, policy: FailurePolicy, request_id: str) -> None:
         self.error: TritonVLLMError | None = None  # the last thing that stood in its way
         self._policy = policy
-        self._resuming = False
-        self._running = False
+        self._request_id = request_id
+        self._running = self._resuming = self._restarted = self._in_outage = False
+        self._report_due = False
         self._tried: set[Target] = set()
         self._backoff = _MIN_BACKOFF
         self._backoff_until = 0.0
         self._waited = 0.0
         self._waiting_since = policy.clock()
-        self._crashes = 0
-        self._dead_engines: set[tuple[Target, int]] = set()
+        self._crashes = self._crashes_when_sent = 0
+        self._dead_engines: set[tuple[Target, int, int]] = set()
+        self._lost_servers: set[tuple[Target, int]] = set()
 
-    def next_step(
-        self, choose: Callable[[Container[Target]], _T | TritonVLLMError | None]
-    ) -> _T | Wait | TritonVLLMError:
-        """`choose` gives a replica outside the given ones, or why all are out, or else None."""
-        now = self._policy.clock()
-        if self._tried and now >= self._backoff_until:
-            self._tried.clear()
-            self._backoff = min(2 * self._backoff, _MAX_BACKOFF)
-        if not self._policy.admits(self._crashes):
-            assert self.error is not None  # only a failure leads to quarantine
-            note = "no turn came in the quarantine for requests under which engines stop"
-            return self._wait_or_give_up(self.error.copy(f"{self.error.message} ({note})"), now)
-        choice = choose(self._tried)
-        if choice is None:  # it is backing off, or a first probe has yet to end
-            return Wait(self._backoff_until - now if self._tried else math.inf)
-        if isinstance(choice, TritonVLLMError):
-            self.error = choice
-            return self._wait_or_give_up(choice, now)
-        if self.error is not None:
-            self._waited += now - self._waiting_since
-        self._running = True
-        self._policy.running[self._crashes] += 1
-        return choice
+    def next_step(self, choose: Choose[_T]) -> _T | Wait | TritonVLLMError:
+        step = self._count_crashes() or self._decide(choose)
+        if self._report_due and self.error and not isinstance(step, TritonVLLMError):
+            alone = self._crashes == _LAST_TRY
+            facts = (self._in_outage, self._crashes, alone, self._restarted)
+            self._policy.on_retry(RetryReport(self._request_id, self.error, *facts))
+            self._report_due = self._restarted = False
+        return step
 
     def failed(
         self, replica: Target, error: TritonVLLMError, *, resuming: bool, progressed: bool
     ) -> TritonVLLMError | None:
         """An attempt ended with a retryable error. It `progressed` if the answer has grown."""
-        self.release()
-        self.error, self._resuming = error, resuming
-        self._waiting_since = now = self._policy.clock()
+        self._release(progressed)
+        self.error, self._resuming, self._report_due = error, resuming, True
         self._tried.add(replica)
+        # Sets, since a quick retry can meet the same dead engine before its server has noticed.
         if error.reason == Reason.ENGINE_STOPPED:
-            # A quick retry can meet the same dead engine again, before its server has noticed.
-            self._dead_engines.add((replica, replica.engine_restarts))
-            self._crashes = len(self._dead_engines)
-            if self._crashes == MAX_CRASHES:
-                note = f"given up, since {MAX_CRASHES} engines stopped under this request"
-                return UnavailableError(f"{error.message} ({note})", Reason.KEEPS_CRASHING)
+            self._dead_engines.add((replica, replica.outages, replica.engine_restarts))
+        elif error.reason == Reason.CONNECTION_LOST and self._policy.retry.batch_job:
+            self._lost_servers.add((replica, replica.outages))
+        verdict = self._count_crashes()
         if progressed:
             self._backoff = _MIN_BACKOFF
-        left = self._wait_left(now)
-        self._backoff_until = now + min(self._backoff * random.uniform(0.5, 1.5), left)
-        return None if left > 0 else error
+        left = self._wait_left()
+        pause = min(self._backoff * random.uniform(0.5, 1.5), left)
+        self._backoff_until = self._policy.clock() + pause
+        return verdict or (None if left > 0 else error)
 
-    def release(self) -> None:
-        """The attempt is over, if one was running."""
+    def may_start_over(self) -> bool:
+        """Whether a stream that cannot be continued is sent again, though its caller has text."""
+        if self._policy.retry.batch_job:
+            self._release(progressed=False)
+            self._report_due = self._restarted = True
+        return self._restarted
+
+    def ended(self, *, answered: bool) -> None:
+        self._release(answered)
+        if self in self._policy.isolated:
+            self._policy.isolated.remove(self)
+            self._policy.on_vacancy()
+
+    def _decide(self, choose: Choose[_T]) -> _T | Wait | TritonVLLMError:
+        now = self._policy.clock()
+        if self._tried and now >= self._backoff_until:
+            self._tried.clear()
+            self._backoff = min(2 * self._backoff, _MAX_BACKOFF)
+        if not self._policy.admits(self._crashes):
+            if self.error is None:  # it is only making way for an isolated call
+                return Wait(math.inf)
+            note = "no turn came in the quarantine for requests under which engines stop"
+            return self._wait_or_give_up(self.error.copy(f"{self.error.message} ({note})"))
+        choice = choose(self._tried)
+        if choice is None:  # it is backing off, or a first probe has yet to end
+            return Wait(self._backoff_until - now if self._tried else math.inf)
+        if isinstance(choice, TritonVLLMError):
+            self._report_due |= not self._in_outage
+            self.error, self._in_outage = choice, True
+            return self._wait_or_give_up(choice)
+        if self.error is not None:
+            self._waited += now - self._waiting_since
+        self._running, self._in_outage, self._crashes_when_sent = True, False, self._crashes
+        self._policy.running[self._crashes] += 1
+        return choice
+
+    def _count_crashes(self) -> TritonVLLMError | None:
+        if self.error is None:
+            return None
+        # Only a later probe tells a server that died from a connection that was cut.
+        lost = sum(replica.outages > before for replica, before in self._lost_servers)
+        crashes = min(len(self._dead_engines) + lost, self._crashes_when_sent + 1)
+        if crashes > self._crashes:
+            self._crashes, self._report_due = crashes, True
+            self._policy.last_progress = self._policy.clock()
+        if crashes == _LAST_TRY and self._policy.retry.batch_job:
+            self._policy.isolated.add(self)
+        if crashes < MAX_CRASHES:
+            return None
+        note = f"given up, since {MAX_CRASHES} engines stopped under this request"
+        return UnavailableError(f"{self.error.message} ({note})", Reason.KEEPS_CRASHING)
+
+    def _release(self, progressed: bool) -> None:
         if self._running:
             self._running = False
+            self._waiting_since = now = self._policy.clock()
             self._policy.running[self._crashes] -= 1
-            if self._crashes in QUARANTINE_SLOTS:
+            if progressed:
+                self._policy.last_progress = now
+            if self._crashes in QUARANTINE_SLOTS or self._policy.isolated:
                 self._policy.on_vacancy()
 
-    def _wait_or_give_up(self, error: TritonVLLMError, now: float) -> Wait | TritonVLLMError:
-        left = self._wait_left(now)
+    def _wait_or_give_up(self, error: TritonVLLMError) -> Wait | TritonVLLMError:
+        left = self._wait_left()
         return Wait(left) if error.retryable and left > 0 else error
 
-    def _wait_left(self, now: float) -> float:
-        waited = self._waited + now - self._waiting_since
-        return self._policy.max_wait(self._resuming) - waited
+    def _wait_left(self) -> float:
+        waited = self._waited + self._policy.clock() - self._waiting_since
+        return self._policy.wait_left(waited, self._resuming)

@@ -54,10 +54,13 @@ class PreparedRequest:
         self.timeout = _seconds(timeout)
         self.label = "" if request_id is None else _name("request_id", request_id)
         self.trace = _trace_headers(trace)
+        self.start_over()
+
+    def start_over(self) -> None:
         self.broken_by: TritonVLLMError | None = None  # set while it continues a stream
         self._resume: list[Resume] | bytes | None = None
         self.version, self.needs = 1, ""  # the oldest protocol that honours it, and for what
-        if isinstance(payload, Embed) and payload.truncate_prompt_tokens:
+        if isinstance(self.payload, Embed) and self.payload.truncate_prompt_tokens:
             self.version, self.needs = 2, "truncate_prompt_tokens"
 
     @property
@@ -66,7 +69,7 @@ class PreparedRequest:
             return self.payload.sampling.get("lora_name")
         return None if isinstance(self.payload, Tokenize) else self.payload.lora_name
 
-    def resume_from(self, point: ResumePoint, broken_by: TritonVLLMError | None) -> None:
+    def resume_from(self, point: ResumePoint, broken_by: TritonVLLMError) -> None:
         self._resume, self.broken_by = point.resume, broken_by
         self.version, self.needs = point.version, "continuing it"
 

@@ -1,7 +1,8 @@
-"""What calls return."""
+"""What calls return and report."""
 
 from msgspec import Struct
 
+from triton_vllm_protocol.errors import TritonVLLMError
 from triton_vllm_protocol.events import TokenLogprobs
 
 
@@ -59,3 +60,14 @@ class Embedding(Struct, frozen=True):
 class Tokenized(Struct, frozen=True):
     token_ids: list[int]
     text: str  # the prompt as the model sees it, after the chat template
+
+
+class RetryReport(Struct, frozen=True):
+    """A call will be tried again, or has begun to wait for a server."""
+
+    request_id: str
+    error: TritonVLLMError
+    outage: bool  # no replica is serving
+    crashes: int  # the engines that have died under this call
+    alone: bool  # its next try is its last, with no other suspect beside it
+    restarted: bool  # the chunks already read will come again

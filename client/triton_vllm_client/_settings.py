@@ -34,6 +34,11 @@ class Retry:
     max_silence: float = 20.0
     """A server that answers no status probe for this long is taken for dead."""
 
+    batch_job: bool = False
+    """All the calls are one job's, which wants every answer and minds no delay. `max_wait` runs
+    only while none of them makes progress, a call that may be killing servers has its last try
+    with no other, and a stream that cannot be continued starts over."""
+
     def __post_init__(self) -> None:
         times = {"max_wait": 0, "resume_wait": 0, "connect_wait": 0, "max_silence": 2}
         for name, least in times.items():
@@ -41,8 +46,9 @@ class Retry:
                 continue
             if type(value) not in (int, float) or not value >= least:
                 raise refusal(name, f"a number of seconds, at least {least}", value)
-        if type(self.continue_streams) is not bool:
-            raise refusal("continue_streams", "True or False", self.continue_streams)
+        for name in ("continue_streams", "batch_job"):
+            if type(value := getattr(self, name)) is not bool:
+                raise refusal(name, "True or False", value)
 
 
 @dataclass(frozen=True)

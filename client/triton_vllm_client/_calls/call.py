@@ -42,7 +42,7 @@ class Call:
         self._pool = pool
         self._progress = progress
         self._furthest = 0
-        self._attempts = Attempts(pool.policy)
+        self._attempts = Attempts(pool.policy, request.label)
         self._attempt: tuple[Replica, Link, int] | None = None
         self._reader: asyncio.Future[None] | None = None
         self._deadline_timer: asyncio.TimerHandle | None = None
@@ -99,7 +99,7 @@ class Call:
     def finish(self, error: TritonVLLMError | None) -> None:
         attempt, self._attempt = self._attempt, None
         if error is None or attempt is None or not error.retryable:
-            return self._end(error)
+            return self._conclude(error)
         replica, link, _ = attempt
         replica.report(error)
         point = self._progress.resume_point(self.events) if self._progress else ResumePoint()
@@ -110,18 +110,31 @@ class Call:
             replica, error, resuming=self.delivered, progressed=progressed
         ):
             return self._end(verdict)
-        if not self.delivered:
-            self._start_over()
-        elif point.resume and link.has_carrier and self._pool.policy.retry.continue_streams:
+        if (
+            self.delivered
+            and point.resume
+            and link.has_carrier
+            and self._pool.policy.retry.continue_streams
+        ):
             self.request.resume_from(point, error)
-        else:
-            return self._end(error)
-        return self._advance()
+            return self._advance()
+        return self._start_over(error)
 
-    def _start_over(self) -> None:
+    def _start_over(self, error: TritonVLLMError) -> None:
+        if self.delivered and not self._attempts.may_start_over():
+            return self._end(error)
+        self.delivered = False
         self.events.clear()
+        self.request.start_over()
         if self._progress is not None:
             self._progress.reset()
+        return self._advance()
+
+    def _conclude(self, error: TritonVLLMError | None) -> None:
+        if isinstance(error, FailedPreconditionError) and (broke := self.request.broken_by):
+            cause = f"the stream cannot go on: {error.message}"
+            return self._start_over(broke.copy(f"{broke.message} ({cause})"))
+        return self._end(error)
 
     def _advance(self) -> None:
         """Send the request, wait, or give up."""
@@ -140,7 +153,7 @@ class Call:
             if step.seconds < math.inf:
                 self._retry_timer = self._pool.loop.call_later(step.seconds, self._advance)
         elif isinstance(step, TritonVLLMError):
-            self._end(step)
+            self._conclude(step)
 
     def _expire(self) -> None:
         message = f"no complete answer within {self.request.timeout:g} s"
@@ -149,10 +162,8 @@ class Call:
         self._end(DeadlineExceededError(message))
 
     def _end(self, error: TritonVLLMError | None) -> None:
-        if isinstance(error, FailedPreconditionError) and (broke := self.request.broken_by):
-            error = broke.copy(f"{broke.message} (the stream cannot go on: {error.message})")
         self.ended, self._error = True, error
-        self._attempts.release()
+        self._attempts.ended(answered=error is None)
         self._pool.waiting.pop(self._advance, None)
         for timer in (self._deadline_timer, self._retry_timer):
             if timer is not None:

@@ -27,11 +27,12 @@ class Checkpoints:
 class HttpReply:
     """A status, a content type, and the body as an async iterator of bytes."""
 
-    __slots__ = ("_call", "_checkpoints", "content_type", "status")
+    __slots__ = ("_begun", "_call", "_checkpoints", "content_type", "status")
 
     def __init__(self, call: Call, checkpoints: Checkpoints, head: HttpHead) -> None:
         self._call = call
         self._checkpoints = checkpoints
+        self._begun = False
         self.status = head.status
         self.content_type = head.content_type
 
@@ -45,7 +46,7 @@ class HttpReply:
             if not call.events:
                 await call.next_event()
             elif data := self._take_body():
-                call.delivered = True
+                call.delivered = self._begun = True
                 return data
         call.raise_if_failed()
         raise StopAsyncIteration
@@ -56,10 +57,13 @@ class HttpReply:
             if type(event := events.popleft()) is HttpBody:
                 pieces.append(event.data)
                 self._checkpoints.read += event.checkpoint
-            elif type(event) is HttpHead and event.status != self.status:  # it started over
+            # A second head starts the reply over, which must not show.
+            elif type(event) is HttpHead and (self._begun or event.status != self.status):
                 events.clear()
                 self._call.abort()
-                raise UnavailableError(f"the reply broke off, and a retry got HTTP {event.status}")
+                raise UnavailableError(
+                    f"the reply broke off, and began again as HTTP {event.status}"
+                )
         return b"".join(pieces)
 
 

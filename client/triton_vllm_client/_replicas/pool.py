@@ -8,6 +8,7 @@ from typing import Any, TypeVar
 from triton_vllm_client._policy import FailurePolicy
 from triton_vllm_client._replicas.group import Group
 from triton_vllm_client._replicas.merge import collect
+from triton_vllm_client._results import RetryReport
 from triton_vllm_client._settings import Retry
 from triton_vllm_client._transport.addresses import Endpoint
 from triton_vllm_client._transport.base import Spawn, Transport
@@ -17,9 +18,19 @@ _T = TypeVar("_T")
 
 
 class Pool:
-    def __init__(self, make_transport: Callable[[Spawn], Transport], retry: Retry) -> None:
+    def __init__(
+        self,
+        make_transport: Callable[[Spawn], Transport],
+        retry: Retry,
+        on_retry: Callable[[RetryReport], object],
+    ) -> None:
         self.loop = asyncio.get_running_loop()
-        self.policy = FailurePolicy(retry, self.loop.time, lambda: self.loop.call_soon(self._wake))
+        self.policy = FailurePolicy(
+            retry,
+            self.loop.time,
+            lambda: self.loop.call_soon(self._wake),
+            lambda report: self.loop.call_soon(on_retry, report),
+        )
         self.waiting: dict[Callable[[], None], None] = {}  # wakes each unsent call, oldest first
         self._transport = make_transport(self._spawn)
         self._groups: dict[str, Group] = {}

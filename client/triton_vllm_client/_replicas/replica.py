@@ -43,7 +43,8 @@ class Replica:
         self.link: Link | None = None
         self.status: ModelStatus | None = None  # the last that it gave
         self.error: TritonVLLMError | None = None  # why it takes no work
-        self.engine_restarts = 0
+        self.engine_restarts = self.outages = 0
+        self._answering = False
         self._transport = transport
         self._spawn = spawn
         self._endpoint = endpoint
@@ -170,6 +171,8 @@ class Replica:
             self._others_requests = max(0, result.open_requests - own)
             self.status, self.engine_restarts = result, result.engine_restarts
             self.error = self.link.error or self._refusal(result)
+        self.outages += self._answering and not isinstance(result, ModelStatus)
+        self._answering = isinstance(result, ModelStatus)
         if self.error is not None and self.link is not None and not self.link.calls:
             self.link.close(self.error)  # an idle stream would keep a stopping Triton alive
         return result

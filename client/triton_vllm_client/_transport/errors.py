@@ -34,6 +34,10 @@ class ModelNotReadyError(UnavailableError):
     """Triton is stopping or loading, and did not pass the request on. Older ones still run."""
 
 
+def lost(message: str) -> UnavailableError:
+    return UnavailableError(message, Reason.CONNECTION_LOST)
+
+
 def from_backend(text: str, reason: str = "") -> TritonVLLMError:
     """Version 1 servers and plain tensors give no reason, so here alone their words are read."""
     if not reason and text.startswith("UNAVAILABLE: the engine stopped"):
@@ -50,7 +54,7 @@ def from_response(text: str, server: object) -> TritonVLLMError:
     if _NOT_LOADED.search(text):
         return ModelNotReadyError(f"{server} is stopping, or loading the model: {text}")
     if _STUB_LOST.search(text):
-        return UnavailableError(f"{server}: {text}")
+        return lost(f"{server}: {text}")
     if "maximum queue size" in text:
         return ResourceExhaustedError(text)
     if _WRONG_TENSORS.search(text):
@@ -87,7 +91,7 @@ def _translate(
     if _NOT_LOADED.search(details):
         return ModelNotReadyError(f"{server} is stopping, or loading the model: {details}")
     if connected:
-        return UnavailableError(f"lost the connection to {server}: {details}")
+        return lost(f"lost the connection to {server}: {details}")
     if code is codes.DEADLINE_EXCEEDED:
         return UnavailableError(f"cannot reach {server}: it does not answer")
     reason = _DIAL_NOISE.sub("", details)

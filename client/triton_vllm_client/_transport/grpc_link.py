@@ -188,7 +188,7 @@ class GrpcLink(ABC):
         except grpc.aio.AioRpcError as error:
             self.close(errors.from_rpc(error, server, connected=True))
         else:
-            self.close(UnavailableError(f"{server} ended the stream"))
+            self.close(errors.lost(f"{server} ended the stream"))
 
     def _dispatch(self, message: Any) -> None:
         try:
@@ -213,7 +213,7 @@ class GrpcLink(ABC):
         if request_id == _PROBE and isinstance(error, errors.ModelNotReadyError):
             self._end_probe(error)
         elif request_id in (_PROBE, ""):
-            self.close(UnavailableError(error.message))
+            self.close(errors.lost(error.message))
         elif request_id != _ABORT:
             self._take_error(request_id, error)
 
@@ -227,7 +227,7 @@ class GrpcLink(ABC):
         self.silent_for += _TICK
         server = self._channel.endpoint
         if self.silent_for > self._max_silence:
-            self.close(UnavailableError(f"{server} has been silent for {self._max_silence:g} s"))
+            self.close(errors.lost(f"{server} has been silent for {self._max_silence:g} s"))
         elif self._retired and not self.calls:
             self.close(UnavailableError(f"the connection to {server} was replaced"))
         else:
