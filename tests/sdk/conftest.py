@@ -2,7 +2,7 @@ import pytest
 
 from tests.support.server import Server, scripted
 from triton_vllm_client import Client
-from triton_vllm_client._answer import Answer
+from triton_vllm_client._request import PreparedRequest
 
 
 @pytest.fixture
@@ -14,11 +14,7 @@ async def client(stack):
 @pytest.fixture(scope="package")
 def scripted_server():
     """For tests that leave it as they found it."""
-    models = {
-        "vllm_model": scripted(["gamma"], max_unread_bytes=16 << 20),
-        "small": scripted(max_num_queued_reqs=4),
-    }
-    with Server(models) as server:
+    with Server({"vllm_model": scripted(["gamma"], max_unread_bytes=16 << 20)}) as server:
         yield server
 
 
@@ -26,12 +22,11 @@ def scripted_server():
 def hand_overs(monkeypatch):
     """Each point from which a stream was continued, to prove that a fault struck mid-stream."""
     points = []
-    resume_point = Answer.resume_point
-    resume_version = Answer.resume_version
+    resume_from = PreparedRequest.resume_from
 
-    def record(answer, unread=()):
-        points.append(resume_point(answer, unread)[0])
-        return resume_version(answer)
+    def record(request, point, error):
+        points.append(point)
+        resume_from(request, point, error)
 
-    monkeypatch.setattr(Answer, "resume_version", record)
+    monkeypatch.setattr(PreparedRequest, "resume_from", record)
     return points

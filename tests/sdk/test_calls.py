@@ -1,6 +1,7 @@
 """A call's life, on the scripted engine: leaving, deadlines, slow readers, bad input."""
 
 import asyncio
+import contextlib
 import gc
 import socket
 import subprocess
@@ -120,7 +121,7 @@ async def test_an_unread_stream_holds_up_no_other(client, scripted_server):
         assert joined(await read_all(unread)) == answer("unread", 3000)
 
 
-async def test_an_answer_longer_than_the_server_would_hold_renews_its_leg(client, hand_overs):
+async def test_an_answer_longer_than_the_server_would_hold_renews_its_carrier(client, hand_overs):
     prompt = "wide !pad=100000 !delay=0.01"  # 20 MB in all
     assert joined(await read_all(client.stream(prompt, max_tokens=200))) == answer(prompt, 200)
     assert not hand_overs
@@ -235,3 +236,16 @@ def test_an_unclosed_client_can_be_used_on_the_next_loop(scripted_server):
     ended = subprocess.run([sys.executable, "-c", program], capture_output=True, text=True)
     assert (ended.stdout, ended.returncode) == ("hello\nhello\n", 0)
     assert "triton_vllm_client" not in ended.stderr
+
+
+async def test_listing_models_keeps_one_connection_until_it_breaks(scripted_server):
+    async with Cable(scripted_server) as cable:
+        async with Client(cable.address) as client:
+            for _ in range(3):
+                assert await client.models() == ["vllm_model"]
+            assert cable.connections == 1
+            cable.cut()
+            with contextlib.suppress(UnavailableError):  # if gRPC has yet to notice
+                await client.models()
+            assert await client.models() == ["vllm_model"]
+        await eventually(lambda: not cable.open_connections, "the client to disconnect")

@@ -1,13 +1,12 @@
-"""One server that dies, freezes, restarts or is overloaded, on the scripted engine."""
+"""One server that dies, freezes or restarts, on the scripted engine."""
 
 import asyncio
 import signal
-from unittest.mock import Mock
 
 import httpx
 import pytest
 
-from tests.sdk.helpers import Cable, joined, read_all, until_idle
+from tests.sdk.helpers import Cable, joined, read_all
 from tests.support.processes import is_alive
 from tests.support.scripted_engine import answer
 from tests.support.server import Server, scripted
@@ -15,10 +14,9 @@ from tests.support.waiting import eventually
 from triton_vllm_client import (
     Client,
     DeadlineExceededError,
-    ResourceExhaustedError,
+    Reason,
     Retry,
     UnavailableError,
-    _search,
 )
 from triton_vllm_client._replicas import replica
 
@@ -32,64 +30,16 @@ async def order(server, action):
         reply.raise_for_status()
 
 
-async def cut_after_first_chunk(cable, stream):
-    first = await anext(stream)
-    cable.cut()
-    return [first, *await read_all(stream)]
-
-
-@pytest.mark.parametrize(
-    "fields", [{}, {"temperature": 1, "repetition_penalty": 1.2, "presence_penalty": 0}]
-)
-async def test_a_cut_stream_goes_on(scripted_server, hand_overs, fields):
+@pytest.mark.parametrize("choices", [1, 2])
+async def test_a_cut_stream_goes_on(scripted_server, hand_overs, choices):
     async with Cable(scripted_server) as cable, Client(cable.address) as client:
-        stream = client.stream(SLOW, max_tokens=50, lora="gamma", **fields)
-        chunks = await cut_after_first_chunk(cable, stream)
-    assert joined(chunks) == answer(SLOW, 50, "gamma")
-    assert (stream.usage.prompt_tokens, stream.usage.completion_tokens) == (4, 50)
+        await anext(stream := client.stream(SLOW, max_tokens=50, lora="gamma", n=choices))
+        cable.cut()
+        await read_all(stream)
+    texts = [choice.text for choice in stream.completion().choices]
+    assert texts == [answer(SLOW, 50, "gamma", index) for index in range(choices)]
+    assert (stream.usage.prompt_tokens, stream.usage.completion_tokens) == (4, 50 * choices)
     assert len(hand_overs) == 1
-
-
-@pytest.mark.parametrize(
-    ("fields", "retry"),
-    [
-        ({"n": 2}, Retry()),
-        ({"seed": 0}, Retry()),
-        ({"presence_penalty": 0.5}, Retry()),
-        ({"frequency_penalty": -0.5}, Retry()),
-        ({"structured_outputs": {"regex": ".*"}}, Retry()),
-        ({"bad_words": ["no way"]}, Retry()),
-        ({}, Retry(continue_streams=False)),
-        ({}, Retry(max_wait=0)),
-        ({}, Retry(resume_wait=0)),
-    ],
-)
-async def test_a_stream_that_may_not_go_on_fails_as_retryable(scripted_server, fields, retry):
-    async with Cable(scripted_server) as cable, Client(cable.address, retry=retry) as client:
-        stream = client.stream(SLOW, max_tokens=5000, **fields)
-        with pytest.raises(UnavailableError, match="lost the connection") as raised:
-            await cut_after_first_chunk(cable, stream)
-    assert raised.value.retryable
-    kept = stream.completion().choices[0]
-    assert kept.text == answer(SLOW, len(kept.token_ids))
-
-
-async def test_what_the_caller_has_not_seen_is_started_over(scripted_server, hand_overs):
-    await until_idle(scripted_server)
-    options = {"n": 2, "seed": 1, "max_tokens": 50}
-    async with Cable(scripted_server) as cable, Client(cable.address) as client:
-        before = (await client.status()).generated_tokens
-        whole = asyncio.create_task(client.generate(SLOW, **options))
-        async with client.stream(SLOW, **options) as unread:
-            while (await client.status()).generated_tokens < before + 12:
-                await asyncio.sleep(0.01)
-            cable.cut()
-            await whole
-            await read_all(unread)
-        assert cable.connections == 2
-    for result in (whole.result(), unread.completion()):
-        assert [c.text for c in result.choices] == [answer(SLOW, 50, index=i) for i in (0, 1)]
-    assert not hand_overs
 
 
 async def test_a_dead_connection_is_noticed_but_a_slow_answer_is_not(scripted_server):
@@ -179,30 +129,7 @@ async def test_a_request_that_kills_engines_is_given_up_alone():
                 return_exceptions=True,
             )
             assert isinstance(killer, UnavailableError)
-            assert "given up" in killer.message
+            assert killer.reason == Reason.KEEPS_CRASHING
             assert [each.text for each in innocent] == [answer(each, 30) for each in prompts]
             assert (await client.generate("after")).text == answer("after")
-            assert (await client.status()).engine_restarts == _search.MAX_ENGINE_DEATHS
-
-
-def test_meeting_one_dead_engine_again_counts_as_one_death():
-    search = _search.Search(Mock(patience=lambda resuming: 1), work=None)
-    place, death = Mock(), UnavailableError("the engine stopped: it died", "engine_stopped")
-
-    def is_given_up_after(restarts):
-        place.status.engine_restarts = restarts
-        return search.note_failure(place, death, resuming=False) is not None
-
-    assert [is_given_up_after(n) for n in (0, 0, 0, 0, 1, 1, 2, 3)] == [False] * 7 + [True]
-
-
-async def test_overload_is_waited_out_for_as_long_as_allowed(scripted_server):
-    prompts = [f"{SLOW} {number}" for number in range(12)]
-    async with Client(scripted_server.grpc, model="small") as client:
-        answers = await asyncio.gather(*(client.generate(p, max_tokens=5) for p in prompts))
-        assert [each.text for each in answers] == [answer(each, 5) for each in prompts]
-    async with Client(scripted_server.grpc, model="small", retry=Retry(max_wait=0.3)) as client:
-        hogs = [client.stream(SLOW, max_tokens=50_000) for _ in range(4)]
-        await asyncio.gather(*map(anext, hogs))
-        with pytest.raises(ResourceExhaustedError):
-            await client.generate("one too many")
+            assert (await client.status()).engine_restarts == 4

@@ -15,7 +15,7 @@ from tests.support.runtime import command
 from tests.support.server import Server, tiny
 from tests.support.waiting import eventually, wait_until
 from triton_vllm_client import Client, UnavailableError
-from triton_vllm_client._call import Call
+from triton_vllm_client._calls.call import Call
 from triton_vllm_protocol.events import Delta
 
 LENGTH = 300
@@ -66,7 +66,7 @@ def break_off_when(monkeypatch, is_due):
     def receive_and_break(call, event):
         receive(call, event)
         if call.delivered and isinstance(event, Delta) and is_due(event):
-            _, link, number = call._place
+            _, link, number = call._attempt
             link.abort(number)
             call.finish(UnavailableError("broken off by the test"))
 
@@ -100,7 +100,7 @@ async def test_hand_overs_inside_a_stop_string(
     assert joined(chunks) == undisturbed.text == before + stop * include_stop
     assert stream.completion().finish_reason == "stop"
     assert stream.usage.completion_tokens == undisturbed.usage.completion_tokens
-    assert any(len(point.token_ids) > len(before) for point in hand_overs)
+    assert any(point.size > len(before) for point in hand_overs)
 
 
 @contextlib.contextmanager

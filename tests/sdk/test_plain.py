@@ -109,6 +109,11 @@ async def test_embeddings(client):
     assert await client.embed("a text", model="contract_embedder", dimensions=3) == direct
 
 
+async def test_an_embeddings_adapter_reaches_the_model_behind_an_ensemble(client):
+    with pytest.raises(NotFoundError, match="omega"):
+        await client.embed("a text", model="contract_embedder", lora="omega")
+
+
 async def test_a_model_with_only_text_in_and_text_out(client):
     result = await client.generate("prompt", model="bare")
     assert (result.text, result.finish_reason) == (answer("prompt"), "unknown")

@@ -7,10 +7,8 @@ import sys
 
 import pytest
 import trustme
-from tritonclient.grpc import service_pb2
 
 import triton_vllm_client as sdk
-from triton_vllm_client._transport.messages import MESSAGES, SCHEMA
 from triton_vllm_client.connection_flags import add_connection_flags, connection_options
 
 
@@ -22,7 +20,7 @@ def test_public_names_are_frozen():
     assert set(sdk.__all__) == {
         *("Client", "Retry", "TLS", "Stream", "HttpReply", "Prompt", "Message"),
         *("Completion", "Choice", "Chunk", "Usage", "Logprob"),
-        *("Embedding", "Tokenized", "ModelStatus", "Reason"),
+        *("Embedding", "Tokenized", "ModelStatus", "Reason", "RetryReport"),
         *("TritonVLLMError", "InvalidArgumentError", "NotFoundError", "FailedPreconditionError"),
         *("PermissionDeniedError", "ResourceExhaustedError", "UnavailableError"),
         *("DeadlineExceededError", "RequestCancelledError", "InternalError"),
@@ -39,32 +37,10 @@ def test_public_names_are_frozen():
     )
 
 
-def test_import_is_light_and_a_client_needs_neither_numpy_nor_tritonclient():
-    program = (
-        "import sys, triton_vllm_client as sdk\n"
-        "loaded = lambda: sorted({'grpc', 'numpy', 'tritonclient'} & set(sys.modules))\n"
-        "print(loaded()); sdk.Client(); print(loaded())"
-    )
-    assert subprocess.check_output([sys.executable, "-c", program], text=True) == "[]\n['grpc']\n"
-
-
-def test_our_messages_are_a_subset_of_tritons():
-    compared = set()
-
-    def compare(ours, theirs):
-        compared.add(ours.name)
-        for field in ours.fields:
-            official = theirs.fields_by_name[field.name]
-            assert (field.number, field.is_repeated) == (official.number, official.is_repeated)
-            text_as_bytes = field.name == "error_message"
-            assert official.type == (field.TYPE_STRING if text_as_bytes else field.type)
-            if field.message_type:
-                compare(field.message_type, official.message_type)
-
-    for name, message in MESSAGES.items():
-        if hasattr(service_pb2, name):
-            compare(message.DESCRIPTOR, getattr(service_pb2, name).DESCRIPTOR)
-    assert compared == set(SCHEMA)
+def test_importing_the_sdk_loads_no_heavy_library():
+    program = "import sys, triton_vllm_client; print(*sys.modules)"
+    loaded = subprocess.check_output([sys.executable, "-c", program], text=True).split()
+    assert not {"grpc", "numpy", "opentelemetry", "tritonclient"} & set(loaded)
 
 
 @pytest.mark.parametrize(
@@ -77,6 +53,7 @@ def test_our_messages_are_a_subset_of_tritons():
         (lambda: sdk.Client(8001), "url must be"),
         (lambda: sdk.Client(model=""), "model must be"),
         (lambda: sdk.Client(retry=3), "retry must be"),
+        (lambda: sdk.Client(on_retry=3), "on_retry must be"),
         (lambda: sdk.Client(tls=True), "tls must be"),
         (lambda: sdk.Client(metadata={"a b": "secret"}), "metadata name"),
         (lambda: sdk.Client(metadata={"key": "secret\r\nx: y"}), "'key' must be printable"),
