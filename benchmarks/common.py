@@ -11,6 +11,9 @@ from pathlib import Path
 
 import psutil
 
+from triton_vllm_server.launcher.runtime.gpu import choose_device
+from triton_vllm_server.launcher.runtime.interpreter import find_base_python
+
 
 def positive(kind):
     """An argparse type for a finite `kind` above zero."""
@@ -41,6 +44,10 @@ def say(text):
 def markdown_table(header, rows):
     lines = [header, ["---"] * len(header), *rows]
     return "\n".join(f"| {' | '.join(map(str, line))} |" for line in lines)
+
+
+def find_device():
+    return choose_device(None, find_base_python())
 
 
 def describe_machine():

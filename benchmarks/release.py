@@ -15,7 +15,14 @@ import time
 
 import httpx
 
-from benchmarks.common import describe_machine, markdown_table, positive, prepare_process, say
+from benchmarks.common import (
+    describe_machine,
+    find_device,
+    markdown_table,
+    positive,
+    prepare_process,
+    say,
+)
 from benchmarks.serving import suites
 from benchmarks.serving.arena import MODEL_NAME, Arena
 from benchmarks.serving.tournament import compare_texts
@@ -24,7 +31,6 @@ from tests.support.release import COMMIT, ReleasedServer, release_root
 from tests.support.server import Model, Server
 from tests.support.waiting import wait_until
 from tests.support.weights import SMOLLM
-from triton_vllm_server.launcher.runtime.machine import detect_device
 
 OURS = "This checkout"
 SIDES = {COMMIT: ReleasedServer, OURS: Server}
@@ -61,7 +67,7 @@ def throughput(options):
     cell = dataclasses.replace(
         suites.HEADLINE, streams=options.streams, requests=2 * options.streams
     )
-    device = detect_device()
+    device = find_device()
     suite = suites.build("tiny", "matched", [suites.Match(cell, options.clients, 1)], device)
     expected = None
     with contextlib.ExitStack() as stack:

@@ -13,14 +13,12 @@ import subprocess
 import sys
 from pathlib import Path
 
-from benchmarks.common import describe_machine, positive, prepare_process, say
+from benchmarks.common import describe_machine, find_device, positive, prepare_process, say
 from benchmarks.serving import plot, report, suites, tournament
 from benchmarks.serving.arena import MODEL_NAME, Arena, our_server
 from benchmarks.serving.scores import title
 from tests.support.processes import role
 from tests.support.runtime import CACHE, content_key, runtime_python
-from triton_vllm_server.launcher.runtime.gpu import choose_device
-from triton_vllm_server.launcher.runtime.interpreter import find_base_python
 
 
 def engine_argument(text):
@@ -112,7 +110,7 @@ def save(results, folder):
 def main():
     parser, options = parse_options()
     prepare_process()
-    device = choose_device(None, find_base_python())
+    device = find_device()
     planned = suites.plan(options, device)
     if not planned or not planned[0].matches:
         parser.error("none of those contenders takes part in those workloads")
