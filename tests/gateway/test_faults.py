@@ -135,3 +135,11 @@ def test_what_outlasts_the_grace_period_is_told_so(scripted_server):
         assert whole.result().status_code == 503
         assert gateway.process.wait(60) == 0
     scripted_server.assert_idle()
+
+
+@pytest.mark.extended  # it waits out the real interval
+def test_a_stream_without_a_token_gets_its_head_and_filler(scripted_server):
+    with Gateway(scripted_server.grpc) as gateway:
+        with gateway.stream("/worker_generate_stream", prompt="!delay=200") as pieces:
+            assert next(pieces) == b" "
+        scripted_server.assert_idle()
