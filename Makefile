@@ -25,7 +25,7 @@ lint: $(VENV)/.dev
 test-extended: $(VENV)/.dev runtime  ## Slow tests, and outside programs as clients
 	$(BIN)/pytest -m extended $(ARGS)
 
-test-compat: $(VENV)/.dev  ## The contract and OpenAI tests on the oldest supported vLLM
+test-compat: $(VENV)/.dev runtime  ## Other releases of vLLM and NVIDIA's pins; one with ARGS="-k 26.10"
 	$(BIN)/python -m tests.compat $(ARGS)
 
 check-deploy: $(VENV)/.dev runtime  ## Validate the compose file, the chart and the alert rules

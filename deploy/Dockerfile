@@ -1,6 +1,6 @@
 # The server on NVIDIA's image, whose Python packages stay exactly as they are.
 #   docker build -f deploy/Dockerfile -t triton-vllm:0.1.0 .
-ARG BASE=nvcr.io/nvidia/tritonserver:26.09-vllm-python-py3
+ARG BASE=nvcr.io/nvidia/tritonserver:26.10-vllm-python-py3
 FROM ${BASE}
 USER root
 
@@ -23,9 +23,9 @@ RUN mkdir "$TRITON_VLLM_BACKEND_PATH" \
     && cp "$TRITON_VLLM_BACKEND_PATH/triton_vllm_server/model_template/1/model.py" \
           /opt/tritonserver/backends/vllm/model.py
 
-# Fail the build, not the first start, if this base lacks something that the backend imports,
+# Fail the build, not the first start, if the backend cannot use this base's packages,
 # or if llm-server would not use the base's own vLLM.
-RUN python3 -c "import msgspec, numpy, psutil" \
+RUN PYTHONPATH="$TRITON_VLLM_BACKEND_PATH" python3 -m triton_vllm_server.engine.check \
     && test "$(llm-server --setup)" = "$(command -v python3)"
 
 # User 1000 is the base image's triton-server. Weights and compiled kernels go under its HOME.

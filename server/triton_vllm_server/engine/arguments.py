@@ -8,7 +8,6 @@ from collections.abc import Mapping
 from typing import Any
 
 from vllm.engine.arg_utils import AsyncEngineArgs
-from vllm.entrypoints.launchers import cli_args, launcher
 from vllm.platforms import current_platform
 from vllm.reasoning import ReasoningParserManager
 from vllm.tool_parsers import ToolParserManager
@@ -19,6 +18,7 @@ from triton_vllm_protocol.values import boolean, brief, suggest
 from triton_vllm_server.config import adapter_files
 from triton_vllm_server.config.placement import Placement
 from triton_vllm_server.config.settings import READERS, Settings, SettingsError
+from triton_vllm_server.engine import internals
 from triton_vllm_server.engine.cpu.defaults import apply_cpu_defaults
 
 _PATH_KEYS = ("model", "tokenizer", "chat_template", "tool_parser_plugin")
@@ -88,12 +88,12 @@ def _lora_defaults(settings: Settings) -> dict[str, Any]:
 
 
 def _parse(values: Mapping[str, Any]) -> argparse.Namespace:
-    parser = cli_args.make_arg_parser(FlexibleArgumentParser())
+    parser = internals.find("make_arg_parser")(FlexibleArgumentParser())
     parser.exit_on_error = False
     # Not the rest of `vllm serve`'s flags: an `api_key` or a `host` here would guard nothing.
     known = {
         field.name
-        for group in (AsyncEngineArgs, cli_args.BaseFrontendArgs)
+        for group in (AsyncEngineArgs, internals.find("BaseFrontendArgs"))
         for field in dataclasses.fields(group)
     }
     actions = {action.dest: action for action in parser._actions if action.dest in known}
@@ -142,8 +142,8 @@ def _validate(args: argparse.Namespace) -> None:
     if args.reasoning_parser_plugin:
         ReasoningParserManager.import_reasoning_parser(args.reasoning_parser_plugin)
     try:
-        cli_args.validate_parsed_serve_args(args)
-        launcher.validate_api_server_args(args)
+        internals.find("validate_parsed_serve_args")(args)
+        internals.find("validate_api_server_args")(args)
     except (KeyError, TypeError, ValueError) as error:
         raise SettingsError(f"model.json: {error}") from None
 

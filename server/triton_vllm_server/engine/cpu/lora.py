@@ -13,7 +13,8 @@ from typing import Any
 import torch
 from vllm.lora.ops.torch_ops import lora_ops
 from vllm.lora.punica_wrapper import punica_cpu
-from vllm.v1.worker.gpu_model_runner import GPUModelRunner
+
+from triton_vllm_server.engine import internals
 
 _scored_token: int | None = None
 """While a prompt is being scored, the place of its first token in the batch."""
@@ -25,9 +26,8 @@ def mend_lora() -> None:
         setattr(lora_ops, name, mended)
         setattr(punica_cpu, name, mended)
     punica_cpu.PunicaWrapperCPU.add_lora_logits = _add_lora_logits
-    GPUModelRunner._get_prompt_logprobs_dict = _one_prompt_at_a_time(
-        GPUModelRunner._get_prompt_logprobs_dict
-    )
+    if runner := internals.find("GPUModelRunner"):
+        runner._get_prompt_logprobs_dict = _one_prompt_at_a_time(runner._get_prompt_logprobs_dict)
 
 
 def _sparing_base_rows(expand: Callable[..., None]) -> Callable[..., None]:

@@ -13,12 +13,8 @@ from triton_vllm_protocol.errors import InvalidArgumentError
 from triton_vllm_protocol.requests import Generate, Message, Tokenize
 from triton_vllm_protocol.values import decode_base64, refusal
 from triton_vllm_server.config.settings import Settings
+from triton_vllm_server.engine import internals
 from triton_vllm_server.engine.generation.pictures import decode_pictures
-
-try:
-    from vllm.renderers.chat_utils import load_chat_template
-except ImportError:  # vLLM 0.29
-    from vllm.entrypoints.chat_utils import load_chat_template
 
 EngineInput = dict[str, Any]
 
@@ -41,7 +37,7 @@ class Prompts:
         has_template = getattr(llm.renderer.tokenizer, "chat_template", True)
         if not (args.chat_template or has_template or llm.model_config.is_multimodal_model):
             args.chat_template = _PLAIN_CHAT_TEMPLATE  # the HTTP app reads it there too
-        self._template = load_chat_template(args.chat_template)
+        self._template = internals.find("load_chat_template")(args.chat_template)
         if llm.model_config.hf_config.model_type in ("idefics3", "smolvlm"):
             _count_unsplit_pictures()
 

@@ -33,7 +33,7 @@ class HttpApp:
     @classmethod
     async def create(cls, llm: Any, args: Namespace, limits: Settings) -> "HttpApp":
         task = "embed" if llm.model_config.runner_type == "pooling" else "generate"
-        app, init_app_state = await asyncio.to_thread(_build_app, task)
+        app, init_app_state = await asyncio.to_thread(build_app, task)
         engine = RelayEngine(llm)
         await init_app_state(engine, app.state, args, (task,))
         engine.completions = getattr(app.state, "openai_serving_completion", None)
@@ -74,7 +74,7 @@ class HttpApp:
             call.crashed(error)
 
 
-def _build_app(task: str) -> tuple[Any, Any]:
+def build_app(task: str) -> tuple[Any, Any]:
     """An app with only the allowed routes, and none of `vllm serve`'s middleware.
 
     The imports take seconds, so this runs in a thread.

@@ -75,7 +75,7 @@ def _driver_problems() -> list[str] | None:
 def _query(function: Any, *arguments: int) -> int:
     result = ctypes.pointer(ctypes.c_int())
     function(result, *arguments)
-    return result[0]
+    return result.contents.value
 
 
 def _compiler_problems(python: Interpreter) -> list[str]:

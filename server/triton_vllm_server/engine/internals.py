@@ -1,0 +1,281 @@
+"""Every name and signature of vLLM that we rely on, and a check that says which one has changed.
+
+A key is a module under `vllm`, or the modules that releases have had it in, newest first. Under it:
+
+    name                     exists
+    name(first, keyword=)    can be called so, with `first` in that place; `self` is left out
+    Class: one two           has these attributes or fields
+
+Code takes a name that has moved from `find`, and imports the others as usual.
+"""
+
+import contextlib
+import importlib
+import inspect
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+Listing = Mapping[str, list[str]]
+
+INTERNALS: Listing = {
+    # Arguments
+    "config": [
+        "ModelConfig: dtype hf_config hf_text_config is_multimodal_model max_logprobs",
+        "ModelConfig: max_model_len quantization runner_type get_vocab_size get_hidden_size",
+        "ModelConfig: embedding_size get_total_num_hidden_layers",
+        "SchedulerConfig: async_scheduling policy scheduler_cls",
+        "VllmConfig: lora_config model_config scheduler_config speculative_config",
+    ],
+    "engine.arg_utils": [
+        "AsyncEngineArgs.from_cli_args(args)",
+        "AsyncEngineArgs.create_engine_config(usage_context)",
+        "AsyncEngineArgs.create_model_config()",
+        "AsyncEngineArgs: allowed_local_media_path allowed_media_domains data_parallel_backend",
+        "AsyncEngineArgs: data_parallel_size data_parallel_size_local device_ids nnodes",
+        "AsyncEngineArgs: distributed_executor_backend enable_lora max_lora_rank max_loras",
+        "AsyncEngineArgs: max_num_queued_reqs pipeline_parallel_size reasoning_parser_plugin",
+        "AsyncEngineArgs: tensor_parallel_size gpu_memory_utilization",
+    ],
+    "entrypoints.common.cli_args | entrypoints.launchers.cli_args": [
+        "BaseFrontendArgs: chat_template chat_template_content_format",
+        "BaseFrontendArgs: default_chat_template_kwargs tool_parser_plugin",
+        "make_arg_parser(parser)",
+        "validate_parsed_serve_args(args)",
+    ],
+    "entrypoints.common.cli_args | entrypoints.launchers.launcher": [
+        "validate_api_server_args(args)"
+    ],
+    "platforms": ["current_platform.is_cpu()"],
+    "reasoning": ["ReasoningParserManager.import_reasoning_parser(plugin_path)"],
+    "tool_parsers": ["ToolParserManager.import_tool_parser(plugin_path)"],
+    "usage.usage_lib": ["UsageContext.OPENAI_API_SERVER"],
+    "utils.argparse_utils": ["FlexibleArgumentParser"],
+    # The engine
+    "v1.engine.async_llm": [
+        "AsyncLLM.from_vllm_config(vllm_config, usage_context=)",
+        "AsyncLLM.generate(prompt, sampling_params, request_id, lora_request=, trace_headers=,"
+        " priority=)",
+        "AsyncLLM.encode(prompt=, pooling_params=, request_id=, lora_request=, trace_headers=)",
+        "AsyncLLM.add_lora(lora_request)",
+        "AsyncLLM.remove_lora(lora_id)",
+        "AsyncLLM.shutdown(timeout=)",
+        "AsyncLLM: input_processor",
+        "AsyncLLM: errored get_supported_tasks is_sleeping logger_manager model_config",
+        "AsyncLLM: output_handler output_processor renderer reset_mm_cache vllm_config",
+    ],
+    "v1.engine.input_processor": ["InputProcessor: generation_config_fields"],
+    "v1.engine.output_processor": ["OutputProcessor.has_unfinished_requests()"],
+    "v1.engine.exceptions": ["EngineDeadError", "EngineGenerateError"],
+    "exceptions": ["MaxQueuedTokensError", "QueueOverflowError", "VLLMValidationError"],
+    "lora.request": ["LoRARequest(lora_name, lora_int_id, lora_path)"],
+    "v1.metrics.loggers": [
+        "StatLoggerManager: stat_loggers",
+        "StatLoggerBase.record(scheduler_stats, iteration_stats, engine_idx=)",
+    ],
+    "v1.metrics.stats": [
+        "FinishedRequestStats: e2e_latency finish_reason mean_time_per_output_token",
+        "FinishedRequestStats: num_generation_tokens num_prompt_tokens",
+        "IterationStats: finished_requests inter_token_latencies_iter n_params_iter",
+        "IterationStats: num_generation_tokens num_prompt_tokens time_to_first_tokens_iter",
+        "PrefixCacheStats: hits queries",
+        "SchedulerStats: kv_cache_usage num_running_reqs num_skipped_waiting_reqs",
+        "SchedulerStats: num_waiting_reqs prefix_cache_stats",
+    ],
+    # The scheduler, which we subclass
+    "v1.core.sched.scheduler": [
+        "Scheduler.get_grammar_bitmask(scheduler_output)",
+        "Scheduler: requests vllm_config",
+    ],
+    "v1.core.sched.async_scheduler": ["AsyncScheduler"],
+    "v1.core.sched.output": [
+        "GrammarOutput(structured_output_request_ids, grammar_bitmask)",
+        "GrammarOutput: grammar_bitmask structured_output_request_ids",
+        "SchedulerOutput: num_scheduled_tokens",
+    ],
+    "v1.request": [
+        "Request: is_prefill_chunk num_computed_tokens num_prompt_tokens sampling_params"
+    ],
+    # Prompts
+    "renderers": [
+        "ChatParams(chat_template=, chat_template_content_format=, chat_template_kwargs=)",
+        "TokenizeParams: add_special_tokens max_total_tokens truncate_prompt_tokens",
+        "TokenizeParams: truncation_side",
+        "BaseRenderer.render_chat_async(conversations, chat_params, tok_params)",
+        "BaseRenderer.render_cmpl_async(prompts, tok_params)",
+        "BaseRenderer: default_chat_tok_params default_cmpl_tok_params get_tokenizer tokenizer",
+        "BaseRenderer.get_eos_token_id()",
+    ],
+    "renderers.chat_utils | entrypoints.chat_utils": ["load_chat_template(chat_template)"],
+    "model_executor.models.idefics3": ["Idefics3ProcessingInfo.get_num_patches"],  # patched
+    # Requests and answers
+    "sampling_params": [
+        "BeamSearchParams(beam_width=, max_tokens=, temperature=, ignore_eos=, length_penalty=,"
+        " include_stop_str_in_output=)",
+        "RepetitionDetectionParams",
+        "RequestOutputKind: DELTA FINAL_ONLY",
+        "SamplingParams: allowed_token_ids bad_words detokenize extra_args logit_bias",
+        "SamplingParams: logprob_token_ids output_kind output_text_buffer_length sampling_type",
+        "SamplingParams: repetition_detection skip_clone stream_interval structured_outputs",
+        "SamplingParams: all_stop_token_ids bad_words_token_ids thinking_token_budget",
+        "SamplingParams.update_from_generation_config(generation_config, eos_token_id)",
+        "SamplingParams.update_from_tokenizer(tokenizer)",
+        "SamplingType.RANDOM_SEED",
+        "StructuredOutputsParams",
+    ],
+    "pooling_params": ["PoolingParams(task=, dimensions=)"],
+    "outputs": [
+        "CompletionOutput: cumulative_logprob finish_reason index logprobs stop_reason token_ids",
+        "PoolingOutput: data",
+        "RequestOutput: finished num_cached_tokens outputs prompt_logprobs prompt_token_ids",
+    ],
+    "logprobs": ["Logprob: decoded_token logprob rank"],
+    "entrypoints.generate.beam_search.online": [
+        "BeamSearchOnlineMixin.beam_search(prompt, request_id, params, lora_request)"
+    ],
+    "v1.engine.detokenizer": [
+        "IncrementalDetokenizer.from_new_request(tokenizer, request)",
+        "IncrementalDetokenizer.get_next_output_text(finished, delta=)",
+        "IncrementalDetokenizer.update(new_token_ids, stop_terminated)",
+    ],
+    "utils.async_utils": ["merge_async_iterators"],
+    # The HTTP app
+    "entrypoints.launchers.api_server.app_state": [
+        "init_app_state(engine_client, state, args, supported_tasks)"
+    ],
+    "entrypoints.anthropic.api_router": ["router"],
+    "entrypoints.openai.chat_completion.api_router": ["router"],
+    "entrypoints.openai.completion.api_router": ["router"],
+    "entrypoints.openai.responses.api_router": ["router"],
+    "entrypoints.pooling.embed.api_router": ["router"],
+    "entrypoints.serve.tokenize.api_router": ["router"],
+    "entrypoints.anthropic.serving": ["AnthropicServingMessages.create_chat_completion"],  # patched
+    "entrypoints.openai.completion.serving": [
+        "OpenAIServingCompletion: default_sampling_params override_max_tokens"
+    ],
+    "entrypoints.openai.models.serving": [  # patched
+        "OpenAIServingModels.is_base_model(model_name)",
+        "OpenAIServingModels.model_name(lora_request)",
+    ],
+    "entrypoints.serve.exception_handling.error_response": ["create_error_response(message)"],
+    "entrypoints.serve.exception_handling.register": ["init_exception_handler(app)"],
+    "entrypoints.serve.utils.api_utils": [
+        "get_max_tokens(max_model_len, max_tokens, input_length, default_sampling_params,"
+        " override_max_tokens)"
+    ],
+}
+
+CPU_INTERNALS: Listing = {
+    "config": [
+        "CompilationConfig: backend mode",
+        "ModelConfig: get_head_size get_num_experts get_total_num_kv_heads",
+    ],
+    "engine.arg_utils": [
+        "AsyncEngineArgs: compilation_config enforce_eager kv_cache_memory_bytes max_num_seqs",
+        "AsyncEngineArgs: worker_cls",
+    ],
+    "v1.worker.cpu_worker": ["CPUWorker"],
+    # All that follows is patched.
+    "model_executor.layers.utils": ["dispatch_cpu_unquantized_gemm(layer, remove_weight)"],
+    "lora.ops.torch_ops.lora_ops": [
+        "bgmv_expand(inputs, lora_b_weights, output_tensor, lora_indices_tensor)",
+        "bgmv_expand_slice(inputs, lora_b_weights, output_tensor, lora_indices_tensor,"
+        " slice_offset, slice_size)",
+    ],
+    "lora.punica_wrapper.punica_cpu": [
+        "bgmv_expand",
+        "bgmv_expand_slice",
+        "PunicaWrapperCPU.add_lora_logits(y, x, lora_a_stacked, lora_b_stacked, scale)",
+        "PunicaWrapperCPU: sampler_indices token_lora_indices",
+    ],
+    "v1.worker.gpu_model_runner": [
+        "GPUModelRunner._get_prompt_logprobs_dict(hidden_states, num_scheduled_tokens)",
+        "GPUModelRunner: input_batch num_prompt_logprobs query_start_loc",
+    ],
+}
+
+_REMOVED = ("v1.worker.gpu_model_runner",)  # the V1 runner, gone from 0.34 with its faults
+
+
+def find(name: str) -> Any:
+    """A listed class or function, wherever this release has it. None if its module is removed."""
+    for modules, entries in (*INTERNALS.items(), *CPU_INTERNALS.items()):
+        if any(_path(entry)[0] == name for entry in entries):
+            module = _import(modules)
+            return module and getattr(module, name)
+    raise LookupError(f"{name} is not listed in {__name__}")
+
+
+def differences() -> list[str]:
+    """How the installed vLLM departs from the list. This imports much of it, which is slow."""
+    from vllm.platforms import current_platform
+
+    listings = (INTERNALS, CPU_INTERNALS) if current_platform.is_cpu() else (INTERNALS,)
+    return [each for listing in listings for each in compare(listing)]
+
+
+def compare(listing: Listing) -> Iterator[str]:
+    causes = set()  # one broken library fails most modules
+    for modules, entries in listing.items():
+        try:
+            module = _import(modules)
+        except Exception as error:
+            if (cause := f"{type(error).__name__}: {error}") not in causes:
+                causes.add(cause)
+                yield f"vllm.{modules} cannot be imported: {cause}"
+            continue
+        for entry in entries if module else ():
+            yield from (f"{module.__name__}.{each}" for each in _compare_entry(module, entry))
+
+
+def _import(modules: str) -> Any:
+    *newer, oldest = (f"vllm.{name}" for name in modules.split(" | "))
+    for name in (*newer, oldest):
+        try:
+            return importlib.import_module(name)
+        except ModuleNotFoundError as error:
+            is_absent = f"{name}.".startswith(f"{error.name}.")  # and not something that it needs
+            if not is_absent or (name == oldest and modules not in _REMOVED):
+                raise
+    return None
+
+
+def _path(entry: str) -> list[str]:
+    return entry.partition("(")[0].partition(":")[0].split(".")
+
+
+def _compare_entry(found: Any, entry: str) -> Iterator[str]:
+    path = ".".join(_path(entry))
+    for part in _path(entry):
+        if not hasattr(found, part):
+            yield f"{path} is missing"
+            return
+        found = getattr(found, part)
+    if attributes := entry.partition(":")[2].split():
+        known = _attributes(found)
+        yield from (f"{path}.{name} is missing" for name in attributes if name not in known)
+    elif "(" in entry and not _accepts(found, entry.partition("(")[2].rstrip(")")):
+        yield f"{entry} is now {path}({', '.join(inspect.signature(found).parameters)})"
+
+
+def _attributes(cls: type) -> set[str]:
+    """With no instance to ask, these include every name that a constructor mentions."""
+    names = set(dir(cls))
+    for base in cls.__mro__:
+        names.update(inspect.get_annotations(base))
+        for constructor in ("__init__", "__post_init__"):
+            with contextlib.suppress(KeyError, AttributeError):
+                names.update(inspect.unwrap(vars(base)[constructor]).__code__.co_names)
+    return names
+
+
+def _accepts(function: Any, call: str) -> bool:
+    """A parameter that we pass by position may be renamed, but not moved."""
+    signature = inspect.signature(function)
+    words = [*{"self"}.intersection(signature.parameters), *call.replace(",", " ").split()]
+    keywords = {word[:-1]: word[:-1] for word in words if word.endswith("=")}
+    positional = [word for word in words if not word.endswith("=")]
+    try:
+        bound = signature.bind(*positional, **keywords).arguments
+    except TypeError:
+        return False
+    return all(bound.get(word) == word for word in positional if word in signature.parameters)

@@ -1,0 +1,75 @@
+"""Runs in a runtime's Python, and fails if the backend cannot use its vLLM. Takes a model."""
+
+import asyncio
+import dataclasses
+import runpy
+import sys
+import typing
+from pathlib import Path
+from unittest import TestCase, mock
+
+from triton_vllm_server.config.placement import Placement
+from triton_vllm_server.config.settings import Settings, SettingsError
+
+runpy.run_module("triton_vllm_server.engine.check", run_name="__main__")
+
+from vllm.engine.arg_utils import AsyncEngineArgs  # noqa: E402
+from vllm.v1.engine import async_llm  # noqa: E402
+
+from triton_vllm_server.engine import arguments  # noqa: E402
+from triton_vllm_server.engine.http.app import HttpApp  # noqa: E402
+from triton_vllm_server.engine.scheduler import install_scheduler  # noqa: E402
+
+expect = TestCase()
+
+
+def settings(**values):
+    return Settings(folder=Path.cwd(), engine_args={"model": sys.argv[1], **values})
+
+
+def parsed(**values):
+    return vars(arguments._parse(values))
+
+
+def item_type(hint):
+    """What the list holds, if `hint` allows one."""
+    for option in (hint, *typing.get_args(hint)):
+        if typing.get_origin(option) in (list, set, tuple):
+            return typing.get_args(option)[0]
+    return None
+
+
+def check_every_list_argument():
+    lists = {}
+    for field in dataclasses.fields(AsyncEngineArgs):
+        if kind := item_type(field.type):
+            if typing.get_origin(kind) is typing.Literal:
+                lists[field.name] = list(typing.get_args(kind)[:2])
+            else:
+                is_number = int in (kind, *typing.get_args(kind))
+                lists[field.name] = [0, 1] if is_number else ["a", "--trust-remote-code"]
+    assert {"device_ids", "ignore_patterns", "cudagraph_capture_sizes"} <= lists.keys()
+    got = parsed(**lists)
+    expect.assertEqual({name: got[name] for name in lists}, lists)
+    assert not got["trust_remote_code"]
+    got = parsed(ignore_patterns=[], lora_target_modules=[], device_ids=["GPU-5e1f", 2])
+    expect.assertEqual((got["ignore_patterns"], got["lora_target_modules"]), ([], None))
+    expect.assertEqual(got["device_ids"], ["GPU-5e1f", 2])
+    for key, value in {"tokenizer": ["a"], "ignore_patterns": [["a"]], "device_ids": [[0]]}.items():
+        with expect.assertRaisesRegex(SettingsError, f"{key} cannot be"):
+            parsed(**{key: value})
+
+
+async def build_all_but_the_engine_core():
+    args = arguments.build_arguments(settings(), Placement())
+    config = AsyncEngineArgs.from_cli_args(args).create_engine_config()
+    install_scheduler(config)
+    core = mock.AsyncMock(engine_ranks_managed=[0], shutdown=mock.Mock())
+    with mock.patch.object(async_llm.EngineCoreClient, "make_async_mp_client", return_value=core):
+        llm = async_llm.AsyncLLM.from_vllm_config(config)
+    llm.output_handler.cancel()
+    await HttpApp.create(llm, args, settings())
+
+
+check_every_list_argument()
+asyncio.run(build_all_but_the_engine_core())
