@@ -118,6 +118,23 @@ FIELDS: Final[Mapping[str, Reader[Any]]] = {
 }
 
 
+_NEUTRAL: Final = {
+    **dict.fromkeys(("n", "best_of", "top_p", "repetition_penalty", "length_penalty"), 1),
+    **dict.fromkeys(("detokenize", "skip_special_tokens", "spaces_between_special_tokens"), True),
+    **dict.fromkeys(("seed", "temperature", "prompt_logprobs", "thinking_token_budget"), None),
+}
+"""The value at which a field changes nothing, where that is not zero, false or empty."""
+
+
+def asked_for(fields: Mapping[str, Any]) -> set[str]:
+    """The sampling fields that a request must get, or else be refused."""
+    return {
+        name
+        for name, value in fields.items()
+        if name in FIELDS and (value not in (None, _NEUTRAL[name]) if name in _NEUTRAL else value)
+    }
+
+
 def check_sampling(raw: Mapping[str, Any], name: str = "sampling_parameters") -> dict[str, Any]:
     """Return the fields with exact types, or raise `InvalidArgumentError` naming the bad one.
 

@@ -1,19 +1,42 @@
-"""Relayed routes on a private real engine: a bare model, a full queue, and a kill."""
+"""Relayed routes on a private real engine: a bare model, faults, a full queue, and a kill."""
 
 import json
 import shutil
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack
 
-import anthropic
-import openai
 import pytest
 
 from tests.gateway.process import Gateway, split_events
-from tests.gateway.samples import DIALOGUE, QUESTION
+from tests.gateway.samples import DIALOGUE
 from tests.support.server import Server, tiny
 from tests.support.waiting import wait_until
 from tests.support.weights import tiny_weights
 
 LONG = 60_000
+# vLLM imports a plugin where the prompts are rendered, so one can plant faults there.
+FAULTS = """
+from pathlib import Path
+
+from vllm.entrypoints.launchers.api_server import app_state
+from vllm.renderers.base import BaseRenderer
+
+init_app_state, render = app_state.init_app_state, BaseRenderer.render_cmpl_async
+
+def fail_once(*_):
+    app_state.init_app_state = init_app_state
+    raise ValueError("planted in the HTTP app")
+
+def render_or_fail(self, prompts, *rest, **options):
+    if prompts[0].get("prompt") == "fault":
+        raise KeyError("planted in the renderer")
+    return render(self, prompts, *rest, **options)
+
+BaseRenderer.render_cmpl_async = render_or_fail
+if not (marker := Path(__file__).with_suffix(".planted")).exists():
+    marker.touch()
+    app_state.init_app_state = fail_once
+"""
 
 
 @pytest.fixture(scope="module")
@@ -29,14 +52,61 @@ def server(tmp_path_factory):
     (weights / "config.json").write_text(json.dumps(config))
     # `vllm serve` would lock its routes with this key. It means nothing to the relay.
     env = {"VLLM_API_KEY": "for vllm serve"}
-    with Server({"vllm_model": tiny(model=weights, max_num_queued_reqs=8)}, env=env) as running:
+    (weights.parent / "faults.py").write_text(FAULTS)
+    model = tiny(
+        model=weights,
+        max_num_queued_reqs=8,
+        max_num_seqs=4,
+        scheduling_policy="priority",
+        scheduler_cls="vllm.v1.core.sched.scheduler.Scheduler",
+        tool_parser_plugin=weights.parent / "faults.py",
+    )
+    with Server({"vllm_model": model}, env=env, may_crash=True) as running:
         yield running
 
 
 @pytest.fixture(scope="module")
 def gateway(server):
     with Gateway(server.grpc) as running:
+        running.first_reply = running.post("/tokenize", prompt="a")
         yield running
+
+
+def test_routes_that_could_not_be_set_up_are_tried_again(gateway, server):
+    assert gateway.first_reply.status_code == 500
+    assert "planted in the HTTP app" in gateway.first_reply.text
+    assert "the HTTP routes could not be set up" in server.log
+    assert gateway.json("/tokenize", prompt="a")["tokens"]
+
+
+def test_a_fault_while_rendering_is_ours_and_is_logged(gateway, server):
+    assert gateway.post("/generate", prompt="fault").status_code == 500
+    wait_until(lambda: "planted in the renderer" in server.log, "the fault in the log")
+
+
+def test_a_messages_priority_is_honoured(gateway, server):
+    """Of two that wait for the one place that comes free, the later and more urgent gets it."""
+    endless = {"max_tokens": LONG, "temperature": 0, "ignore_eos": True, "stream": True}
+    message = endless | {"messages": DIALOGUE}
+
+    def start(priority):
+        with gateway.stream("/v1/messages", **message, priority=priority) as pieces:
+            next(piece for piece in pieces if b"message_start" in piece)
+            started.append(priority)
+
+    started = []
+    with ThreadPoolExecutor() as pool, ExitStack() as three:
+        three.enter_context(gateway.stream("/v1/completions", **endless, prompt=["a"] * 3))
+        with gateway.stream("/v1/completions", **endless, prompt="a"):
+            wait_until(lambda: server.status().running == 4, "every place to be taken")
+            waiting = []
+            for priority in (2, 1):
+                waiting.append(pool.submit(start, priority))
+                wait_until(lambda: server.status().waiting == len(waiting), "it to wait")
+        for each in waiting:
+            each.result()
+    assert started == [1, 2]
+    server.assert_idle()
 
 
 def test_a_model_without_a_template_gets_the_plain_form(gateway):
@@ -58,26 +128,19 @@ def test_more_than_the_queue_holds_is_a_429(gateway, server, many, stream):
     server.assert_idle()
 
 
-def test_a_killed_engine_ends_relayed_streams_with_an_error(gateway, server, reference):
-    client = openai.OpenAI(base_url=f"{gateway.url}/v1", api_key="unused", max_retries=0)
-    claude = anthropic.Anthropic(base_url=gateway.url, api_key="unused", max_retries=0)
-    streamed = {"model": "vllm_model", "stream": True, "extra_body": {"temperature": 0}}
-    chat = streamed | {"messages": QUESTION, "max_tokens": LONG}
-    streams = [
-        client.chat.completions.create(**chat),
-        client.responses.create(**streamed, input="a"),
-        claude.messages.create(**chat),
-    ]
-    completion = {"prompt": "a", "max_tokens": LONG, "temperature": 0, "stream": True}
-    with gateway.stream("/v1/completions", **completion) as pieces:
+def test_a_kill_ends_only_the_streams_that_cannot_go_on(gateway, server, reference):
+    """Under a scheduler that is not ours, a seed's state cannot be rebuilt."""
+    endless = {"prompt": "a", "max_tokens": LONG, "ignore_eos": True, "stream": True}
+    with (
+        gateway.stream("/v1/completions", **endless, seed=1) as seeded,
+        gateway.stream("/v1/completions", **endless, temperature=0) as greedy,
+    ):
         server.kill_engine()
-        *_, last_event = split_events(b"".join(pieces))
-
-    assert last_event["error"]["code"] == 503  # and no [DONE] after it
-    for stream in streams:
-        with pytest.raises((openai.APIError, anthropic.APIError), match="the engine stopped"):
-            list(stream)
-    wait_until(lambda: gateway.http.get("/health").status_code == 503, "the health check to fail")
-    wait_until(lambda: gateway.http.get("/health").status_code == 200, "a new engine", 600)
+        wait_until(lambda: gateway.http.get("/health").status_code == 503, "the check to fail")
+        *_, last_event = split_events(b"".join(seeded))
+        assert "the engine stopped" in last_event["error"]["message"]  # and no [DONE] after it
+        wait_until(lambda: server.status().running == 1, "the other stream to go on")
+        assert next(greedy)
+    assert gateway.http.get("/health").status_code == 200
     reply = gateway.json("/v1/completions", prompt="a", max_tokens=8, temperature=0)
     assert reply["choices"][0]["text"] == reference.text("a", 8, model="tiny")

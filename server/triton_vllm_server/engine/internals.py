@@ -66,7 +66,11 @@ INTERNALS: Listing = {
     "v1.engine.input_processor": ["InputProcessor: generation_config_fields"],
     "v1.engine.output_processor": ["OutputProcessor.has_unfinished_requests()"],
     "v1.engine.exceptions": ["EngineDeadError", "EngineGenerateError"],
-    "exceptions": ["MaxQueuedTokensError", "QueueOverflowError", "VLLMValidationError"],
+    "exceptions": [
+        *("GracefulHTTPError", "MaxQueuedTokensError", "QueueOverflowError", "VLLMClientError"),
+        "VLLMValidationError: parameter",
+    ],
+    "envs": ["environment_variables"],
     "lora.request": ["LoRARequest(lora_name, lora_int_id, lora_path)"],
     "v1.metrics.loggers": [
         "StatLoggerManager: stat_loggers",
@@ -156,7 +160,6 @@ INTERNALS: Listing = {
         "OpenAIServingModels.is_base_model(model_name)",
         "OpenAIServingModels.model_name(lora_request)",
     ],
-    "entrypoints.serve.exception_handling.error_response": ["create_error_response(message)"],
     "entrypoints.serve.exception_handling.register": ["init_exception_handler(app)"],
     "entrypoints.serve.utils.api_utils": [
         "get_max_tokens(max_model_len, max_tokens, input_length, default_sampling_params,"

@@ -3,26 +3,27 @@
 import asyncio
 import contextlib
 import importlib
+import logging
 import os
 from typing import TYPE_CHECKING, Any
 
 import psutil
 from vllm.engine.arg_utils import AsyncEngineArgs
 from vllm.lora.request import LoRARequest
-from vllm.pooling_params import PoolingParams
 from vllm.usage.usage_lib import UsageContext
 from vllm.v1.engine.async_llm import AsyncLLM
 
-from triton_vllm_protocol.events import Tokens, Vector
+from triton_vllm_protocol.errors import InternalError
+from triton_vllm_protocol.events import Tokens
 from triton_vllm_protocol.requests import Embed, Generate, Http, Request
 from triton_vllm_server.config.placement import Placement
 from triton_vllm_server.config.settings import Settings, SettingsError
 from triton_vllm_server.engine.adapter_shapes import check_shapes
 from triton_vllm_server.engine.arguments import build_arguments, spans_machines
 from triton_vllm_server.engine.errors import translate
-from triton_vllm_server.engine.generation.generate import generate, new_request_id
+from triton_vllm_server.engine.generation.embed import embed
+from triton_vllm_server.engine.generation.generate import generate
 from triton_vllm_server.engine.generation.prompts import Prompts
-from triton_vllm_server.engine.generation.submit import submit_embedding
 from triton_vllm_server.engine.interface import Adapter, EngineFacts, Job
 from triton_vllm_server.engine.scheduler import install_scheduler
 from triton_vllm_server.engine.stat_logger import StatLogger
@@ -30,6 +31,8 @@ from triton_vllm_server.engine.stats import Stats
 
 if TYPE_CHECKING:
     from triton_vllm_server.engine.http.app import HttpApp
+
+_log = logging.getLogger(__name__)
 
 _SHUTDOWN_SECONDS = 5.0
 
@@ -73,12 +76,12 @@ class VllmEngine:
             elif isinstance(request, Http):
                 await (await self._http_app()).call(job, request, lora)
             elif isinstance(request, Embed):
-                await self._embed(job, request, lora)
+                await embed(self._llm, self._prompts, job, request, lora)
             else:
                 prompt = await self._prompts.render_unbounded(request)
                 job.emit(Tokens(job.id, prompt["prompt_token_ids"], self._prompts.text_of(prompt)))
         except Exception as error:
-            raise translate(error, engine_died=self._llm.errored) from None
+            raise translate(error, self._args, engine_died=self._llm.errored) from None
 
     async def load_adapter(self, adapter: Adapter) -> None:
         await asyncio.to_thread(check_shapes, adapter.folder, self._llm.model_config)
@@ -109,19 +112,6 @@ class VllmEngine:
             with contextlib.suppress(psutil.Error):
                 process.kill()
 
-    async def _embed(self, job: Job, request: Embed, lora: Any) -> None:
-        prompt = await self._prompts.completion(request.input, [], {})
-        params = PoolingParams(task="embed", dimensions=request.dimensions)
-        output = await submit_embedding(
-            self._llm,
-            prompt,
-            pooling_params=params,
-            request_id=new_request_id(),
-            lora_request=lora,
-            trace_headers=job.trace,
-        )
-        job.emit(Vector(job.id, output.outputs.data.tolist(), len(output.prompt_token_ids)))
-
     def _lora_request(self, adapter: Adapter) -> Any:
         # vLLM keys cached prefixes by name, so each state of the files needs its own.
         # Other machines cannot see the private copy.
@@ -135,8 +125,13 @@ class VllmEngine:
         return self._http.result() if self._http.done() else await asyncio.shield(self._http)
 
     async def _build_http_app(self) -> "HttpApp":
-        module = await asyncio.to_thread(importlib.import_module, f"{__package__}.http.app")
-        app: HttpApp = await module.HttpApp.create(self._llm, self._args, self._settings)
+        try:
+            module = await asyncio.to_thread(importlib.import_module, f"{__package__}.http.app")
+            app: HttpApp = await module.HttpApp.create(self._llm, self._args, self._settings)
+        except Exception as error:
+            self._http = None  # the next request tries again
+            _log.exception("the HTTP routes could not be set up")
+            raise InternalError(f"the HTTP routes could not be set up: {error}") from None
         return app
 
 

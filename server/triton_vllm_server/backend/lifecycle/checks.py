@@ -111,14 +111,21 @@ def _check_messages(messages: Any, facts: EngineFacts) -> int:
         name = f"messages[{index}]"
         if not isinstance(message, dict) or not isinstance(message.get("role"), str):
             raise refusal(name, "an object with a role", message)
+        calls = message.get("tool_calls")
+        if calls is not None and not (isinstance(calls, list) and all(map(_is_call, calls))):
+            raise refusal(f"{name}.tool_calls", "a list of objects with a function", calls)
         content = message.get("content")
         if isinstance(content, str):
             size += len(content.encode())
         elif isinstance(content, list):
             size += sum(_check_part(f"{name}.content", part, facts) for part in content)
-        elif content is not None or not message.get("tool_calls"):
+        elif content is not None or not calls:
             raise refusal(f"{name}.content", "a string or a list of parts", content)
     return size
+
+
+def _is_call(call: Any) -> bool:
+    return isinstance(call, dict) and isinstance(call.get("function"), dict)
 
 
 def _check_part(name: str, part: Any, facts: EngineFacts) -> int:

@@ -15,7 +15,7 @@ from vllm.sampling_params import (
 from triton_vllm_protocol.errors import InvalidArgumentError
 from triton_vllm_protocol.events import Delta, Logprob, Started, TokenLogprobs
 from triton_vllm_protocol.requests import Generate, Resume
-from triton_vllm_server.engine.generation.beam_search import beam_search
+from triton_vllm_server.engine.generation.beam_search import beam_search, check_beam_search
 from triton_vllm_server.engine.generation.prompts import Prompts
 from triton_vllm_server.engine.generation.resume import resume
 from triton_vllm_server.engine.generation.submit import submit
@@ -44,6 +44,7 @@ def new_request_id() -> str:
 
 
 async def generate(llm: Any, prompts: Prompts, job: Job, request: Generate, lora: Any) -> None:
+    check_beam_search(request.sampling, llm.model_config)
     prompt = await prompts.render(request)
     started = Started(job.id, len(prompt["prompt_token_ids"]))
     if job.echo:
@@ -56,7 +57,7 @@ async def generate(llm: Any, prompts: Prompts, job: Job, request: Generate, lora
         options = {
             "lora_request": lora,
             "trace_headers": job.trace,
-            "priority": _priority(llm, request),
+            "priority": request.sampling.get("priority", 0),
         }
         if request.resume is None:
             outputs = submit(llm, job, prompt, params, request_id, **options)
@@ -96,8 +97,6 @@ def _sampling_params(request: Generate) -> Any:
     fields = {
         name: value for name, value in request.sampling.items() if name not in _NOT_FOR_THE_SAMPLER
     }
-    if request.sampling.get("length_penalty", 1) != 1:
-        raise InvalidArgumentError("length_penalty needs use_beam_search")
     if unknown := fields.keys() - _KNOWN_TO_THIS_VLLM:
         raise InvalidArgumentError(f"{min(unknown)} needs a newer vLLM than this server has")
     if "structured_outputs" in fields:
@@ -108,10 +107,3 @@ def _sampling_params(request: Generate) -> Any:
         fields.pop("stream_interval", None)
     kind = RequestOutputKind.DELTA if request.stream else RequestOutputKind.FINAL_ONLY
     return SamplingParams(**fields, output_kind=kind, skip_clone=True)
-
-
-def _priority(llm: Any, request: Generate) -> int:
-    priority: int = request.sampling.get("priority", 0)
-    if priority and llm.vllm_config.scheduler_config.policy != "priority":
-        raise InvalidArgumentError('priority needs "scheduling_policy": "priority" in model.json')
-    return priority

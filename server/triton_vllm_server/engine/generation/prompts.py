@@ -4,16 +4,17 @@ import argparse
 import asyncio
 import dataclasses
 import functools
-from collections.abc import Collection
 from typing import Any
 
+from vllm.exceptions import VLLMClientError
 from vllm.renderers import ChatParams
 
-from triton_vllm_protocol.errors import InvalidArgumentError
+from triton_vllm_protocol.errors import InvalidArgumentError, Reason
 from triton_vllm_protocol.requests import Generate, Message, Tokenize
-from triton_vllm_protocol.values import decode_base64, refusal
+from triton_vllm_protocol.values import decode_base64
 from triton_vllm_server.config.settings import Settings
 from triton_vllm_server.engine import internals
+from triton_vllm_server.engine.generation.limits import check_token_ids
 from triton_vllm_server.engine.generation.pictures import decode_pictures
 
 EngineInput = dict[str, Any]
@@ -26,6 +27,10 @@ _PLAIN_CHAT_TEMPLATE = (
     "{% if add_generation_prompt %}Assistant:{% endif %}"
 )
 _PLACEHOLDER_HINT = "; the text needs the model's marker for each image, or send messages instead"
+# How vLLM turns a prompt down. Anything else is a fault of the server, and must be logged as one.
+_REFUSALS = (VLLMClientError, ValueError)
+_PICTURE_REFUSALS = (*_REFUSALS, AssertionError, RuntimeError)  # markers that match no picture
+_TOO_LONG = ("input_text", "input_tokens")  # the `parameter` of vLLM's error
 
 
 class Prompts:
@@ -77,10 +82,11 @@ class Prompts:
         if images:
             prompt["multi_modal_data"] = {"image": await self._pictures(images)}
         params = self._renderer.default_cmpl_tok_params
+        refusals = _PICTURE_REFUSALS if images else _REFUSALS
         try:
             params = dataclasses.replace(params, **options) if options else params
             (rendered,) = await self._renderer.render_cmpl_async([prompt], params)
-        except Exception as error:  # tokenizers and processors raise all kinds
+        except refusals as error:
             raise _unrenderable("the prompt", error, _PLACEHOLDER_HINT if images else "") from None
         return dict(rendered)
 
@@ -101,13 +107,14 @@ class Prompts:
                 "tokenize": not hasattr(self._renderer.tokenizer, "chat_template"),
             },
         )
+        refusals = _PICTURE_REFUSALS if self._llm.model_config.is_multimodal_model else _REFUSALS
         try:
             # The template writes the BOS, so the tokenizer must not add another.
             params = dataclasses.replace(
                 self._renderer.default_chat_tok_params, **{"add_special_tokens": False, **options}
             )
             _, (rendered,) = await self._renderer.render_chat_async([conversation], chat, params)
-        except Exception as error:
+        except refusals as error:
             raise _unrenderable("messages", error) from None
         return dict(rendered)
 
@@ -146,15 +153,6 @@ class Prompts:
         return await asyncio.to_thread(decode_pictures, files, self._settings)
 
 
-def check_token_ids(llm: Any, name: str, token_ids: Collection[int] | None) -> None:
-    """An id past the model's tables kills the engine, and vLLM does not check every list."""
-    if token_ids:
-        size = llm.model_config.get_vocab_size()
-        for extreme in (min(token_ids), max(token_ids)):
-            if not 0 <= extreme < size:
-                raise refusal(name, f"from 0 to {size - 1}", extreme)
-
-
 @functools.cache
 def _count_unsplit_pictures() -> None:
     """vLLM 0.29 counts no patch in a picture that is not split, which kills the engine."""
@@ -165,4 +163,6 @@ def _count_unsplit_pictures() -> None:
 
 
 def _unrenderable(name: str, error: Exception, hint: str = "") -> InvalidArgumentError:
+    if getattr(error, "parameter", None) in _TOO_LONG:
+        return InvalidArgumentError(f"{name}: {error}", Reason.CONTEXT_LENGTH)
     return InvalidArgumentError(f"{name}: {str(error) or type(error).__name__}{hint}")

@@ -19,7 +19,8 @@ from vllm.v1.engine.detokenizer import IncrementalDetokenizer
 
 from triton_vllm_protocol.errors import FailedPreconditionError, InvalidArgumentError
 from triton_vllm_protocol.requests import Resume
-from triton_vllm_server.engine.generation.prompts import EngineInput, check_token_ids
+from triton_vllm_server.engine.generation.limits import check_token_ids
+from triton_vllm_server.engine.generation.prompts import EngineInput
 from triton_vllm_server.engine.generation.submit import submit
 from triton_vllm_server.engine.interface import Job
 from triton_vllm_server.engine.scheduler import FORCED_TOKENS, can_force_tokens

@@ -4,10 +4,12 @@ import asyncio
 import importlib
 from argparse import Namespace
 from types import SimpleNamespace
-from typing import Any, Final
+from typing import Any, Final, get_type_hints
 
 from triton_vllm_protocol.requests import Http
 from triton_vllm_server.config.settings import Settings
+from triton_vllm_server.engine.errors import name_settings
+from triton_vllm_server.engine.generation.limits import no_room_to_answer
 from triton_vllm_server.engine.generation.pictures import decode_pictures
 from triton_vllm_server.engine.http.body import ROUTES, check_route, plan_request
 from triton_vllm_server.engine.http.call import CURRENT_CALL, Call
@@ -20,6 +22,8 @@ _ROUTERS: Final = {
 }
 _CHECK_INLINE_BYTES: Final = 64 << 10
 _WIND_DOWN_SECONDS: Final = 5
+# A handler's own reckoning for a full context, since a caller's 0 never gets this far.
+_NO_ROOM: Final = "max_tokens must be at least 1, got 0"
 
 
 class HttpApp:
@@ -28,6 +32,7 @@ class HttpApp:
         self._llm = llm
         self._task = task
         self._limits = limits
+        self._fields = {route.path: _fields_of(route) for route in app.router.routes}
         self._running: set[asyncio.Task[None]] = set()
 
     @classmethod
@@ -42,11 +47,14 @@ class HttpApp:
         models = app.state.openai_serving_models
         models.is_base_model = lambda name: True
         models.model_name = lambda lora=None: CURRENT_CALL.get().request.reply_model
+        if task == "generate":
+            _pass_chat_fields(app.state.anthropic_serving_messages)
         return cls(app, llm, task, limits)
 
     async def call(self, job: Job, request: Http, lora: Any) -> None:
         check_route(request.path, self._task)
-        inputs = (request, self._limits, self._app.state.args)
+        args, model = self._app.state.args, self._llm.model_config
+        inputs = (request, self._limits, args, model, self._fields[request.path])
         if len(request.body) <= _CHECK_INLINE_BYTES:
             plan = plan_request(*inputs)
         else:
@@ -64,7 +72,13 @@ class HttpApp:
             call.hang_up()
             await asyncio.wait([running], timeout=_WIND_DOWN_SECONDS)
             raise
+        call.reword_refusal(self._in_our_terms)
         call.finish(engine_dead=self._llm.errored)
+
+    def _in_our_terms(self, refusal: str) -> str:
+        if _NO_ROOM in refusal:
+            raise no_room_to_answer(self._llm.model_config.max_model_len)
+        return name_settings(refusal, self._app.state.args)
 
     async def _run(self, call: Call) -> None:
         CURRENT_CALL.set(call)
@@ -72,6 +86,20 @@ class HttpApp:
             await self._app(call.scope(), call.receive, call.send)
         except Exception as error:
             call.crashed(error)
+
+
+def _fields_of(route: Any) -> frozenset[str]:
+    """Those of the route's body. It ignores any other in silence."""
+    return frozenset(getattr(get_type_hints(route.endpoint)["request"], "model_fields", ()))
+
+
+def _pass_chat_fields(messages: Any) -> None:
+    create = messages.create_chat_completion
+
+    def create_with_fields(request: Any, *rest: Any) -> Any:
+        return create(request.model_copy(update=CURRENT_CALL.get().plan.chat_fields), *rest)
+
+    messages.create_chat_completion = create_with_fields
 
 
 def build_app(task: str) -> tuple[Any, Any]:

@@ -1,6 +1,7 @@
 """Which requests may reach vLLM's HTTP app, and in what form."""
 
 from argparse import Namespace
+from collections.abc import Collection
 from dataclasses import dataclass
 from typing import Any, Final
 
@@ -8,9 +9,11 @@ import msgspec
 
 from triton_vllm_protocol.errors import InvalidArgumentError, NotFoundError
 from triton_vllm_protocol.requests import Http
-from triton_vllm_protocol.sampling import FIELDS
+from triton_vllm_protocol.sampling import FIELDS, asked_for
 from triton_vllm_protocol.values import Reader, brief, integer, parse_json, refusal, string
 from triton_vllm_server.config.settings import Settings
+from triton_vllm_server.engine.generation.beam_search import check_beam_search
+from triton_vllm_server.engine.generation.embed import shortened_to
 from triton_vllm_server.engine.http.media import read_media
 from triton_vllm_server.engine.http.tools import hold_forced_calls_to_their_schemas
 
@@ -53,7 +56,6 @@ _REFUSED: Final = {
 _INT32: Final = 2**31 - 1
 _READERS: Final[dict[str, Reader[Any]]] = {
     **FIELDS,
-    "max_tokens": integer(0, _INT32),
     "max_completion_tokens": FIELDS["max_tokens"],
     "max_output_tokens": FIELDS["max_tokens"],
     "default_max_tokens": FIELDS["max_tokens"],
@@ -67,6 +69,15 @@ _READERS: Final[dict[str, Reader[Any]]] = {
 }
 # In chat, `logprobs` is a switch and `top_logprobs` the count.
 _CHAT_READERS: Final = {**_READERS, "logprobs": FIELDS["ignore_eos"]}
+_SCORING_READERS: Final = {**_READERS, "max_tokens": integer(0, _INT32)}
+
+# Anthropic's form lacks these, but vLLM answers it by a chat request, which has them.
+_PASSED_TO_CHAT: Final = frozenset(
+    {
+        *("seed", "min_p", "presence_penalty", "frequency_penalty", "repetition_penalty"),
+        *("min_tokens", "ignore_eos", "bad_words", "stop_token_ids", "stop"),
+    }
+)
 
 
 @dataclass(frozen=True)
@@ -76,6 +87,8 @@ class Plan:
     body: bytes
     pictures: list[bytes]
     stream: bool
+    priority: int
+    chat_fields: dict[str, Any]  # for the chat request that an Anthropic message becomes
     scoring: bool = False  # the one token that vLLM must generate is no part of the answer
     fill_context: bool = False
     default_max_tokens: int | None = None  # unlike `max_tokens`, it yields to a full context
@@ -90,7 +103,9 @@ def check_route(path: str, task: str) -> None:
         raise InvalidArgumentError(f"model names {kind}, which cannot answer {path}")
 
 
-def plan_request(request: Http, limits: Settings, args: Namespace) -> Plan:
+def plan_request(
+    request: Http, limits: Settings, args: Namespace, model: Any, route_fields: Collection[str]
+) -> Plan:
     """Raises `InvalidArgumentError` naming the field. vLLM's app then checks the rest."""
     body = _read_body(request)
     media = read_media(body, limits, args)
@@ -102,13 +117,24 @@ def plan_request(request: Http, limits: Settings, args: Namespace) -> Plan:
         body["store"] = False
     if request.path == EMBEDDINGS:
         _check_encoding(body)
+        body["dimensions"] = shortened_to(body.get("dimensions"), model)
     hold_forced_calls_to_their_schemas(body)
     wishes = _take_length_wishes(request.path, body)
     keep_best = _take_best_of(request.path, body)
-    stream = bool(body.get("stream")) and ROUTES[request.path] == "generate"
+    priority = body.pop("priority", None) or 0
+    chat_fields = _take_chat_fields(body) if request.path == MESSAGES else {}
+    generates = ROUTES[request.path] == "generate"
+    if generates:
+        if dropped := asked_for(body).difference(route_fields):
+            raise InvalidArgumentError(f"{min(dropped)} is not supported on {request.path}")
+        check_beam_search(body, model, honoured=("stream_interval", "skip_special_tokens"))
+    stream = generates and bool(body.get("stream"))
     if request.resume and not stream:
         raise InvalidArgumentError("resume needs a body that asks for a stream")
-    return Plan(msgspec.json.encode(body), media.pictures, stream, keep_best=keep_best, **wishes)
+    encoded = msgspec.json.encode(body)
+    return Plan(
+        encoded, media.pictures, stream, priority, chat_fields, keep_best=keep_best, **wishes
+    )
 
 
 def _read_body(request: Http) -> dict[str, Any]:
@@ -116,6 +142,8 @@ def _read_body(request: Http) -> dict[str, Any]:
     if type(body) is not dict:
         raise refusal("the body", "a JSON object", body)
     readers = _CHAT_READERS if request.path == CHAT else _READERS
+    if request.path == COMPLETIONS and body.get("echo"):
+        readers = _SCORING_READERS
     for name, value in body.items():
         if name in _REFUSED and value:
             raise InvalidArgumentError(f"{name} is not supported: {_REFUSED[name]}")
@@ -152,6 +180,21 @@ def _check_encoding(body: dict[str, Any]) -> None:
         body.pop("encoding_format", None)
     elif body["encoding_format"] not in ("float", "base64"):
         raise refusal("encoding_format", "'float' or 'base64'", body["encoding_format"])
+
+
+def _take_chat_fields(body: dict[str, Any]) -> dict[str, Any]:
+    fields = {name: body.pop(name) for name in asked_for(body) & _PASSED_TO_CHAT}
+    match body.get("messages"):
+        case [*_, {"role": "assistant", "content": content}] if _ends_in_text(content):
+            fields |= {"continue_final_message": True, "add_generation_prompt": False}
+    return fields
+
+
+def _ends_in_text(content: Any) -> bool:
+    match content:
+        case str(text) | [*_, {"type": "text", "text": str(text)}]:
+            return bool(text)
+    return False
 
 
 def _take_length_wishes(path: str, body: dict[str, Any]) -> dict[str, Any]:

@@ -1,7 +1,7 @@
 """One call of an ASGI app: the part that a web server would play."""
 
 import asyncio
-from collections.abc import MutableMapping
+from collections.abc import Callable, MutableMapping
 from contextvars import ContextVar
 from typing import Any, Final
 
@@ -87,6 +87,10 @@ class Call:
                 if self.engine_answered and self._content_type.startswith("text/event-stream"):
                     self._send_head()
                     self._pass_on(self._take_held())
+
+    def reword_refusal(self, reword: Callable[[str], str]) -> None:
+        if self._status == 400:
+            self._held = [reword(self._take_held().decode()).encode()]
 
     def hang_up(self) -> None:
         self._hung_up.set()

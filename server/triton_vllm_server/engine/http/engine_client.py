@@ -1,7 +1,7 @@
 """The engine as vLLM's HTTP app sees it.
 
 Every dialect of the app ends in `generate` or `encode`. So this is the one place to add the
-call's adapter and plan, and to learn of a failure without parsing the reply.
+call's adapter, plan and journal, and to learn of a failure without parsing the reply.
 """
 
 import asyncio
@@ -35,7 +35,7 @@ class RelayEngine:
     async def _generate(
         self, call: Call, place: int, prompt: Any, params: Any, request_id: str, options: Any
     ) -> AsyncGenerator[Any, None]:
-        options["lora_request"] = call.lora
+        options |= {"lora_request": call.lora, "priority": call.plan.priority}
         try:
             self._adjust(params, prompt, call)
             if call.plan.stream:
@@ -52,7 +52,7 @@ class RelayEngine:
 
     async def encode(self, **arguments: Any) -> AsyncIterator[Any]:
         call = CURRENT_CALL.get()
-        arguments["lora_request"] = call.lora
+        arguments |= {"lora_request": call.lora, "priority": call.plan.priority}
         try:
             yield await submit_embedding(self._llm, **arguments)
         except Exception as error:
