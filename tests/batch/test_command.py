@@ -134,7 +134,7 @@ def test_a_model_that_the_server_lacks_is_named(job):
 
 
 def test_the_last_release_resumes_a_job_that_was_killed(job):
-    prompts = job.prompts(f"{n} !delay=0.01" for n in range(400))
+    prompts = job.prompts([f"{n} !delay=0.01" for n in range(400)])
     flags = ("--results-file=out.csv", "--max-tokens=2", "--resume", "-l", "gamma")
     with job.start(*flags, "--concurrency=1") as process:
         job.wait_for_rows(5, "out.csv")

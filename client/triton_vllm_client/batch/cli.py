@@ -47,7 +47,7 @@ def _run(args: Namespace, signals: list[int]) -> bool:
 
     def stop(number: int, _: FrameType | None) -> None:
         signals.append(number)
-        # A second Ctrl-C ends the process where it stands, which the ledger survives too.
+        # A second Ctrl-C ends the process where it stands, which the journal survives too.
         signal.signal(signal.SIGINT, signal.SIG_DFL)
         if work is None:
             raise KeyboardInterrupt

@@ -4,38 +4,38 @@ import asyncio
 import sys
 from argparse import Namespace
 from contextlib import AsyncExitStack
+from dataclasses import dataclass
 from itertools import islice
 from typing import Final
 
-from triton_vllm_client import Client, TritonVLLMError
+from triton_vllm_client import Client, Retry, TritonVLLMError
 from triton_vllm_client.batch.errors import JobError, RowError
 from triton_vllm_client.batch.reading.spool import Spool
-from triton_vllm_client.batch.rows import Questions, Row
+from triton_vllm_client.batch.requests import RequestBuilder
+from triton_vllm_client.batch.rows import Row
 from triton_vllm_client.batch.server import connect
-from triton_vllm_client.batch.settings import Settings
-from triton_vllm_client.batch.tally import rows
+from triton_vllm_client.batch.stats import rows
 from triton_vllm_client.batch.terminal import one_line, printable, say, write
 
 _AT_A_TIME: Final = 128
 
 
+@dataclass
 class DryRun:
-    def __init__(
-        self, args: Namespace, settings: Settings, spool: Spool, questions: Questions
-    ) -> None:
-        self._args = args
-        self._settings = settings
-        self._spool = spool
-        self._questions = questions
-        self._client: Client | None = None
-        self._context_length: int | None = None
-        self._tokens = self._longest = self._bad = 0
+    args: Namespace
+    spool: Spool
+    requests: RequestBuilder
+    _client: Client | None = None
+    _context_length: int | None = None
+    _tokens: int = 0
+    _longest: int = 0
+    _bad: int = 0
 
     async def run(self) -> bool:
         async with AsyncExitStack() as stack:
             try:
                 self._client, status = await stack.enter_async_context(
-                    connect(self._args, self._settings)
+                    connect(self.args, self.requests.settings, Retry(max_wait=0))
                 )
             except JobError as error:
                 await self._show_rows()  # still worth seeing
@@ -43,13 +43,13 @@ class DryRun:
             self._context_length = status.context_length if status else None
             await self._show_rows()
         say(
-            f"{rows(self._spool.rows)}, {self._bad:,} would fail; "
+            f"{rows(self.spool.rows)}, {self._bad:,} would fail; "
             f"{self._tokens:,} prompt tokens, at most {self._longest:,} in one"
         )
         return not self._bad
 
     async def _show_rows(self) -> None:
-        numbered = enumerate(self._spool, self._settings.offset)
+        numbered = enumerate(self.spool, self.requests.settings.offset)
         pending = (Row(number, record, number, 0, None) for number, record in numbered)
         while batch := list(islice(pending, _AT_A_TIME)):
             entries = await asyncio.gather(*map(self._entry, batch))
@@ -59,10 +59,10 @@ class DryRun:
     async def _entry(self, row: Row) -> str:
         heading = one_line(f"--- row {row.id}", 60) + f", line {row.record.line}"
         try:
-            question = self._questions.build(row)
+            request = self.requests.build(row)
             if not self._client:
-                return f"{heading}\n{question.text}\n"
-            tokenized = await self._client.tokenize(question.prompt)
+                return f"{heading}\n{request.text}\n"
+            tokenized = await self._client.tokenize(request.prompt)
         except (RowError, TritonVLLMError) as error:
             self._bad += 1
             return f"{heading}: would fail: {one_line(str(error))}\n"
@@ -70,9 +70,9 @@ class DryRun:
         self._tokens += count
         self._longest = max(self._longest, count)
         heading += ": 1 token" if count == 1 else f": {count:,} tokens"
-        heading += ", and pictures" if question.images else ""
-        needed = count if self._settings.embed else count + 1
-        cut = "truncate_prompt_tokens" in question.sampling
+        heading += ", and pictures" if request.images else ""
+        needed = count if self.requests.settings.embed else count + 1
+        cut = "truncate_prompt_tokens" in request.parameters
         if self._context_length and needed > self._context_length and not cut:
             self._bad += 1
             heading += f"; would fail: the context holds {self._context_length:,}"

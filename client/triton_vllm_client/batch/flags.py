@@ -26,7 +26,7 @@ exit status: 0 every row succeeded, 1 a row or the job failed, 2 bad flags, 128+
 
 
 def parse_flags(argv: list[str] | None) -> argparse.Namespace:
-    """A flag that shapes answers is None unless given: `Settings` holds its default."""
+    """A flag that shapes answers is None unless given: `JobSettings` holds its default."""
     parser = argparse.ArgumentParser(
         prog="llm-client",
         usage="%(prog)s [--input-prompts FILE | --prompt TEXT] [--results-file FILE] [options]",

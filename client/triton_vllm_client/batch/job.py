@@ -1,57 +1,64 @@
-"""One run from end to end. Whatever can be checked without a server is checked first."""
+"""One run: read the rows, run them, write the results. What needs no server is checked first."""
 
 import os
 from argparse import Namespace
 from collections.abc import Iterator
 from contextlib import ExitStack, closing, contextmanager
+from dataclasses import dataclass
 from pathlib import Path
-from typing import Final
 
-from triton_vllm_client import Client, ModelStatus
-from triton_vllm_client.batch import continuation
-from triton_vllm_client.batch.asker import Asker
+from triton_vllm_client import Retry
+from triton_vllm_client.batch.display import Display
 from triton_vllm_client.batch.dry_run import DryRun
 from triton_vllm_client.batch.errors import JobError
 from triton_vllm_client.batch.flags import CONCURRENCY_PER_ADDRESS
+from triton_vllm_client.batch.job_record import InputSummary, JobRecord, ServedModel, earlier_record
+from triton_vllm_client.batch.reading.formats import STANDARD_INPUT, input_name, read_records
 from triton_vllm_client.batch.reading.records import Record
-from triton_vllm_client.batch.reading.spool import STANDARD_INPUT, Source, Spool
-from triton_vllm_client.batch.recovery import Recovery
-from triton_vllm_client.batch.report import Report
-from triton_vllm_client.batch.rows import Questions, Row, count_rows, expand
-from triton_vllm_client.batch.runner import Runner
-from triton_vllm_client.batch.schema import AnswerChecker
+from triton_vllm_client.batch.reading.spool import Spool
+from triton_vllm_client.batch.requests import RequestBuilder
+from triton_vllm_client.batch.rows import Row, expand
+from triton_vllm_client.batch.runner import RowRunner
+from triton_vllm_client.batch.schema import AnswerValidator
 from triton_vllm_client.batch.server import connect
-from triton_vllm_client.batch.settings import Settings, read_settings
-from triton_vllm_client.batch.tally import Tally, rows
+from triton_vllm_client.batch.settings import JobSettings, read_settings
+from triton_vllm_client.batch.stats import JobStats, rows
 from triton_vllm_client.batch.terminal import say
-from triton_vllm_client.batch.writing.formats import format_of, make_format
-from triton_vllm_client.batch.writing.record import Input, JobRecord, Retried, ServedModel
-from triton_vllm_client.batch.writing.results import Results
+from triton_vllm_client.batch.writing.formats import FORMATS, format_of
+from triton_vllm_client.batch.writing.journal import Journal, storage_errors
 from triton_vllm_client.batch.writing.results_file import ResultsFile
-
-_DEFAULT_RESULTS: Final = "results.txt"
 
 
 @contextmanager
-def open_job(args: Namespace) -> Iterator["Job | DryRun"]:
+def open_job(args: Namespace) -> Iterator["BatchJob | DryRun"]:
+    if args.dry_run:
+        with _read_input(args, JobSettings(), args.limit) as (spool, requests):
+            yield DryRun(args, spool, requests)
+        return
     with ExitStack() as stack:
-        file = None if args.dry_run else stack.enter_context(closing(_results_file(args)))
-        earlier = continuation.earlier_record(args, file) if file else None
-        if earlier:
-            kind = args.results_format or earlier.results_format
+        file = stack.enter_context(closing(_results_file(args)))
+        defaults, limit = JobSettings(), args.limit
+        if not (earlier := earlier_record(args, file)):
+            kind = format_of(file.name, args.results_format)
         else:
-            kind = format_of(args.results_file or _DEFAULT_RESULTS, args.results_format)
-        inherited = earlier if args.retry_failed and not args.resume else None
-        settings = read_settings(args, inherited.latest_settings if inherited else Settings())
-        questions = Questions(settings, Path(os.path.abspath(args.input_prompts)).parent)
-        limit = inherited.input.rows if inherited and inherited.input.limited else None
-        spool = stack.enter_context(closing(_read_input(args, questions, args.limit or limit)))
-        if file is None:
-            yield DryRun(args, settings, spool, questions)
-            return
-        results = Results(file, kind, make_format(kind, settings, spool.columns))
-        stack.enter_context(closing(results))
-        yield Job(args, settings, spool, questions, results, earlier)
+            kind = args.results_format or earlier.results_format
+            if not args.resume:  # --retry-failed alone starts from what was recorded
+                defaults = earlier.latest_settings
+                limit = limit or (earlier.input.rows if earlier.input.limited else None)
+        spool, requests = stack.enter_context(_read_input(args, defaults, limit))
+        record = JobRecord(
+            results_format=kind,
+            input=InputSummary.of(args.input_prompts if args.prompt is None else "--prompt", spool),
+            served_model=None,
+            settings=requests.settings,
+        )
+        stack.enter_context(storage_errors(file))
+        journal = Journal(file, FORMATS[kind](requests.settings, list(spool.columns)))
+        stack.callback(journal.close)
+        job = BatchJob(args, spool, requests, journal, record, earlier)
+        if earlier:
+            job.recover(earlier)
+        yield job
 
 
 def _results_file(args: Namespace) -> ResultsFile:
@@ -60,143 +67,114 @@ def _results_file(args: Namespace) -> ResultsFile:
         inputs["the input"] = 0 if args.input_prompts == STANDARD_INPUT else args.input_prompts
     if args.json_schema:
         inputs["the schema"] = args.json_schema
-    default = _DEFAULT_RESULTS if args.prompt is None else os.devnull
+    default = "results.txt" if args.prompt is None else os.devnull
     return ResultsFile(args.results_file or default, inputs)
 
 
-def _read_input(args: Namespace, questions: Questions, limit: int | None) -> Spool:
-    source = Source(args.input_prompts, args.input_format, args.encoding)
+@contextmanager
+def _read_input(
+    args: Namespace, defaults: JobSettings, limit: int | None
+) -> Iterator[tuple[Spool, RequestBuilder]]:
+    path = args.input_prompts
+    requests = RequestBuilder(read_settings(args, defaults), Path(os.path.abspath(path)).parent)
     if args.prompt is None:
-        name, spool = source.name, Spool(source.records(questions.why_unfit, say), limit)
+        name = input_name(path)
+        records = read_records(path, args.input_format, args.encoding, requests.check_columns, say)
     else:
-        name, spool = "--prompt", Spool(iter([Record(1, {"prompt": args.prompt})]), limit)
-    if not spool.rows:
-        raise JobError(f"{name} holds no prompts")
-    if all(record.fault for record in spool):
-        first = next(iter(spool))
-        raise JobError(f"{name}: no row can be read; line {first.line}: {first.fault}")
-    if lack := questions.why_unfit(list(spool.columns)):
-        raise JobError(f"{name}: {lack}")
-    for omission in questions.omissions(list(spool.columns)):
-        say(f"{name}: {omission}")
-    return spool
+        name, records = "--prompt", iter([Record(1, {"prompt": args.prompt})])
+    with closing(Spool(records, limit)) as spool:
+        if not (first := next(iter(spool), None)):
+            raise JobError(f"{name} holds no prompts")
+        if all(record.fault for record in spool):
+            raise JobError(f"{name}: no row can be read; line {first.line}: {first.fault}")
+        if missing := requests.check_columns(list(spool.columns)):
+            raise JobError(f"{name}: {missing}")
+        for omission in requests.omissions(list(spool.columns)):
+            say(f"{name}: {omission}")
+        yield spool, requests
 
 
-class Job:
-    def __init__(
-        self,
-        args: Namespace,
-        settings: Settings,
-        spool: Spool,
-        questions: Questions,
-        results: Results,
-        earlier: JobRecord | None,
-    ) -> None:
-        self._args = args
-        self._settings = settings
-        self._spool = spool
-        self._questions = questions
-        self._results = results
-        self._earlier = earlier
-        self._total = count_rows(spool, settings)
-        self._kept, self._due = 0, self._total
-        if earlier:
-            self._take_up(earlier)
+@dataclass
+class BatchJob:
+    args: Namespace
+    spool: Spool
+    requests: RequestBuilder
+    journal: Journal
+    record: JobRecord  # of this run
+    earlier: JobRecord | None  # of the run that this one continues
+
+    def __post_init__(self) -> None:
+        settings = self.record.settings
+        total = self.spool.rows * settings.iterations * len(settings.adapters)
+        self._stats = JobStats(total, due=total)
+
+    def recover(self, earlier: JobRecord) -> None:
+        """Check that this is the same job, mend its results, and count what is left."""
+        args, journal, stats = self.args, self.journal, self._stats
+        journal.check_exists()
+        if args.resume:
+            self.record.check_resumes(earlier, self.spool)
+        else:
+            self.record.check_retries(earlier, self.spool, journal)
+        size = journal.file.size
+        journal.recover()
+        if (dropped := size - journal.file.size) > 0:
+            say(f"Dropped {dropped:,} bytes after the last whole row of {journal.file.name}.")
+        finished, failed = journal.count()
+        redone = failed if args.retry_failed else 0
+        stats.kept = finished - redone
+        stats.due = redone + (stats.total - finished if args.resume else 0)
+        say(f"{journal.file.name} has {rows(stats.kept)} to keep and {stats.due:,} to do.")
 
     async def run(self) -> bool:
         """Whether the job is complete, with no failed row."""
-        if not self._due:
-            self._results.finish()
+        args, settings, journal = self.args, self.record.settings, self.journal
+        if not self._stats.due:
+            journal.finish()
             return self._conclude()
-        async with connect(self._args, self._settings) as (client, status):
-            self._begin(status)
+        display = Display(args, settings, journal, self._stats)
+        retry = Retry(max_wait=args.max_wait, batch_job=True)
+        validator = AnswerValidator(settings.json_schema) if settings.json_schema else None
+        concurrency = args.concurrency or CONCURRENCY_PER_ADDRESS * len((args.url or "").split(","))
+        async with connect(args, settings, retry, display.retrying) as (client, status):
+            self._begin(ServedModel(status.source, status.default_adapter) if status else None)
+            large_pieces = status is not None and not args.streaming_mode
+            runner = RowRunner(client, self.requests, validator, journal, display, large_pieces)
+            workers = min(concurrency, self._stats.due)
             try:
-                await self._answer_rows(client, status)
+                with display, ExitStack() as stack:
+                    stack.callback(journal.finish)
+                    await runner.run(self._due_rows(), workers, args.stream_timeout)
             finally:
                 succeeded = self._conclude()
         return succeeded
 
-    def _take_up(self, earlier: JobRecord) -> None:
-        args, results = self._args, self._results
-        ledger = results.inspect()
-        job = (earlier, self._settings, results.format_name, self._spool)
-        if args.resume:
-            continuation.check_resume(*job)
+    def _begin(self, model: ServedModel | None) -> None:
+        self.record.served_model = model
+        if self.earlier:
+            self.record.continuing(self.earlier, self.args.resume).write(self.journal.file)
         else:
-            continuation.check_retry(*job, ledger)
-        size = results.file.size
-        results.take_up()
-        if (dropped := size - results.file.size) > 0:
-            say(f"Dropped {dropped:,} bytes after the last whole row of {results.file.name}.")
-        finished, failed = ledger.count()
-        redone = failed if args.retry_failed else 0
-        self._kept = finished - redone
-        self._due = redone + (self._total - finished if args.resume else 0)
-        say(f"{results.file.name} has {rows(self._kept)} to keep and {self._due:,} to do.")
-
-    def _begin(self, status: ModelStatus | None) -> None:
-        args, spool, earlier = self._args, self._spool, self._earlier
-        served = ServedModel(status.source, status.default_adapter) if status else None
-        record = JobRecord(
-            results_format=self._results.format_name,
-            input=Input(
-                name=_utf8(args.input_prompts) if args.prompt is None else "--prompt",
-                rows=spool.rows,
-                limited=spool.limited,
-                sha256=spool.digest(spool.rows),
-            ),
-            served_model=earlier.served_model if earlier else served,
-            settings=earlier.settings if earlier else self._settings,
-            retries=earlier.retries if earlier else [],
-        )
-        if not earlier:
-            self._results.start(record)
-            return
-        if args.resume:
-            continuation.check_model(earlier, served)
-        else:
-            record.retries.append(Retried(served_model=served, settings=self._settings))
-        self._results.note(record)
-
-    async def _answer_rows(self, client: Client, status: ModelStatus | None) -> None:
-        args, settings = self._args, self._settings
-        addresses = (args.url or "").count(",") + 1
-        workers = min(args.concurrency or CONCURRENCY_PER_ADDRESS * addresses, self._due)
-        checker = AnswerChecker(settings.json_schema) if settings.json_schema else None
-        piecemeal = status is not None and not args.streaming_mode
-        tally = Tally(self._total, self._kept, self._due)
-        with closing(Report(args, settings, self._results, tally)) as report:
-            asker = Asker(client, embed=settings.embed, piecemeal=piecemeal, echo=report.echo)
-            recovery = Recovery(client, workers, args.max_wait, report.progress.say)
-            runner = Runner(self._questions, checker, asker, recovery, self._results, report)
-            try:
-                await runner.run(self._due_rows(), workers, args.stream_timeout)
-            finally:
-                self._results.finish()
+            self.journal.start(self.record.write)
 
     def _due_rows(self) -> Iterator[Row]:
-        ledger = self._results.ledger if self._earlier else None
-        for row in expand(self._spool, self._settings):
-            entry = ledger and ledger.entry(row.position)
-            if entry:
-                if entry.failed and self._args.retry_failed:
+        for row in expand(self.spool, self.record.settings):
+            if not self.earlier:
+                yield row
+            elif saved := self.journal.saved(row):
+                if saved.failed and self.args.retry_failed:
                     yield row
-            elif self._args.resume or not self._earlier:
+            elif self.args.resume:
                 yield row
 
     def _conclude(self) -> bool:
         """Say where the results are, and what to do next."""
-        file = self._results.file
-        finished, failed = self._results.count()
+        file, total = self.journal.file, self._stats.total
+        finished, failed = self.journal.count()
         if file.resumable:
-            say(f"{file.name}: {finished:,} of {rows(self._total)} saved, {failed:,} failed.")
-        if file.resumable and self._args.input_prompts != STANDARD_INPUT:
-            if finished < self._total:
+            say(f"{file.name}: {finished:,} of {rows(total)} saved, {failed:,} failed.")
+        if file.resumable and self.args.input_prompts != STANDARD_INPUT:
+            if finished < total:
                 say("To continue, repeat the job's command with --resume.")
             elif failed:
                 say("To redo the failed rows, use --retry-failed, with new settings if need be.")
-        return finished == self._total and not failed
-
-
-def _utf8(name: str) -> str:
-    return os.fsencode(name).decode(errors="backslashreplace")
+        return finished == total and not failed

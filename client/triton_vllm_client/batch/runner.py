@@ -1,88 +1,133 @@
-"""The main loop: ask each row's question, judge the answer, and keep it."""
+"""The main loop: send each row, check its answer, and save it. Retrying is the SDK's job."""
 
 import asyncio
+import time
 from collections.abc import Iterator
+from dataclasses import dataclass
+from itertools import chain
 from typing import Final
 
-from triton_vllm_client import DeadlineExceededError, TritonVLLMError
-from triton_vllm_client.batch.asker import Asker
-from triton_vllm_client.batch.errors import RowError
-from triton_vllm_client.batch.outcome import Outcome
-from triton_vllm_client.batch.recovery import Recovery
-from triton_vllm_client.batch.report import Report
-from triton_vllm_client.batch.rows import Questions, Row
-from triton_vllm_client.batch.schema import AnswerChecker
-from triton_vllm_client.batch.writing.results import Results
+from triton_vllm_client import (
+    Client,
+    DeadlineExceededError,
+    InvalidArgumentError,
+    PermissionDeniedError,
+    Reason,
+    TritonVLLMError,
+    Usage,
+)
+from triton_vllm_client.batch.display import Display
+from triton_vllm_client.batch.errors import JobError, RowError
+from triton_vllm_client.batch.requests import RequestBuilder, RowRequest
+from triton_vllm_client.batch.rows import Row, RowResult
+from triton_vllm_client.batch.schema import AnswerValidator
+from triton_vllm_client.batch.writing.journal import Journal
 
 _TICK_SECONDS: Final = 0.05
 _LONGEST_ERROR: Final = 2000
+# Without `-s`, text still comes in a few large pieces. That costs next to nothing, and gives the
+# first token's time and a live token rate.
+_LARGE_PIECES: Final = {"stream_interval": 16}
 
 
-class Runner:
-    def __init__(
-        self,
-        questions: Questions,
-        checker: AnswerChecker | None,
-        asker: Asker,
-        recovery: Recovery,
-        results: Results,
-        report: Report,
-    ) -> None:
-        self._questions = questions
-        self._checker = checker
-        self._asker = asker
-        self._recovery = recovery
-        self._results = results
-        self._report = report
-        self._begun: dict[int, Row] = {}
+@dataclass
+class RowRunner:
+    client: Client
+    requests: RequestBuilder
+    validator: AnswerValidator | None
+    journal: Journal
+    display: Display
+    large_pieces: bool
 
     async def run(self, rows: Iterator[Row], workers: int, timeout: float | None) -> None:
         try:
             async with asyncio.timeout(timeout), asyncio.TaskGroup() as group:
-                housekeeping = group.create_task(self._keep_house())
+                ticker = group.create_task(self._tick())
                 await asyncio.wait([group.create_task(self._work(rows)) for _ in range(workers)])
-                housekeeping.cancel()
+                ticker.cancel()
         except TimeoutError:
             late = DeadlineExceededError(f"unfinished after --stream-timeout {timeout:g} s")
-            await self._fail_the_rest(rows, str(late))
+            for row in chain([row for row, _ in self.display.open_rows.values()], rows):
+                await self._save(row, RowResult(self.requests.text_of(row.record), str(late)))
         except ExceptionGroup as errors:
             raise errors.exceptions[0] from None
 
-    async def _work(self, rows: Iterator[Row]) -> None:
-        for row in rows:
-            self._begun[row.position] = row
-            outcome = await self._answer(row)
-            del self._begun[row.position]
-            self._results.add(row, outcome)
-            self._report.add(row, outcome)
-            if outcome.error:
-                await asyncio.sleep(0)  # a run of unreadable rows never waits by itself
-
-    async def _answer(self, row: Row) -> Outcome:
-        outcome = None
-        try:
-            question = self._questions.build(row)
-            outcome = await self._recovery.persist(
-                lambda: self._asker.ask(row, question), f"the row on line {row.record.line}"
-            )
-            if self._checker:
-                answers = [self._checker.parse(c.text, c.finish_reason) for c in outcome.choices]
-                outcome.answer = answers[0]
-        except (RowError, TritonVLLMError) as error:
-            outcome = outcome or Outcome(self._questions.text_of(row.record))
-            outcome.error = str(error)[:_LONGEST_ERROR]
-        return outcome
-
-    async def _keep_house(self) -> None:
+    async def _tick(self) -> None:
         while True:
             await asyncio.sleep(_TICK_SECONDS)
-            self._results.flush()
-            self._report.progress.tick(self._asker.open, self._recovery.waiting_for)
+            self.journal.flush()
+            self.display.tick()
 
-    async def _fail_the_rest(self, rows: Iterator[Row], error: str) -> None:
-        for unfinished in (self._begun.values(), rows):
-            for row in unfinished:
-                outcome = Outcome(self._questions.text_of(row.record), error)
-                self._results.add(row, outcome)
-                self._report.add(row, outcome)
-                await asyncio.sleep(0)
+    async def _work(self, rows: Iterator[Row]) -> None:
+        for row in rows:
+            self.display.open_rows[row.position] = row, None
+            await self._save(row, await self._answer(row))
+
+    async def _save(self, row: Row, result: RowResult) -> None:
+        self.journal.add(row, result)
+        self.display.add(row, result)
+        if result.error:
+            await asyncio.sleep(0)  # a run of failed rows never waits by itself
+
+    async def _answer(self, row: Row) -> RowResult:
+        result = None
+        try:
+            result = await self._send(row, self.requests.build(row))
+            if self.validator:
+                result.answer, *_ = map(self.validator.parse, result.choices)
+        except (RowError, TritonVLLMError) as error:
+            result = result or RowResult(self.requests.text_of(row.record))
+            result.error = str(error)[:_LONGEST_ERROR]
+        return result
+
+    async def _send(self, row: Row, request: RowRequest) -> RowResult:
+        """Raise `JobError` if the server is at fault, and another error if the row is."""
+        call = self._embed if self.requests.settings.embed else self._generate
+        result = RowResult(request.text, is_reply=not isinstance(request.prompt, str))
+        started = time.perf_counter()
+        try:
+            await call(row, request, result)
+        except PermissionDeniedError as error:
+            raise JobError(f"the server refused the credentials: {error.message}") from error
+        except TritonVLLMError as error:
+            if error.reason == Reason.KEEPS_CRASHING:
+                raise RowError(f"this row keeps killing the engine, even alone: {error}") from error
+            if error.retryable:
+                raise JobError(
+                    f"gave up on the server (see --max-wait): {error.message}"
+                ) from error
+            if isinstance(error, InvalidArgumentError) and request.images:
+                hint = "a picture needs --chat and a vision model; --image-column '' sends none"
+                raise InvalidArgumentError(f"{error.message} ({hint})") from error
+            raise
+        result.total_seconds = time.perf_counter() - started
+        self.display.server_answered()
+        return result
+
+    async def _embed(self, row: Row, request: RowRequest, result: RowResult) -> None:
+        embedding = await self.client.embed(
+            request.text, lora=request.adapter, request_id=str(row.number), **request.parameters
+        )
+        result.embedding, result.usage = embedding.vector, Usage(embedding.prompt_tokens)
+
+    async def _generate(self, row: Row, request: RowRequest, result: RowResult) -> None:
+        sampling, started = request.parameters, time.perf_counter()
+        if self.large_pieces and not sampling.get("use_beam_search"):  # beams come whole
+            sampling = _LARGE_PIECES | sampling
+        async with self.client.stream(
+            request.prompt,
+            lora=request.adapter,
+            images=request.images,
+            request_id=str(row.number),
+            sampling=sampling,
+        ) as stream:
+            self.display.open_rows[row.position] = row, stream
+            async for chunk in stream:  # runs for every token of the job: keep it bare
+                if result.first_token_seconds is None:
+                    result.first_token_seconds = time.perf_counter() - started
+                    self.display.server_answered()
+                if self.display.echoes:
+                    self.display.echo(chunk.text)
+        whole = stream.completion()
+        result.choices, result.usage = whole.choices, whole.usage
+        result.prompt_logprobs = whole.prompt_logprobs

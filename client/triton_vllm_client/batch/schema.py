@@ -3,6 +3,7 @@
 import json
 from typing import Any, Final
 
+from triton_vllm_client import Choice
 from triton_vllm_client.batch.errors import JobError, RowError
 from triton_vllm_client.batch.reading.lines import read_lines
 from triton_vllm_protocol.errors import InvalidArgumentError
@@ -48,7 +49,7 @@ def _validator_class(schema: dict[str, Any]) -> Any:
     return validator_for({"$schema": str(schema.get("$schema"))}, default=Draft202012Validator)
 
 
-class AnswerChecker:
+class AnswerValidator:
     """The engine enforces only part of JSON Schema, so every answer is validated too."""
 
     def __init__(self, schema: dict[str, Any]) -> None:
@@ -57,14 +58,14 @@ class AnswerChecker:
         # With an empty registry, a `$ref` to a URL is an error and not a download.
         self._validator = _validator_class(schema)(schema, registry=Registry())
 
-    def parse(self, text: str, finish_reason: str | None) -> Any:
+    def parse(self, choice: Choice) -> Any:
         from jsonschema.exceptions import best_match
         from referencing.exceptions import Unresolvable
 
-        if finish_reason == "length":
+        if choice.finish_reason == "length":
             raise RowError("the answer was cut off; raise --max-tokens")
         try:
-            answer = parse_json("the answer", text)
+            answer = parse_json("the answer", choice.text)
             fault = best_match(self._validator.iter_errors(answer))
         except InvalidArgumentError as error:
             raise RowError(error.message) from error

@@ -21,7 +21,7 @@ EMBEDDING_FIELDS: Final = {
 }
 
 
-class Settings(Struct, frozen=True, kw_only=True):
+class JobSettings(Struct, frozen=True, kw_only=True):
     """Each field is named after its flag."""
 
     model: str = "vllm_model"
@@ -48,12 +48,17 @@ class Settings(Struct, frozen=True, kw_only=True):
             return tuple(dict.fromkeys(("", *self.lora_name)))
         return self.lora_name or (None,)
 
+    def by_flag(self) -> dict[str, Any]:
+        fields = msgspec.structs.asdict(self)
+        sampling: dict[str, Any] = fields.pop("sampling_parameters")
+        return {"--" + name.replace("_", "-"): value for name, value in fields.items()} | sampling
 
-def read_settings(args: Namespace, base: Settings) -> Settings:
+
+def read_settings(args: Namespace, base: JobSettings) -> JobSettings:
     """Lay the flags that were given over `base`."""
     given = {
         name: value
-        for name in Settings.__struct_fields__
+        for name in JobSettings.__struct_fields__
         if (value := getattr(args, name)) is not None
     }
     sampling = _given_sampling(args, args.embed or base.embed)
@@ -69,7 +74,7 @@ def read_settings(args: Namespace, base: Settings) -> Settings:
         encoded = msgspec.json.encode(msgspec.structs.asdict(base) | given)
     except UnicodeEncodeError:
         raise JobError("a flag's value is not valid UTF-8") from None
-    settings = msgspec.json.decode(encoded, type=Settings)
+    settings = msgspec.json.decode(encoded, type=JobSettings)
     if settings.embed and (settings.chat or settings.json_schema):
         raise JobError("--embed takes no --chat, --system or --json-schema")
     if settings.json_schema and "structured_outputs" in settings.sampling_parameters:
@@ -96,9 +101,8 @@ def _given_sampling(args: Namespace, embed: bool) -> dict[str, Any]:
         raise JobError(error.message) from error
 
 
-def differences(before: Settings, now: Settings) -> dict[str, str]:
+def differences(old: dict[str, Any], new: dict[str, Any]) -> dict[str, str]:
     """By flag or sampling field, a sentence on each setting that changed."""
-    old, new = _by_flag(before), _by_flag(now)
     return {
         name: f"{name} was {_shown(old.get(name))} and is now {_shown(new.get(name))}"
         if name != "--json-schema"
@@ -107,12 +111,6 @@ def differences(before: Settings, now: Settings) -> dict[str, str]:
         # The order of a schema's properties is the order of the answer.
         if json.dumps(old.get(name)) != json.dumps(new.get(name))
     }
-
-
-def _by_flag(settings: Settings) -> dict[str, Any]:
-    fields = msgspec.structs.asdict(settings)
-    sampling: dict[str, Any] = fields.pop("sampling_parameters")
-    return {"--" + name.replace("_", "-"): value for name, value in fields.items()} | sampling
 
 
 def _shown(value: object) -> str:

@@ -3,6 +3,8 @@
 import os
 import re
 import sys
+from collections.abc import Iterable
+from contextlib import suppress
 from typing import TextIO
 
 # Control characters but tab and line feed, and those that reorder what is displayed.
@@ -24,16 +26,10 @@ def write(stream: TextIO, text: str) -> bool:
         stream.write(text)
         stream.flush()
     except OSError:
-        silence(stream)
+        with open(os.devnull, "w") as null:  # or Python would complain again as it exits
+            os.dup2(null.fileno(), stream.fileno())
         return False
     return True
-
-
-def silence(stream: TextIO) -> None:
-    """Python flushes at exit, and would complain of a closed pipe once more."""
-    null = os.open(os.devnull, os.O_WRONLY)
-    os.dup2(null, stream.fileno())
-    os.close(null)
 
 
 def say(text: str) -> None:
@@ -52,3 +48,69 @@ def prepare_streams() -> None:
 
 def is_interactive(stream: TextIO) -> bool:
     return stream.isatty() and os.environ.get("TERM", "").lower() not in ("dumb", "unknown")
+
+
+class Screen:
+    """Plain lines. Answers go to standard output, and all else to standard error."""
+
+    interval = 10.0  # seconds between reports of progress
+
+    def say(self, text: str) -> None:
+        say(text)
+
+    def print(self, text: str) -> None:
+        write(sys.stdout, printable(text))
+
+    def show_progress(self, done: float, figures: str, texts: Iterable[tuple[str, str]]) -> None:
+        say(figures)
+
+    def close(self) -> None:
+        pass
+
+
+class LiveScreen(Screen):
+    """A bar that stays below the other lines. The terminal may be closed at any time."""
+
+    interval = 0.2
+
+    def __init__(self) -> None:
+        from rich.console import Console
+        from rich.live import Live
+
+        self._console = Console(stderr=True, markup=False, highlight=False, emoji=False)
+        self._live = Live(
+            console=self._console,
+            auto_refresh=False,
+            transient=True,
+            redirect_stdout=False,
+            redirect_stderr=False,
+        )
+        self._live.start()
+        self._console.show_cursor()  # a killed job could not give it back
+
+    def say(self, text: str, end: str = "\n") -> None:
+        with suppress(OSError):
+            self._console.print(printable(text), end=end, soft_wrap=True)
+
+    def print(self, text: str) -> None:
+        return self.say(text, end="") if sys.stdout.isatty() else super().print(text)
+
+    def show_progress(self, done: float, figures: str, texts: Iterable[tuple[str, str]]) -> None:
+        from rich.console import Group
+        from rich.progress_bar import ProgressBar
+        from rich.table import Table
+        from rich.text import Text
+
+        lines, width = [], self._console.width
+        for name, text in texts:
+            label = one_line(name, 20) + " "
+            tail = printable(" ".join(text[-width:].split()))[-max(1, width - len(label) - 1) :]
+            lines.append(Text.assemble((label, "dim"), tail, no_wrap=True, overflow="crop"))
+        bar = Table.grid(padding=(0, 1))
+        bar.add_row(ProgressBar(1, done, max(5, min(40, width - 62))), Text(figures, no_wrap=True))
+        with suppress(OSError):
+            self._live.update(Group(*lines, bar), refresh=True)
+
+    def close(self) -> None:
+        with suppress(OSError):
+            self._live.stop()

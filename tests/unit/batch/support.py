@@ -117,7 +117,7 @@ def run_until_killed(folder, flags, fatal_call):
         nonlocal fatal_call
         if event == "c_call" and function.__name__ in names:
             place = frame.f_code.co_filename
-            fatal_call -= "/batch/writing/" in place or "pathlib" in place
+            fatal_call -= any(part in place for part in ("/writing/", "job_record", "pathlib"))
             if not fatal_call:
                 signal.raise_signal(signal.SIGKILL)
 

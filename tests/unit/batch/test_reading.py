@@ -16,9 +16,10 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from triton_vllm_client.batch.errors import JobError
-from triton_vllm_client.batch.reading.spool import Source, Spool
-from triton_vllm_client.batch.rows import Questions
-from triton_vllm_client.batch.settings import Settings
+from triton_vllm_client.batch.reading.formats import read_records
+from triton_vllm_client.batch.reading.spool import Spool
+from triton_vllm_client.batch.requests import RequestBuilder
+from triton_vllm_client.batch.settings import JobSettings
 
 PROMPTS = ["Café “crème”, please", "two\nlines; one cell", 'say "hi"']
 CSV = 'id,prompt\n1,"Café “crème”, please"\n2,"two\nlines; one cell"\n3,"say ""hi"""\n'
@@ -28,11 +29,11 @@ CSV = 'id,prompt\n1,"Café “crème”, please"\n2,"two\nlines; one cell"\n3,"s
 def read(tmp_path_factory):
     folder = tmp_path_factory.mktemp("reading")
 
-    def read(name, data, notes=None, template=None, **source):
+    def read(name, data, notes=None, template=None, format=None, encoding=None):
         (folder / name).write_bytes(data if isinstance(data, bytes) else data.encode())
-        questions = Questions(Settings(template=template), Path())
+        requests = RequestBuilder(JobSettings(template=template), Path())
         note = ([] if notes is None else notes).append
-        records = Source(str(folder / name), **source).records(questions.why_unfit, note)
+        records = read_records(str(folder / name), format, encoding, requests.check_columns, note)
         with closing(Spool(records, None)) as spool:
             return list(spool)
 
@@ -40,8 +41,8 @@ def read(tmp_path_factory):
 
 
 def prompts(records):
-    questions = Questions(Settings(), Path())
-    return [record.fault or questions.text_of(record) for record in records]
+    requests = RequestBuilder(JobSettings(), Path())
+    return [record.fault or requests.text_of(record) for record in records]
 
 
 @pytest.mark.parametrize("line_end", ["\n", "\r\n", "\r"])

@@ -54,7 +54,7 @@ def test_a_torn_last_row_is_redone_and_no_other(job, name):
 
 @pytest.mark.parametrize(("limit", "concurrency"), [(30_000, 8), (600_000, 1), (5_000_000, 8)])
 def test_a_full_disk_loses_no_finished_row(job, limit, concurrency):
-    """The limit on a file's size strikes the ledger or the results, by how large it is."""
+    """The limit on a file's size strikes the journal or the results, by how large it is."""
     job.prompts(f"{n} !pad=20000" for n in range(200))
     usual = resource.getrlimit(resource.RLIMIT_FSIZE)
     resource.setrlimit(resource.RLIMIT_FSIZE, (limit, usual[1]))

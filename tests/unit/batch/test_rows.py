@@ -1,4 +1,4 @@
-"""From a record to a question, and from an outcome to bytes."""
+"""From a record to a request, and from a result to bytes."""
 
 import csv
 import io
@@ -12,15 +12,14 @@ from hypothesis import strategies as st
 
 from triton_vllm_client import Choice
 from triton_vllm_client.batch.errors import JobError, RowError
-from triton_vllm_client.batch.outcome import Outcome
 from triton_vllm_client.batch.reading.records import Record
-from triton_vllm_client.batch.rows import Questions, Row
-from triton_vllm_client.batch.schema import AnswerChecker, read_schema
-from triton_vllm_client.batch.settings import Settings
-from triton_vllm_client.batch.tally import Latencies
-from triton_vllm_client.batch.template import Template
+from triton_vllm_client.batch.requests import PromptTemplate, RequestBuilder
+from triton_vllm_client.batch.rows import Row, RowResult
+from triton_vllm_client.batch.schema import AnswerValidator, read_schema
+from triton_vllm_client.batch.settings import JobSettings
+from triton_vllm_client.batch.stats import Latencies
 from triton_vllm_client.batch.terminal import printable
-from triton_vllm_client.batch.writing.formats import make_format, safe_cell
+from triton_vllm_client.batch.writing.formats import FORMATS, safe_cell
 
 
 def row_of(fields):
@@ -28,9 +27,9 @@ def row_of(fields):
 
 
 def render(kind, fields, text, **settings):
-    format = make_format(kind, Settings(**settings), fields)
-    outcome = Outcome("asked", choices=(Choice(0, text, [], "stop"),))
-    return (format.header + format.render(row_of(fields), outcome)).decode("utf-8-sig")
+    format = FORMATS[kind](JobSettings(**settings), list(fields))
+    result = RowResult("asked", choices=(Choice(0, text, [], "stop"),))
+    return (format.header + format.render(row_of(fields), result)).decode("utf-8-sig")
 
 
 @pytest.mark.parametrize(
@@ -42,36 +41,36 @@ def render(kind, fields, text, **settings):
     ],
 )
 def test_a_template_fills_columns_once_and_leaves_other_braces(template, expected):
-    assert Template(template).render({"Review Text": "a {n}", "n": 3}) == expected
+    assert PromptTemplate(template).render({"Review Text": "a {n}", "n": 3}) == expected
 
 
 def test_a_template_reaches_only_columns():
     with pytest.raises(RowError, match=r"no 'n.__class__'"):
-        Template("{n.__class__}").render({"n": 3})
+        PromptTemplate("{n.__class__}").render({"n": 3})
 
 
 def test_only_the_reserved_column_holds_settings(tmp_path):
     fields = {"prompt": "a", "n": 5, "stop": "x", "lora_name": "no", "messages": "3"}
     fields["Sampling Parameters"] = '{"seed": 7.0, "lora_name": "gamma"}'
-    question = Questions(Settings(), tmp_path).build(row_of(fields))
-    assert question.sampling == {"temperature": 0.1, "top_p": 0.95, "max_tokens": 100, "seed": 7}
-    assert (question.prompt, question.adapter) == ("a", "gamma")
+    request = RequestBuilder(JobSettings(), tmp_path).build(row_of(fields))
+    assert request.parameters == {"temperature": 0.1, "top_p": 0.95, "max_tokens": 100, "seed": 7}
+    assert (request.prompt, request.adapter) == ("a", "gamma")
 
 
 def test_the_system_message_yields_to_a_rows_own(tmp_path):
-    questions = Questions(Settings(chat=True, system="job"), tmp_path)
+    requests = RequestBuilder(JobSettings(chat=True, system="job"), tmp_path)
     user, own = {"role": "user", "content": "a"}, {"role": "system", "content": "own"}
     default = {"role": "system", "content": "job"}
-    assert questions.build(row_of({"prompt": "a"})).prompt == [default, user]
-    assert questions.build(row_of({"messages": json.dumps([user])})).prompt == [default, user]
-    assert questions.build(row_of({"messages": [own, user]})).prompt == [own, user]
+    assert requests.build(row_of({"prompt": "a"})).prompt == [default, user]
+    assert requests.build(row_of({"messages": json.dumps([user])})).prompt == [default, user]
+    assert requests.build(row_of({"messages": [own, user]})).prompt == [own, user]
 
 
 def test_pictures_come_from_beside_the_input_or_from_data_urls(tmp_path):
     (tmp_path / "a.png").write_bytes(b"file")
     row = row_of({"prompt": "a", "image": ["a.png", "data:image/png;base64,aGk="]})
-    assert Questions(Settings(), tmp_path).build(row).images == [b"file", b"hi"]
-    assert Questions(Settings(image_column=""), tmp_path).build(row).images == []
+    assert RequestBuilder(JobSettings(), tmp_path).build(row).images == [b"file", b"hi"]
+    assert RequestBuilder(JobSettings(image_column=""), tmp_path).build(row).images == []
 
 
 @pytest.mark.parametrize(
@@ -90,7 +89,7 @@ def test_pictures_come_from_beside_the_input_or_from_data_urls(tmp_path):
 )
 def test_a_bad_row_names_its_cause(tmp_path, fields, cause):
     with pytest.raises(RowError, match=cause):
-        Questions(Settings(), tmp_path).build(row_of(fields))
+        RequestBuilder(JobSettings(), tmp_path).build(row_of(fields))
 
 
 def test_input_columns_whose_names_are_taken_get_a_prefix():
@@ -154,4 +153,4 @@ def test_a_bad_schema_file_is_named(tmp_path, text, cause):
 def test_a_schema_reads_no_other_file(tmp_path):
     (tmp_path / "any.json").write_text("{}")
     with pytest.raises(RowError, match="cannot be followed"):
-        AnswerChecker({"$ref": (tmp_path / "any.json").as_uri()}).parse("1", "stop")
+        AnswerValidator({"$ref": (tmp_path / "any.json").as_uri()}).parse(Choice(0, "1", []))

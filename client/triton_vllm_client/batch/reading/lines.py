@@ -3,12 +3,12 @@
 import codecs
 import io
 import re
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from itertools import chain
 from typing import BinaryIO, Final
 
 from triton_vllm_client.batch.errors import JobError
-from triton_vllm_client.batch.reading.records import MAX_ROW_CHARACTERS
+from triton_vllm_client.batch.reading.records import MAX_ROW_CHARACTERS, Note
 
 _NOT_TEXT: Final = {
     b"PK\x03\x04": "a workbook or ZIP archive; save it as CSV",
@@ -24,7 +24,7 @@ _PLAIN_ASCII = re.compile(rb"(?<![^\r\n])[^\0\r\n\x80-\xff]*+[\r\n]|[^\0\r\n\x80
 _PRIOR: Final[dict[str | None, float]] = {"cp1252": 0.03}
 
 
-def read_lines(file: BinaryIO, encoding: str | None, note: Callable[[str], None]) -> Iterator[str]:
+def read_lines(file: BinaryIO, encoding: str | None, note: Note) -> Iterator[str]:
     """Yield lines that end in "\\n", but for the last. Only LF, CRLF and CR end a line."""
     line_ends = io.IncrementalNewlineDecoder(None, translate=True)
     number, rest = 1, ""
@@ -57,9 +57,7 @@ def _blocks(file: BinaryIO) -> Iterator[bytes]:
         yield (block := file.read(_BLOCK_BYTES))
 
 
-def _decode(
-    blocks: Iterator[bytes], encoding: str | None, note: Callable[[str], None]
-) -> Iterator[str]:
+def _decode(blocks: Iterator[bytes], encoding: str | None, note: Note) -> Iterator[str]:
     for block in blocks:
         # Plain ASCII gives nothing to go by yet. UTF-16 is not plain: it begins with NULs.
         if not encoding and block.isascii() and b"\0" not in block[:8]:
@@ -70,7 +68,7 @@ def _decode(
             yield from codecs.iterdecode(chain([block], blocks), encoding)
 
 
-def _detect(data: bytes, note: Callable[[str], None]) -> str:
+def _detect(data: bytes, note: Note) -> str:
     import chardet
 
     sample = _PLAIN_ASCII.sub(b"", data)

@@ -1,20 +1,40 @@
 """One row of input, whatever the format, and how its columns are found."""
 
 import re
-from collections.abc import Iterable
+import zlib
+from collections.abc import Callable, Iterable, Sequence
 from functools import lru_cache
 from typing import Any, Final
 
-from msgspec import Struct
+from msgspec import Struct, json
 
 MAX_ROW_CHARACTERS: Final = 64 << 20
 MAX_COLUMNS: Final = 4096
+ENCODER: Final = json.Encoder(enc_hook=str)
+
+Note = Callable[[str], None]  # tells the user of a guess
+ColumnCheck = Callable[[Sequence[str]], str | None]  # what the job would miss among these columns
 
 
 class Record(Struct, array_like=True):
     line: int  # where it starts; for Parquet, its row number
     fields: dict[str, Any]
     fault: str | None = None  # why it could not be read
+
+    @property
+    def fingerprint(self) -> bytes:
+        """Stored jobs hold digests of this, so it must not change."""
+        return ENCODER.encode((self.fields, self.fault is None))
+
+    @property
+    def checksum(self) -> int:
+        return zlib.crc32(self.fingerprint)
+
+    def cell(self, name: str) -> Any:
+        """A column's value, or None where it is absent or blank."""
+        column = find_column(self.fields, name)
+        value = None if column is None else self.fields[column]
+        return None if isinstance(value, str) and (not value or value.isspace()) else value
 
 
 @lru_cache(maxsize=MAX_COLUMNS)

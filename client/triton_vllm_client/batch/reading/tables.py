@@ -1,14 +1,20 @@
 """CSV and TSV. The header is the first row that names the columns which the job needs."""
 
 import csv
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from dataclasses import dataclass
 from itertools import chain, islice
 from typing import Final
 
 from triton_vllm_client.batch.errors import JobError
-from triton_vllm_client.batch.reading.records import MAX_ROW_CHARACTERS, Record, column_key
+from triton_vllm_client.batch.reading.records import (
+    MAX_ROW_CHARACTERS,
+    ColumnCheck,
+    Note,
+    Record,
+    column_key,
+)
 
 HEADER_SEARCH_LINES: Final = 30
 _SEPARATORS: Final = ",;\t|"
@@ -29,17 +35,13 @@ class _Header:
 
 
 def read_table(
-    lines: Iterator[str],
-    usual_separator: str,
-    why_unfit: Callable[[Sequence[str]], str | None],
-    note: Callable[[str], None],
+    lines: Iterator[str], usual_separator: str, check: ColumnCheck, note: Note
 ) -> Iterator[Record]:
-    """`why_unfit` says what a header with these names would lack, or None."""
     csv.field_size_limit(MAX_ROW_CHARACTERS)
     head = list(islice(lines, HEADER_SEARCH_LINES))
     if not any(line.strip() for line in head):
         return
-    header = _find_header(head, usual_separator, why_unfit, note)
+    header = _find_header(head, usual_separator, check, note)
     if any(line.strip() and not line.startswith("sep=") for line in head[: header.start]):
         note(f"the header is on line {header.start + 1}; what is above it is skipped")
     names = _distinct_names(header)
@@ -62,22 +64,17 @@ def _record(number: int, names: list[str], cells: list[str]) -> Record:
     return Record(number, fields)
 
 
-def _find_header(
-    head: list[str],
-    usual_separator: str,
-    why_unfit: Callable[[Sequence[str]], str | None],
-    note: Callable[[str], None],
-) -> _Header:
+def _find_header(head: list[str], usual_separator: str, check: ColumnCheck, note: Note) -> _Header:
     readings = [
-        _best_reading(head, start, usual_separator, why_unfit)
+        _best_reading(head, start, usual_separator, check)
         for start, line in enumerate(head)
         if line.strip()
     ]
     for reading, below in zip(readings, [*readings[1:], None], strict=True):
-        if why_unfit(reading.names):
+        if check(reading.names):
             continue
         # A title may be the very name of a column, and a row may begin with one.
-        if reading.is_single and below and not below.is_single and not why_unfit(below.names):
+        if reading.is_single and below and not below.is_single and not check(below.names):
             if reading.separator == below.separator or _heads_a_table(below, head):
                 return below
             note(
@@ -86,7 +83,7 @@ def _find_header(
             )
         return reading
     likeliest = next((each for each in readings if not each.is_single), readings[0])
-    raise JobError(f"line {likeliest.start + 1}: {why_unfit(likeliest.names)}")
+    raise JobError(f"line {likeliest.start + 1}: {check(likeliest.names)}")
 
 
 def _heads_a_table(header: _Header, head: list[str]) -> bool:
@@ -96,23 +93,18 @@ def _heads_a_table(header: _Header, head: list[str]) -> bool:
     return not header.padded and bool(widths) and min(widths) >= len(header.names)
 
 
-def table_format(line: str, why_unfit: Callable[[Sequence[str]], str | None]) -> str | None:
+def table_format(line: str, check: ColumnCheck) -> str | None:
     """The format whose header this line could be."""
     if "\t" in line.strip():
         return "tsv"
-    return None if why_unfit(_best_reading([line], 0, ",", why_unfit).names) else "csv"
+    return None if check(_best_reading([line], 0, ",", check).names) else "csv"
 
 
-def _best_reading(
-    head: list[str],
-    start: int,
-    usual_separator: str,
-    why_unfit: Callable[[Sequence[str]], str | None],
-) -> _Header:
+def _best_reading(head: list[str], start: int, usual_separator: str, check: ColumnCheck) -> _Header:
     separators = dict.fromkeys(usual_separator + _SEPARATORS)
     return max(
         (_read_header(head, start, separator) for separator in separators),
-        key=lambda reading: (not why_unfit(reading.names), len(reading.names)),
+        key=lambda reading: (not check(reading.names), len(reading.names)),
     )
 
 

@@ -3,20 +3,21 @@
 import csv
 import io
 import re
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Final, Protocol
 
 import msgspec
 
 from triton_vllm_client.batch.errors import JobError
-from triton_vllm_client.batch.outcome import Outcome
 from triton_vllm_client.batch.reading.records import find_column
-from triton_vllm_client.batch.rows import OWN_SETTINGS, Row
-from triton_vllm_client.batch.settings import Settings
+from triton_vllm_client.batch.requests import ROW_PARAMETERS
+from triton_vllm_client.batch.rows import Row, RowResult
+from triton_vllm_client.batch.settings import JobSettings
 
 SEPARATOR: Final = "\n\n=========\n\n"
-_FORMATS: Final = {".jsonl": "jsonl", ".ndjson": "jsonl", ".csv": "csv"}
+_BY_SUFFIX: Final = {".jsonl": "jsonl", ".ndjson": "jsonl", ".csv": "csv"}
 _OTHER_TEXT = re.compile(r"\.(json|tsv|tab|xml|html?|ya?ml|toml)")
 _BINARY = re.compile(
     r"\.(xls[xmb]?|ods|numbers|docx?|pdf|parquet|pq|arrow|feather|orc|avro|np[yz]|h5|hdf5|pkl"
@@ -30,10 +31,10 @@ _FORMULA = re.compile(r"[\t\r]|[\s\0]*[=+\-@\uff1d\uff0b\uff0d\uff20]")
 _NUMBER = re.compile(r"[+-]?[0-9]+([.,][0-9]+)?([eE][+-]?[0-9]+)?")
 
 
-class Format(Protocol):
+class ResultsFormat(Protocol):
     header: bytes
 
-    def render(self, row: Row, outcome: Outcome) -> bytes: ...
+    def render(self, row: Row, result: RowResult) -> bytes: ...
 
 
 def format_of(path: str, named: str | None) -> str:
@@ -41,44 +42,37 @@ def format_of(path: str, named: str | None) -> str:
     suffix = Path(path).suffix.lower()
     if _BINARY.fullmatch(suffix) or (_OTHER_TEXT.fullmatch(suffix) and not named):
         raise JobError(f"cannot write {suffix} files; end --results-file in .txt, .jsonl or .csv")
-    return named or _FORMATS.get(suffix, "text")
+    return named or _BY_SUFFIX.get(suffix, "text")
 
 
-def make_format(name: str, settings: Settings, columns: Iterable[str]) -> Format:
-    if name == "text":
-        return TextFormat(settings)
-    if name == "csv":
-        return CsvFormat(settings, list(columns))
-    return JsonLinesFormat(settings, list(columns))
-
-
+@dataclass
 class TextFormat:
-    header = b""
+    settings: JobSettings
+    header: bytes = b""
 
-    def __init__(self, settings: Settings) -> None:
-        self._settings = settings
+    def label(self, row: Row) -> str:
+        return f"[{row.adapter or 'base model'}]\n" if self.settings.compares else ""
 
-    def render(self, row: Row, outcome: Outcome) -> bytes:
-        settings = self._settings
-        lead = f"[{row.adapter or 'base model'}]\n" if settings.compares else ""
+    def render(self, row: Row, result: RowResult) -> bytes:
+        settings, lead = self.settings, self.label(row)
         if not settings.exclude_inputs_in_outputs:
-            continues = not (settings.chat or settings.embed or outcome.is_reply)
-            lead += outcome.prompt + ("" if continues else "\n")
-        return "".join(lead + text + SEPARATOR for text in answer_texts(outcome)).encode()
+            continues = not (settings.chat or settings.embed or result.is_reply)
+            lead += result.prompt + ("" if continues else "\n")
+        return "".join(lead + text + SEPARATOR for text in answer_texts(result)).encode()
 
 
-def answer_texts(outcome: Outcome) -> list[str]:
-    if outcome.error:
+def answer_texts(result: RowResult) -> list[str]:
+    if result.error:
         return [""]
-    if outcome.embedding is not None:
-        return [_json(outcome.embedding)]
-    return [choice.text for choice in outcome.choices]
+    if result.embedding is not None:
+        return [_json(result.embedding)]
+    return [choice.text for choice in result.choices]
 
 
 class _Columns:
     """A row's own fields, then the input's columns under names that are free."""
 
-    def __init__(self, settings: Settings, columns: list[str], own: Iterable[str]) -> None:
+    def __init__(self, settings: JobSettings, columns: list[str], own: Iterable[str]) -> None:
         self._settings = settings
         self._carried: dict[str, str] = {}
         shown = {find_column(columns, "id")}
@@ -94,14 +88,14 @@ class _Columns:
                 taken.add(name)
                 self._carried[column] = name
 
-    def _head(self, row: Row, outcome: Outcome) -> dict[str, Any]:
+    def _head(self, row: Row, result: RowResult) -> dict[str, Any]:
         fields: dict[str, Any] = {"id": row.id}
         if self._settings.iterations > 1:
             fields["iteration"] = row.iteration
         if self._settings.compares:
             fields["lora_name"] = row.adapter or None
-        first = outcome.choices[0] if outcome.choices else None
-        fields["prompt"] = outcome.prompt
+        first = result.choices[0] if result.choices else None
+        fields["prompt"] = result.prompt
         fields["text"] = first.text if first else None
         fields["finish_reason"] = first.finish_reason if first else None
         return fields
@@ -115,7 +109,7 @@ class _Columns:
         }
 
 
-def _own_names(settings: Settings, columns: list[str]) -> list[str]:
+def _own_names(settings: JobSettings, columns: list[str]) -> list[str]:
     sampling = settings.sampling_parameters
     detailed = sampling.get("n", 1) > 1 or _DETAILED & sampling.keys()
     wanted = {
@@ -126,7 +120,7 @@ def _own_names(settings: Settings, columns: list[str]) -> list[str]:
         "text": True,
         "finish_reason": True,
         "embedding": settings.embed,
-        "choices": detailed or find_column(columns, OWN_SETTINGS),
+        "choices": detailed or find_column(columns, ROW_PARAMETERS),
         "error": True,
     }
     return [name for name in wanted if wanted[name]]
@@ -137,10 +131,10 @@ def _holds_a_picture(value: Any) -> bool:
     return any(isinstance(each, str) and each.startswith("data:") for each in pictures)
 
 
-def _choices(outcome: Outcome) -> list[dict[str, Any]] | None:
+def _choices(result: RowResult) -> list[dict[str, Any]] | None:
     """Every choice in full, where the first one's text does not say it all."""
-    scored = outcome.prompt_logprobs or any(choice.logprobs for choice in outcome.choices)
-    if len(outcome.choices) < 2 and not scored:
+    scored = result.prompt_logprobs or any(choice.logprobs for choice in result.choices)
+    if len(result.choices) < 2 and not scored:
         return None
     return [
         {
@@ -149,39 +143,39 @@ def _choices(outcome: Outcome) -> list[dict[str, Any]] | None:
             "token_ids": choice.token_ids,
             "cumulative_logprob": choice.cumulative_logprob,
             "logprobs": choice.logprobs or None,
-            "prompt_logprobs": outcome.prompt_logprobs,
+            "prompt_logprobs": result.prompt_logprobs,
         }
-        for choice in outcome.choices
+        for choice in result.choices
     ]
 
 
-def _usage(outcome: Outcome) -> dict[str, int]:
-    return {name: getattr(outcome, name) for name in _USAGE}
+def _usage(result: RowResult) -> dict[str, int]:
+    return {name: getattr(result.usage, name) for name in _USAGE}
 
 
 class JsonLinesFormat(_Columns):
     header = b""
 
-    def __init__(self, settings: Settings, columns: list[str]) -> None:
+    def __init__(self, settings: JobSettings, columns: list[str]) -> None:
         own = [*_own_names(settings, columns), "usage"]
         super().__init__(settings, columns, [*own, "answer"] if settings.json_schema else own)
 
-    def render(self, row: Row, outcome: Outcome) -> bytes:
-        fields = self._head(row, outcome)
+    def render(self, row: Row, result: RowResult) -> bytes:
+        fields = self._head(row, result)
         if self._settings.json_schema:
-            fields["answer"] = outcome.answer
+            fields["answer"] = result.answer
         if self._settings.embed:
-            fields["embedding"] = outcome.embedding
-        if choices := _choices(outcome):
+            fields["embedding"] = result.embedding
+        if choices := _choices(result):
             fields["choices"] = choices
-        fields["usage"] = _usage(outcome)
-        fields["error"] = outcome.error
+        fields["usage"] = _usage(result)
+        fields["error"] = result.error
         line = _json(fields | self._tail(row))
         return (_UNSAFE_IN_JSON.sub(lambda m: f"\\u{ord(m[0]):04x}", line) + "\n").encode()
 
 
 class CsvFormat(_Columns):
-    def __init__(self, settings: Settings, columns: list[str]) -> None:
+    def __init__(self, settings: JobSettings, columns: list[str]) -> None:
         self._properties = list((settings.json_schema or {}).get("properties", ()))
         own = _own_names(settings, columns)
         own[-1:-1] = _USAGE
@@ -194,12 +188,12 @@ class CsvFormat(_Columns):
         # Without a byte-order mark, Excel reads UTF-8 as the local code page.
         self.header = "\ufeff".encode() + self._line(self._names)
 
-    def render(self, row: Row, outcome: Outcome) -> bytes:
-        fields = self._head(row, outcome) | _usage(outcome)
-        fields |= {"embedding": outcome.embedding, "choices": _choices(outcome)}
-        fields["error"] = outcome.error
-        if isinstance(outcome.answer, dict):
-            fields |= {f"answer.{name}": outcome.answer.get(name) for name in self._properties}
+    def render(self, row: Row, result: RowResult) -> bytes:
+        fields = self._head(row, result) | _usage(result)
+        fields |= {"embedding": result.embedding, "choices": _choices(result)}
+        fields["error"] = result.error
+        if isinstance(result.answer, dict):
+            fields |= {f"answer.{name}": result.answer.get(name) for name in self._properties}
         fields |= self._tail(row)
         return self._line(map(fields.get, self._names))
 
@@ -208,6 +202,13 @@ class CsvFormat(_Columns):
         self._buffer.truncate()
         self._writer.writerow(map(safe_cell, values))
         return self._buffer.getvalue().encode()
+
+
+FORMATS: Final[dict[str, Callable[[JobSettings, list[str]], ResultsFormat]]] = {
+    "text": lambda settings, _: TextFormat(settings),
+    "jsonl": JsonLinesFormat,
+    "csv": CsvFormat,
+}
 
 
 def safe_cell(value: Any) -> str:

@@ -14,7 +14,7 @@ from triton_vllm_client.batch.errors import JobError
 
 STANDARD_OUTPUT: Final = "-"
 RECORD_SUFFIX: Final = ".job.json"
-LEDGER_SUFFIX: Final = ".job.db"
+JOURNAL_SUFFIX: Final = ".job.db"
 _NEW_SUFFIX: Final = ".job.new"
 _NO_LOCKS: Final = (errno.ENOLCK, errno.ENOSYS, errno.EOPNOTSUPP)
 
@@ -98,7 +98,7 @@ class ResultsFile:
     def _refuse_inputs(self, name: str, inputs: Mapping[str, str | int]) -> None:
         targets: list[str | int | Path] = [self.standard_stream or name]
         if self.path.name:
-            targets += map(self.beside, (RECORD_SUFFIX, LEDGER_SUFFIX, _NEW_SUFFIX))
+            targets += map(self.beside, (RECORD_SUFFIX, JOURNAL_SUFFIX, _NEW_SUFFIX))
         for label, source in inputs.items():
             if any(_same_file(source, target, regular_only=True) for target in targets):
                 raise JobError(f"{self.name} would overwrite {label}; name another --results-file")

@@ -2,13 +2,14 @@
 
 import math
 import time
-from collections import Counter
+from collections import Counter, deque
 from dataclasses import dataclass, field
 from typing import Final
 
-from triton_vllm_client.batch.outcome import Outcome
+from triton_vllm_client.batch.rows import RowResult
 
 _BUCKET_RATIO: Final = 1.02
+_RATE_WINDOW_SECONDS: Final = 30
 
 
 class Latencies:
@@ -34,10 +35,10 @@ class Latencies:
 
 
 @dataclass
-class Tally:
+class JobStats:
     total: int  # rows of the job
-    kept: int  # finished by earlier runs, and not redone by this one
     due: int  # rows for this run
+    kept: int = 0  # finished by earlier runs, and not redone by this one
     done: int = 0
     failed: int = 0
     cut_off: int = 0
@@ -46,21 +47,37 @@ class Tally:
     first_token: Latencies = field(default_factory=Latencies)
     whole_row: Latencies = field(default_factory=Latencies)
     started: float = field(default_factory=time.monotonic)
+    _samples: deque[tuple[float, int]] = field(default_factory=lambda: deque([(0.0, 0)]))
+
+    @property
+    def fraction(self) -> float:
+        return (self.kept + self.done) / self.total
 
     @property
     def seconds(self) -> float:
         return max(time.monotonic() - self.started, 1e-9)
 
-    def add(self, outcome: Outcome) -> None:
+    def add(self, result: RowResult) -> None:
         self.done += 1
-        self.failed += outcome.error is not None
-        self.cut_off += any(choice.finish_reason == "length" for choice in outcome.choices)
-        self.prompt_tokens += outcome.prompt_tokens
-        self.completion_tokens += outcome.completion_tokens
-        self.first_token.add(outcome.first_token_seconds)
-        self.whole_row.add(outcome.total_seconds)
+        self.failed += result.error is not None
+        self.cut_off += any(choice.finish_reason == "length" for choice in result.choices)
+        self.prompt_tokens += result.usage.prompt_tokens
+        self.completion_tokens += result.usage.completion_tokens
+        self.first_token.add(result.first_token_seconds)
+        self.whole_row.add(result.total_seconds)
 
-    def summary(self) -> list[str]:
+    def progress(self, open_tokens: int, trouble: str | None) -> str:
+        # Embedding generates no tokens, so its rate is of those read.
+        rate = self._recent_rate(self.completion_tokens + open_tokens or self.prompt_tokens)
+        line = f"{self.kept + self.done:,}/{self.total:,} rows, {rate:,.0f} tokens/s"
+        line += f", {self.failed:,} failed"
+        if trouble:
+            line += f", {trouble}"
+        elif self.done > self.failed:
+            line += f", {duration(max((self.due - self.done) * self.seconds / self.done, 1))} left"
+        return line
+
+    def summary(self) -> str:
         tokens = f"Tokens: {self.prompt_tokens:,} read"
         if self.completion_tokens:
             rate = self.completion_tokens / self.seconds
@@ -72,7 +89,15 @@ class Tally:
             if latencies:
                 figures = (f"p{p} {duration(latencies.percentile(p))}" for p in (50, 90, 99))
                 lines.append(f"{name}: {', '.join(figures)}")
-        return lines
+        return "\n".join(lines)
+
+    def _recent_rate(self, tokens: int) -> float:
+        now = self.seconds
+        while len(self._samples) > 1 and now - self._samples[1][0] > _RATE_WINDOW_SECONDS:
+            self._samples.popleft()
+        then, tokens_then = self._samples[0]
+        self._samples.append((now, tokens))
+        return max(0, tokens - tokens_then) / (now - then)
 
 
 def rows(count: int) -> str:

@@ -1,0 +1,162 @@
+"""`RESULTS.job.json`: what job the results came from, and whether a new run is the same job."""
+
+import os
+from argparse import Namespace
+from typing import Final, Self
+
+import msgspec
+from msgspec import Struct
+
+from triton_vllm_client.batch.errors import JobError
+from triton_vllm_client.batch.reading.formats import STANDARD_INPUT
+from triton_vllm_client.batch.reading.spool import Spool
+from triton_vllm_client.batch.rows import expand
+from triton_vllm_client.batch.settings import JobSettings, differences
+from triton_vllm_client.batch.writing.journal import Journal
+from triton_vllm_client.batch.writing.results_file import RECORD_SUFFIX, ResultsFile, sync_folder
+
+FORMAT_VERSION: Final = 1
+_LAYOUT: Final = ("--iterations", "--offset", "--embed", "--results-format")
+_AFRESH: Final = "name another --results-file, or drop {} to overwrite this one"
+
+
+class InputSummary(Struct, frozen=True):
+    name: str
+    rows: int
+    limited: bool  # `--limit` may have left rows out
+    sha256: str
+
+    @classmethod
+    def of(cls, path: str, spool: Spool) -> Self:
+        name = os.fsencode(path).decode(errors="backslashreplace")
+        return cls(name, spool.rows, spool.limited, spool.digest(spool.rows))
+
+
+class ServedModel(Struct, frozen=True):
+    source: str
+    default_adapter: str | None
+
+    def __str__(self) -> str:
+        return self.source + (f" with {self.default_adapter}" if self.default_adapter else "")
+
+
+class RetryRun(Struct, frozen=True):
+    served_model: ServedModel | None
+    settings: JobSettings
+
+
+class JobRecord(Struct, kw_only=True):
+    format_version: int = FORMAT_VERSION
+    results_format: str
+    input: InputSummary
+    served_model: ServedModel | None  # None where the server does not say
+    settings: JobSettings
+    retries: list[RetryRun] = []  # one for each `--retry-failed`
+
+    @property
+    def latest_settings(self) -> JobSettings:
+        return self.retries[-1].settings if self.retries else self.settings
+
+    def check_resumes(self, earlier: Self, spool: Spool) -> None:
+        changes, before = [*self._changes(earlier).values()], earlier.input
+        # Rows that `--limit` left out come after all the others, unless the input is repeated.
+        extends = before.limited and spool.rows > before.rows and self.settings.iterations == 1
+        if spool.rows != before.rows and not extends:
+            changes.append(self._count_change(before))
+        elif before.sha256 != (spool.digest(before.rows) if extends else self.input.sha256):
+            changes.append(f"the input changed: its rows differ from those read from {before.name}")
+        _refuse("--resume", *changes)
+
+    def check_retries(self, earlier: Self, spool: Spool, journal: Journal) -> None:
+        """Settings may change, and failed rows may be mended. Every row must keep its place."""
+        compares = self.settings.compares or earlier.settings.compares
+        fixed = (*_LAYOUT, "--lora-name") if compares else _LAYOUT
+        changes = [change for flag, change in self._changes(earlier).items() if flag in fixed]
+        if spool.rows != earlier.input.rows:
+            changes.append(self._count_change(earlier.input))
+        _refuse("--retry-failed", *changes)
+        if self.input.sha256 != earlier.input.sha256:
+            for row in expand(spool, self.settings):
+                saved = journal.saved(row)
+                if saved and not saved.failed and saved.source != row.record.checksum:
+                    cause = f"the input changed on line {row.record.line}, whose row did not fail"
+                    _refuse("--retry-failed", cause)
+
+    def continuing(self, earlier: Self, resumes: bool) -> Self:
+        """The record of the whole job, with this run in it."""
+        before, now = earlier.served_model, self.served_model
+        if resumes and before and now and before != now:
+            _refuse("--resume", f"the server's model was {before} and is now {now}")
+        retries = earlier.retries if resumes else [*earlier.retries, RetryRun(now, self.settings)]
+        return msgspec.structs.replace(earlier, input=self.input, retries=retries)
+
+    def write(self, results: ResultsFile) -> None:
+        path = results.beside(RECORD_SUFFIX)
+        new_path = path.with_suffix(".new")
+        new_path.unlink(missing_ok=True)
+        with new_path.open("xb") as file:
+            file.write(msgspec.json.format(msgspec.json.encode(self)) + b"\n")
+            file.flush()
+            os.fsync(file.fileno())
+        new_path.replace(path)
+        sync_folder(path.parent)
+
+    def _changes(self, earlier: Self) -> dict[str, str]:
+        return differences(
+            earlier.settings.by_flag() | {"--results-format": earlier.results_format},
+            self.settings.by_flag() | {"--results-format": self.results_format},
+        )
+
+    def _count_change(self, before: InputSummary) -> str:
+        what = "the input or --limit" if before.limited or self.input.limited else "the input"
+        return f"{what} changed: it had {before.rows:,} rows and now has {self.input.rows:,}"
+
+
+def earlier_record(args: Namespace, file: ResultsFile) -> JobRecord | None:
+    """The record to go on from, or None to start."""
+    if not (args.resume or args.retry_failed):
+        return None
+    flag = "--resume" if args.resume else "--retry-failed"
+    if args.input_prompts == STANDARD_INPUT:
+        raise JobError(f"standard input cannot be resumed; save it to a file to use {flag}")
+    if not file.resumable:
+        raise JobError(f"{flag} needs a --results-file that is an ordinary file")
+    record = None if file.created else _read(file)
+    if record is None and file.size:
+        remedy = _AFRESH.format(flag)
+        raise JobError(f"{flag}: {file.name} has no {RECORD_SUFFIX} file beside it; {remedy}")
+    if record is None and not args.resume:
+        raise JobError(f"--retry-failed: there are no results in {file.name} yet")
+    if record and record.input.name == STANDARD_INPUT:
+        raise JobError(f"{flag}: {file.name} came from standard input, which cannot be resumed")
+    return record
+
+
+class _FormatVersion(Struct):
+    format_version: int
+
+
+def _read(results: ResultsFile) -> JobRecord | None:
+    name = results.name + RECORD_SUFFIX
+    try:
+        data = results.beside(RECORD_SUFFIX).read_bytes()
+        version = msgspec.json.decode(data, type=_FormatVersion).format_version
+        if version != FORMAT_VERSION:
+            raise JobError(
+                f"{name} has format version {version}, and this llm-client reads "
+                f"{FORMAT_VERSION}; continue with the release that wrote it"
+            )
+        return msgspec.json.decode(data, type=JobRecord)
+    except FileNotFoundError:
+        return None
+    except OSError as error:
+        raise JobError(f"cannot read {name}: {error.strerror}") from error
+    except (msgspec.DecodeError, UnicodeError, RecursionError) as error:
+        raise JobError(f"{name} is damaged ({error}); the job cannot be continued") from error
+
+
+def _refuse(flag: str, *changes: str) -> None:
+    if changes:
+        listed = "".join(f"  {change}\n" for change in changes)
+        remedy = f"Undo the change, {_AFRESH.format(flag)}."
+        raise JobError(f"{flag} refused, as this is not the same job:\n{listed}{remedy}")
