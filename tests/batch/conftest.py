@@ -6,7 +6,7 @@ from tests.support.server import Server, scripted
 
 @pytest.fixture(scope="session")
 def batch_server():
-    models = {"vllm_model": scripted(["gamma", "delta"]), "embedder": scripted(runner="pooling")}
+    models = {"vllm_model": scripted(["gamma", "delta"]), "narrow": scripted(max_num_queued_reqs=4)}
     with Server(models) as server:
         yield server
 

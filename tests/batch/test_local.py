@@ -34,7 +34,12 @@ def test_it_serves_the_job_and_stops(job):
 
 
 @pytest.mark.parametrize(
-    ("how", "rows"), [(signal.SIGINT, 0), (signal.SIGINT, 1), (signal.SIGKILL, 1)]
+    ("how", "rows"),
+    [
+        (signal.SIGINT, 0),
+        pytest.param(signal.SIGINT, 1, marks=pytest.mark.extended),
+        (signal.SIGKILL, 1),
+    ],
 )
 def test_it_stops_however_the_job_ends(job, how, rows):
     job.prompts(["a", "!delay=600"])

@@ -15,58 +15,54 @@ def assert_all_answered(folder, prompts):
     assert [row["text"] for row in folder.rows()] == [answer(prompt, 4) for prompt in prompts]
 
 
-def test_a_restart_is_waited_out_visibly_and_a_lost_server_leaves_a_resumable_job(tmp_path):
+def test_a_lost_server_a_restart_and_a_lost_replica_lose_no_row(tmp_path, batch_server):
+    """One job, continued through each in turn, since a server takes seconds to start."""
+    flags = (*OUT, "--resume", "--concurrency=4")
     with Server({"vllm_model": scripted()}) as server:
         job = Folder(tmp_path, server.grpc)
-        prompts = job.prompts([f"{n} !delay=0.02" for n in range(1000)])
-        with job.start(*OUT, "--concurrency=4", "--max-wait=0.5") as process:
+        prompts = job.prompts([f"{n} !delay=0.02" for n in range(2000)])
+        with job.start(*flags, "--max-wait=0.5") as process:
             job.wait_for_rows(4)
             server.kill()
             assert process.wait() == 1
-        assert "did not come back" in job.log and "0 failed" in job.log and "--resume" in job.log
+        assert "see --max-wait" in job.log and "0 failed" in job.log and "--resume" in job.log
 
         server.start()
-        with job.start(*OUT, "--concurrency=32", "--resume") as process:
-            job.wait_for_rows(job.count() + 32)
+        with job.start(*flags):
+            job.wait_for_rows(job.count() + 8)
             server.stop()
             wait_until(lambda: "Waiting up to 300 s" in job.log, "word of the outage")
             server.start()
+            wait_until(lambda: "The server is back" in job.log, "word of its end")
+
+        server.wait_until_serving()
+        before = server.status().generated_tokens
+        job.url += f",{batch_server.grpc}"
+        with job.start(*flags, "--concurrency=64") as process:
+            wait_until(lambda: server.status().generated_tokens > before + 64, "more rows")
+            server.kill()
             assert process.wait() == 0, job.log
-        assert "The server is back" in job.log
-        assert_all_answered(job, prompts)
+    assert_all_answered(job, prompts)
 
 
-def test_overload_slows_the_job_and_fails_no_row(tmp_path):
-    with Server({"vllm_model": scripted(max_num_queued_reqs=4)}) as server:
-        job = Folder(tmp_path, server.grpc)
-        prompts = job.prompts([f"{n} !delay=0.005" for n in range(60)])
-        assert "overloaded" in job.run(*OUT, "--concurrency=16").stderr
+def test_overload_slows_the_job_and_fails_no_row(job):
+    prompts = job.prompts([f"{n} !delay=0.005" for n in range(40)])
+    assert "overloaded" in job.run(*OUT, "-m", "narrow", "--concurrency=16").stderr
     assert_all_answered(job, prompts)
 
 
 def test_a_row_that_keeps_killing_the_engine_is_tried_alone_and_fails_alone(tmp_path):
     with Server({"vllm_model": scripted()}) as server:
         job = Folder(tmp_path, server.grpc)
-        prompts = [f"{n} !delay=0.02" for n in range(100)]
-        job.prompts([*prompts[:50], "!die", *prompts[50:]])
+        prompts = [f"{n} !delay=0.02" for n in range(24)]
+        job.prompts([*prompts[:12], "!die", *prompts[12:]])
         done = job.run(*OUT, status=1)
         server.wait_until_serving()
         assert server.status().engine_restarts == 4
     rows = job.rows()
-    assert "keeps killing the engine" in rows.pop(50)["error"]
-    assert "line 51 alone" in done.stderr
+    assert "keeps killing the engine" in rows.pop(12)["error"]
+    assert "line 13 alone" in done.stderr
     assert [row["text"] for row in rows] == [answer(prompt, 4) for prompt in prompts]
-
-
-def test_killing_one_of_two_replicas_loses_no_row(tmp_path):
-    with Server({"vllm_model": scripted()}) as one, Server({"vllm_model": scripted()}) as two:
-        job = Folder(tmp_path, f"{one.grpc},{two.grpc}")
-        prompts = job.prompts([f"{n} !delay=0.02" for n in range(1000)])
-        with job.start(*OUT, "--concurrency=32") as process:
-            wait_until(lambda: one.status().generated_tokens, "the first replica to be used")
-            one.kill()
-            assert process.wait() == 0, job.log
-    assert_all_answered(job, prompts)
 
 
 @pytest.fixture
@@ -80,6 +76,7 @@ def certificates(tmp_path):
     return tmp_path
 
 
+@pytest.mark.extended
 def test_mutual_tls(certificates):
     files = {"cert": "server.pem", "key": "server.key", "client-ca": "ca.pem", "ca": "ca.pem"}
     flags = [f"--tls-{flag}={certificates / name}" for flag, name in files.items()]

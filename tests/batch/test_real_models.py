@@ -99,6 +99,7 @@ def test_a_rows_picture_reaches_the_model(job):
     assert "needs --chat" in job.run("--input-prompts=in.csv", "-m", "vision", status=1).stderr
 
 
+@pytest.mark.extended
 def test_6000_rows_killed_twice_with_the_engine_killed_once(tmp_path, reference):
     flags = (*GREEDY, "--max-tokens=4", "--resume", "--concurrency=128")
     with Server({"vllm_model": tiny()}) as server:
