@@ -19,7 +19,7 @@ _LISTENING = re.compile(r"listening on (\S+)")
 class Gateway:
     """Leaving the `with` block checks that it stops cleanly and never crashed in a request."""
 
-    def __init__(self, triton, *flags, env=None, verify=False):
+    def __init__(self, triton, *flags, env=None, verify=False, command=command):
         self._line = [command("llm-gateway"), "--url", triton, "--port", 0, *flags]
         self._env = os.environ | (env or {})
         self._verify = verify

@@ -1,5 +1,6 @@
 import asyncio
 import contextlib
+import math
 from concurrent.futures import ThreadPoolExecutor
 
 
@@ -31,9 +32,13 @@ def started_together(*servers):
 
 
 class Cable:
-    """A TCP relay to a real server, to count connections, cut them or let them go dead."""
+    """A TCP relay to a real server, to count connections, cut them or let them go dead.
 
-    def __init__(self, server, host="127.0.0.1", port=0):
+    The first connection goes dead by itself once it has carried `dead_after` bytes one way.
+    """
+
+    def __init__(self, server, host="127.0.0.1", port=0, dead_after=math.inf):
+        self._dead_after = dead_after
         self.connections = 0
         self._target = server.grpc_port
         self._listen_on = (host, port)
@@ -60,6 +65,10 @@ class Cable:
         for writer in self._writers:
             writer.transport.abort()
 
+    def move_to(self, server):
+        self._target = server.grpc_port
+        self.cut()
+
     def go_dead(self):
         """The open connections drop every byte from now on, and tell neither side."""
         self._dead |= self._writers
@@ -77,9 +86,11 @@ class Cable:
         )
 
     async def _pass_on(self, reader, writer):
+        allowance = self._dead_after if self.connections == 1 else math.inf
         with contextlib.suppress(OSError):
-            while data := await reader.read(1 << 16):
-                if writer not in self._dead:
+            while data := await reader.read(1 << 10 if allowance < math.inf else 1 << 16):
+                if writer not in self._dead and allowance > 0:
+                    allowance -= len(data)
                     writer.write(data)
                     await writer.drain()
         self._writers.discard(writer)
