@@ -93,10 +93,7 @@ def generate_request(
 ) -> Generate:
     if sampling is not None and not isinstance(sampling, Mapping):
         raise refusal("sampling", "a mapping", sampling)
-    try:
-        checked = check_sampling({"max_tokens": None, **(sampling or {}), **fields}, "sampling")
-    except ValueError as error:  # an integer too long even to be shown
-        raise InvalidArgumentError(f"sampling cannot be sent: {error}") from None
+    checked = check_sampling({"max_tokens": None, **(sampling or {}), **fields}, "sampling")
     if lora is not None:
         checked["lora_name"] = _adapter(lora)
     request = Generate(images=_images(images), sampling=checked, stream=stream)
@@ -178,13 +175,12 @@ def _items(name: str, value: Any, allowed: str) -> list[Any]:
 
 def _token_ids(name: str, items: list[Any]) -> list[int]:
     for position, item in enumerate(items):
-        if type(item) is not int:
-            if isinstance(item, bool) or not hasattr(item, "__index__"):
-                raise refusal(f"{name}[{position}]", "a token id", item)
-            try:
-                items[position] = item = operator.index(item)  # such as NumPy's integers
-            except TypeError:
-                raise refusal(f"{name}[{position}]", "a token id", item) from None
+        try:
+            if isinstance(item, bool):
+                raise TypeError
+            items[position] = item = operator.index(item)  # such as NumPy's integers
+        except TypeError:
+            raise refusal(f"{name}[{position}]", "a token id", item) from None
         if not 0 <= item <= _INT32:
             raise InvalidArgumentError(f"{name}[{position}] must be a token id from 0 to {_INT32}")
     return items

@@ -10,7 +10,7 @@ from triton_vllm_client._replicas.merge import collect, merge_errors, merge_stat
 from triton_vllm_client._replicas.replica import ProbeResult, Replica
 from triton_vllm_client._request import PreparedRequest
 from triton_vllm_client._transport.addresses import Endpoint
-from triton_vllm_client._transport.base import Spawn, Transport
+from triton_vllm_client._transport.base import Transport
 from triton_vllm_protocol.control import ModelStatus
 from triton_vllm_protocol.errors import FailedPreconditionError, TritonVLLMError, UnavailableError
 
@@ -27,13 +27,11 @@ class Group:
         self,
         transport: Transport,
         model: str,
-        spawn: Spawn,
         on_change: Callable[[], None],
         on_close: Callable[[], object],
     ) -> None:
         self._transport = transport
         self._model = model
-        self._spawn = spawn
         self._on_change = on_change
         self._on_close = on_close
         self._loop = asyncio.get_running_loop()
@@ -45,7 +43,7 @@ class Group:
         self._settled = False
         self._found = False  # some replica has had the model
         self.last_used = self._loop.time()
-        self._lookups = spawn(self._follow_addresses())
+        self._lookups = transport.spawn(self._follow_addresses())
 
     def choose(
         self, request: PreparedRequest, avoid: Container[object]
@@ -116,7 +114,7 @@ class Group:
         for endpoint in endpoints:
             if endpoint not in self._replicas:
                 self._replicas[endpoint] = Replica(
-                    self._transport, endpoint, self._model, self._spawn, self._after_probe
+                    self._transport, endpoint, self._model, self._after_probe
                 )
         self._resolved.set()
 

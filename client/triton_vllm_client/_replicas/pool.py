@@ -42,7 +42,7 @@ class Pool:
             raise RequestCancelledError("the client is closed")
         if (group := self._groups.get(model)) is None:
             group = self._groups[model] = Group(
-                self._transport, model, self._spawn, self._wake, lambda: self._groups.pop(model)
+                self._transport, model, self._wake, lambda: self._groups.pop(model)
             )
         group.last_used = self.loop.time()
         return group

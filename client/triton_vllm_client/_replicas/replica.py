@@ -8,7 +8,7 @@ from typing import Final
 
 from triton_vllm_client._request import PreparedRequest
 from triton_vllm_client._transport.addresses import Endpoint
-from triton_vllm_client._transport.base import Link, Receiver, Spawn, Transport
+from triton_vllm_client._transport.base import Link, Receiver, Transport
 from triton_vllm_protocol.control import ModelStatus
 from triton_vllm_protocol.errors import (
     InternalError,
@@ -32,12 +32,7 @@ class Replica:
     """Takes work only after a probe has found it serving, and until something says otherwise."""
 
     def __init__(
-        self,
-        transport: Transport,
-        endpoint: Endpoint,
-        model: str,
-        spawn: Spawn,
-        on_probe: Callable[[], None],
+        self, transport: Transport, endpoint: Endpoint, model: str, on_probe: Callable[[], None]
     ) -> None:
         self.name = str(endpoint.target)
         self.link: Link | None = None
@@ -46,16 +41,15 @@ class Replica:
         self.engine_restarts = self.outages = 0
         self._answering = False
         self._transport = transport
-        self._spawn = spawn
         self._endpoint = endpoint
         self._model = model
         self._on_probe = on_probe
-        self._old_links: dict[Link, asyncio.Task[None]] = {}
+        self._links: list[Link] = []  # with those that only finish their calls
         self._others_requests = 0
         self._status_waiters: list[asyncio.Future[ProbeResult]] = []
         self._probe_now = asyncio.Event()
         self._retired = False
-        self.watcher = spawn(self._watch())
+        self.watcher = transport.spawn(self._watch())
 
     @property
     def serving(self) -> bool:
@@ -68,8 +62,7 @@ class Replica:
 
     @property
     def own_requests(self) -> int:
-        current = 0 if self.link is None else len(self.link.calls)
-        return current + sum(len(link.calls) for link in self._old_links)
+        return sum(len(link.calls) for link in self._links)
 
     @property
     def in_use(self) -> bool:
@@ -123,11 +116,8 @@ class Replica:
 
     def _disconnect(self, error: TritonVLLMError) -> None:
         self.error = error
-        for link, watcher in list(self._old_links.items()):
-            watcher.cancel()
+        for link in self._links:
             link.close(error)
-        if self.link is not None:
-            self.link.close(error)
         self._answer(self._status_waiters, error)
 
     async def _watch(self) -> None:
@@ -157,7 +147,9 @@ class Replica:
         try:
             if self.link is None or self.link.error is not None or self.link.age > LINK_LIFETIME:
                 fresh = await self._transport.connect(self._endpoint, self._model, self._mark_down)
-                self._retire_link(self.link)
+                if self.link is not None:
+                    self.link.retire()
+                self._links = [*(link for link in self._links if link.error is None), fresh]
                 self.link = fresh
             own_before = self.own_requests
             result = await self.link.status()
@@ -176,18 +168,6 @@ class Replica:
         if self.error is not None and self.link is not None and not self.link.calls:
             self.link.close(self.error)  # an idle stream would keep a stopping Triton alive
         return result
-
-    def _retire_link(self, link: Link | None) -> None:
-        async def keep_probing(link: Link) -> None:
-            while link.error is None:  # or its slow calls would pass for silence
-                with contextlib.suppress(TritonVLLMError):
-                    await link.status()
-                await asyncio.sleep(PROBE_INTERVAL)
-            del self._old_links[link]
-
-        if link is not None and link.error is None:
-            link.retire()
-            self._old_links[link] = self._spawn(keep_probing(link))
 
     def _refusal(self, status: ModelStatus) -> TritonVLLMError | None:
         if status.healthy:

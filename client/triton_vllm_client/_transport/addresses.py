@@ -55,21 +55,10 @@ def _parse(text: str) -> Address:
     return Address(match["ipv6"] or match["name"], port)
 
 
-class Resolver:
-    """Looks names up. While a look-up fails, the name keeps the servers that it had."""
-
-    def __init__(self, addresses: Sequence[Address]) -> None:
-        self._known: dict[Address, list[Endpoint]] = {address: [] for address in addresses}
-
-    async def endpoints(self) -> list[Endpoint]:
-        await asyncio.gather(*map(self._refresh, self._known))
-        unique = {each.target: each for found in self._known.values() for each in found}
-        return list(unique.values())
-
-    async def _refresh(self, address: Address) -> None:
-        hosts = [address.host] if _as_ip(address.host) else await _look_up(address)
-        if hosts or not self._known[address]:
-            self._known[address] = endpoints_of(address, hosts)
+async def resolve(address: Address, known: list[Endpoint]) -> list[Endpoint]:
+    """While a look-up fails, a name keeps the servers that it had."""
+    hosts = [address.host] if _as_ip(address.host) else await _look_up(address)
+    return endpoints_of(address, hosts) if hosts or not known else known
 
 
 def endpoints_of(address: Address, hosts: Sequence[str]) -> list[Endpoint]:

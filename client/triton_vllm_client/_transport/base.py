@@ -48,6 +48,7 @@ class Link(Protocol):
 
 class Transport(Protocol):
     has_reached_a_server: bool
+    spawn: Spawn  # starts a task that closing the client waits for
 
     async def endpoints(self) -> list[Endpoint]: ...
     async def connect(self, endpoint: Endpoint, model: str, on_failure: OnFailure) -> Link: ...

@@ -101,6 +101,13 @@ class GrpcLink(ABC):
     def retire(self) -> None:
         """Another link takes the new calls. This one closes when its own have ended."""
         self._retired = True
+        self._spawn(self._keep_probing())
+
+    async def _keep_probing(self) -> None:
+        while self.error is None:  # or its slow calls would pass for silence
+            with contextlib.suppress(TritonVLLMError):
+                await self.status()
+            await asyncio.sleep(_TICK)
 
     def close(self, error: TritonVLLMError) -> None:
         """Fail the open calls with `error`, and disconnect in the background."""
@@ -108,12 +115,8 @@ class GrpcLink(ABC):
             return
         self.error = error
         self._watchdog.cancel()
-        if not self._retired:
-            self._on_failure(error)
         self._end_probe(error)
-        for number, call in list(self.calls.items()):
-            self.abort(number)
-            call.finish(error)
+        self._fail(self.calls, error)
         self._writable.set()
         if not self._reader.cancelling():  # or else the event loop is shutting down
             self._spawn(self._hang_up())
@@ -134,9 +137,12 @@ class GrpcLink(ABC):
     def _pause_writes(self, error: TritonVLLMError) -> None:
         """Write no more: Triton 2.51 can crash if it refuses a request amid other responses."""
         self._not_ready = True
+        self._fail(self._unsent, error)
+
+    def _fail(self, calls: dict[int, Receiver], error: TritonVLLMError) -> None:
         if not self._retired:
             self._on_failure(error)
-        for number, call in list(self._unsent.items()):
+        for number, call in list(calls.items()):
             self.abort(number)
             call.finish(error)
 

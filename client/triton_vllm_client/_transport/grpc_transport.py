@@ -1,9 +1,10 @@
 """Opens links, each of the best kind that its model allows."""
 
+import asyncio
 from collections.abc import Sequence
 
 from triton_vllm_client._settings import TLS, Metadata
-from triton_vllm_client._transport.addresses import Address, Endpoint, Resolver
+from triton_vllm_client._transport.addresses import Address, Endpoint, resolve
 from triton_vllm_client._transport.base import Link, OnFailure, Spawn
 from triton_vllm_client._transport.carrier import CarrierLink
 from triton_vllm_client._transport.channel import Channel
@@ -23,15 +24,17 @@ class GrpcTransport:
         spawn: Spawn,
     ) -> None:
         self.has_reached_a_server = False
-        self._resolver = Resolver(addresses)
+        self._known: dict[Address, list[Endpoint]] = {address: [] for address in addresses}
         self._tls = tls
         self._metadata = metadata
         self._max_silence = max_silence
-        self._spawn = spawn
+        self.spawn = spawn
         self._kept: dict[Endpoint, Channel] = {}  # for `models`, which health checks call often
 
     async def endpoints(self) -> list[Endpoint]:
-        endpoints = await self._resolver.endpoints()
+        found = await asyncio.gather(*map(resolve, self._known, self._known.values()))
+        self._known = dict(zip(self._known, found, strict=True))
+        endpoints = list({each.target: each for servers in found for each in servers}.values())
         for gone in self._kept.keys() - set(endpoints):
             await self._drop(gone)
         return endpoints
@@ -45,7 +48,7 @@ class GrpcTransport:
             raise
         finally:
             self.has_reached_a_server |= channel.answered
-        options = (self._max_silence, self._spawn, on_failure)
+        options = (self._max_silence, self.spawn, on_failure)
         if tensors.CARRIER in signature.inputs:
             return CarrierLink(channel, model, *options)
         return PlainLink(signature, channel, model, *options)

@@ -205,6 +205,9 @@ class ScriptedLink:
         facts = {"engine_restarts": node.restarts, "protocol": node.protocol, "state": node.state}
         return ModelStatus(name="m", task="generate", source="", context_length=9, **facts)
 
+    def retire(self):
+        assert self.error, "a scripted link never ages"
+
     def close(self, error):
         if self.error is None:
             self.error = error
@@ -214,7 +217,8 @@ class ScriptedLink:
 
 
 class ScriptedTransport:
-    def __init__(self, nodes):
+    def __init__(self, nodes, spawn):
+        self.spawn = spawn
         self.has_reached_a_server = False
         addresses = [Address(f"node{index}", 1) for index in range(len(nodes))]
         self._nodes = dict(zip(map(Endpoint, addresses, addresses), nodes, strict=True))
@@ -236,7 +240,7 @@ class ScriptedTransport:
 
 def connect(*nodes, on_retry=None, **retry):
     client = Client(retry=Retry(**retry), on_retry=on_retry)
-    client._transport = lambda spawn: ScriptedTransport(nodes)
+    client._transport = lambda spawn: ScriptedTransport(nodes, spawn)
     return client
 
 

@@ -6,7 +6,7 @@ from typing import Any
 from triton_vllm_client._transport.base import Receiver
 from triton_vllm_client._transport.grpc_link import GrpcLink
 from triton_vllm_client._transport.plain.reply import PlainReply
-from triton_vllm_client._transport.plain.request import Inputs, Signature
+from triton_vllm_client._transport.plain.request import Signature
 from triton_vllm_protocol import tensors
 from triton_vllm_protocol.control import Abort, ModelStatus
 from triton_vllm_protocol.errors import TritonVLLMError
@@ -21,18 +21,15 @@ class PlainLink(GrpcLink):
         self._has_control = tensors.CONTROL in inputs
         self._can_abort = self._has_control and tensors.ABORT_TOKEN in inputs
         self._secret = secrets.token_hex(16)
-        self._inputs: dict[int, Inputs] = {}
         self._replies: dict[int, PlainReply] = {}
 
     def submit(self, call: Receiver) -> int:
         inputs = self._signature.inputs_for(call.request.payload)
         number = super().submit(call)
-        self._inputs[number] = inputs
         self._replies[number] = PlainReply(call.request.payload, inputs)
         return number
 
     def abort(self, number: int) -> None:
-        self._inputs.pop(number, None)
         self._replies.pop(number, None)
         super().abort(number)
 
@@ -56,7 +53,7 @@ class PlainLink(GrpcLink):
         if not self._unsent:
             return None
         number = next(iter(self._unsent))
-        call, inputs = self._unsent.pop(number), self._inputs.pop(number)
+        call, inputs = self._unsent.pop(number), self._replies[number].inputs
         if self._can_abort:
             inputs[tensors.ABORT_TOKEN] = [f"{self._secret}{number}".encode()]
         if call.deadline is not None and tensors.TIMEOUT_SECONDS in self._signature.inputs:

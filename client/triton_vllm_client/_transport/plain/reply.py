@@ -23,6 +23,7 @@ _decode_prompt_logprobs: Final = msgspec.json.Decoder(list[TokenLogprobs | None]
 
 class PlainReply:
     def __init__(self, request: Request, inputs: Inputs) -> None:
+        self.inputs = inputs
         self._generation = request if isinstance(request, Generate) else None
         self._choices = self._generation.sampling.get("n", 1) if self._generation else 1
         self._running = set(range(self._choices))
