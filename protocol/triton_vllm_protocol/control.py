@@ -12,6 +12,8 @@ It is a file, not an order, so that no network client can drain a server."""
 class GetStatus(Struct, tag_field="op", tag="status"):
     """Answered with a `ModelStatus` in every state, under any load, and never logged or counted."""
 
+    version: int = 1  # the asker's `carrier.VERSION`; to 1, a sleeping model is "serving"
+
 
 class Abort(Struct, tag_field="op", tag="abort"):
     """End the plain requests that were sent with these `abort_token`s. Answered with `{}`."""
@@ -26,8 +28,8 @@ class ModelStatus(Struct, frozen=True, kw_only=True):
     """What a model is and how it is doing."""
 
     name: str
-    state: str  # "serving", "recovering", "draining", or a newer release's
-    detail: str = ""  # why it is not serving
+    state: str  # "serving", "sleeping", "waking", "recovering", "draining", or a newer release's
+    detail: str = ""  # why it is not serving, or why its changed settings are not
     task: str  # "generate", "embed", a newer release's, or "other" for another backend's model
     source: str  # the Hugging Face id, or the folder's last part; never a server path
     context_length: int
@@ -45,8 +47,10 @@ class ModelStatus(Struct, frozen=True, kw_only=True):
     prefix_cache_queries: int = 0
     prefix_cache_hits: int = 0
     engine_restarts: int = 0
+    memory_bytes: int = 0  # that its engine holds, on each of its GPUs or in main memory
     protocol: int = 1  # the server's `carrier.VERSION`
 
     @property
     def healthy(self) -> bool:
-        return self.state == "serving"
+        """Whether it takes requests. The first one wakes a model that sleeps."""
+        return self.state in ("serving", "sleeping", "waking")

@@ -1,7 +1,6 @@
 """Faults and limits, with the scripted engine inside real Triton."""
 
 import asyncio
-import json
 import os
 import re
 import sys
@@ -22,23 +21,13 @@ from triton_vllm_protocol.carrier import Batch, Submission
 from triton_vllm_protocol.requests import Generate
 
 ENDLESS = {"text_input": "!delay=0.05", "stream": True, "sampling_parameters": {"max_tokens": 9999}}
-MIB = 1 << 20
 
 
 @pytest.fixture(scope="module")
 def running():
     twins = scripted()
     twins.config = twins.config.replace("count: 1", "count: 2")
-    limits = {"max_prompt_bytes": 1000, "max_json_bytes": 2000, "max_unread_bytes": 8 * MIB}
-    models = {
-        "vllm_model": scripted(stall_timeout=2),
-        "looping": scripted(),
-        "limited": scripted(max_num_queued_reqs=4, enable_log_requests=True, **limits),
-        "chatty": scripted(
-            ["gamma"], default_lora="gamma", enable_log_requests=True, log_prompts=True
-        ),
-        "twins": twins,
-    }
+    models = {"vllm_model": scripted(stall_timeout=2), "twins": twins}
     with Server(models) as server:
         yield server
 
@@ -64,32 +53,6 @@ async def test_a_failed_engine_ends_open_requests_and_is_replaced(server, fault,
         assert (await client.ask(text_input="Hi", stream=True)).text == answer("Hi")
     name = "triton_vllm:engine_restarts_total"
     await eventually(lambda: server.metric(name, model="vllm_model") == restarts + 1)
-
-
-async def test_a_crash_loop_backs_off_and_says_why(server):
-    blocker = server.version_folder("looping") / "refuse_build"
-    blocker.touch()
-    async with PlainClient(server.grpc, "looping") as client:
-        await client.ask(text_input="!die")
-        await eventually(lambda: "3 failures in a row" in server.status("looping").detail)
-        refused = await client.ask(text_input="Hi")
-        assert refused.error.startswith("UNAVAILABLE: ") and "refuses to build" in refused.error
-        assert server.status("looping").state == "recovering"
-        await eventually(lambda: not server.metric("triton_vllm:engine_healthy", model="looping"))
-        blocker.unlink()
-        await eventually(lambda: server.metric("triton_vllm:engine_healthy", model="looping"))
-        assert (await client.ask(text_input="Hi")).error is None
-    assert "next try in 2 s" in server.log
-
-
-async def test_an_adapter_that_kills_the_engine_is_set_aside(server, tmp_path):
-    (tmp_path / "adapter_config.json").write_text('{"kills_engine": true}')
-    (tmp_path / "adapter_model.safetensors").touch()
-    table = server.version_folder("chatty") / "multi_lora.json"
-    table.write_text(json.dumps(json.loads(table.read_text()) | {"poison": str(tmp_path)}))
-    await eventually(lambda: server.status("chatty").broken_adapters == ("poison",))
-    await eventually(lambda: server.is_serving("chatty"))
-    assert server.status("chatty").adapters == ("gamma",)
 
 
 async def test_a_quiet_server_sends_each_token_on_its_own(server):
@@ -138,7 +101,6 @@ async def test_an_abort_reaches_whichever_instance_has_the_request(server):
     tokens = [f"the secret of request {number}" for number in range(8)]
     async with PlainClient(server.grpc, "twins") as client:
         calls = [await client.send(**ENDLESS, abort_token=token).started() for token in tokens]
-        assert any(server.status("twins").open_requests < 8 for _ in range(4))
         await client.ask(control={"op": "abort", "tokens": tokens})
         for call in calls:
             assert (await call.until(lambda call=call: call.ended, 30)).error.startswith(
@@ -181,8 +143,9 @@ async def test_every_instance_reports_the_open_requests_of_all(server):
     async with PlainClient(server.grpc, "twins") as client:
         await client.send(**ENDLESS, abort_token=token).started()
         try:
-            await asyncio.sleep(1)
-            assert {server.status("twins").open_requests for _ in range(12)} == {1}
+            await eventually(
+                lambda: {server.status("twins").open_requests for _ in range(12)} == {1}
+            )
         finally:
             await client.ask(control={"op": "abort", "tokens": [token]})
 

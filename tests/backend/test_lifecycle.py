@@ -212,7 +212,7 @@ async def test_a_reload_ends_the_old_processes_and_gives_the_same_answers(server
         async with PlainClient(server.grpc) as client:  # while open, it would hold the model
             return (await ask(client).result()).text
 
-    first, old = await stream(), tree(server.stub())
+    first, old = await stream(), [server.stub(), *tree(server.front_end())]
     (await order("unload")).raise_for_status()
     await eventually(lambda: not any(map(is_alive, old)), "the old processes to exit")
 

@@ -28,7 +28,7 @@ def arguments(process):
 
 
 def role(process):
-    """`triton`, `stub`, `engine` or `other`, by the name that the process runs under."""
+    """`triton`, `stub`, `warm parent`, `front end`, `engine` or `other`."""
     program = "".join(arguments(process)[:1])
     if program.endswith("tritonserver"):
         return "triton"
@@ -36,6 +36,8 @@ def role(process):
         return "stub"
     if program.startswith(("VLLM::EngineCore", "VLLM::Worker")):
         return "engine"
+    if program.startswith("triton-vllm:"):
+        return "warm parent" if "warm parent" in " ".join(arguments(process)) else "front end"
     return "other"
 
 

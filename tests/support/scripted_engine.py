@@ -2,22 +2,29 @@
 
 `!delay=0.05` sets the seconds a token takes, `!die` and `!stall` end or freeze the engine after
 two tokens, `!empty` ends on the first token, `!pad=1000` widens each token, and `!say=TEXT` makes
-the rest of the prompt the answer. A file `refuse_build` beside model.json fails each build.
+the rest of the prompt the answer. `!compile=2` spends that long on a first kernel.
+
+A file `refuse_build` beside model.json fails each load, and `hang_build` holds it up, with signs of
+progress if it says `downloading`. In model.json, `gib` and `device` give the memory that it needs,
+and `load_seconds` the time of a load.
 """
 
 import asyncio
 import json
 import re
+import time
 import zlib
 from pathlib import Path
 
 from triton_vllm_protocol.errors import InvalidArgumentError, NotFoundError, Reason
 from triton_vllm_protocol.events import Delta, Started, Tokens, Vector
 from triton_vllm_protocol.requests import Embed, Generate, Tokenize
-from triton_vllm_server.engine.interface import EngineFacts
+from triton_vllm_server.config.settings import SettingsError
+from triton_vllm_server.engine.interface import MAIN_MEMORY, EngineFacts, MemoryNeed
 
 NATURAL_LENGTH = 20
 CONTEXT_LENGTH = 100_000
+_SETTINGS = {"model", "runner", "enable_lora", "gib", "device", "load_seconds"}
 
 MODEL_PY = f"""\
 import os, runpy, sys
@@ -57,23 +64,38 @@ def _text_of(request):
     return request.text if request.text is not None else " ".join(map(str, request.token_ids))
 
 
-def create(settings, placement, stats):
-    if (settings.folder / "refuse_build").exists():
-        raise RuntimeError("the script refuses to build")
-    return ScriptedEngine(settings, stats)
+def create(spec, stats, server):
+    return ScriptedEngine(spec.settings, stats)
 
 
 class ScriptedEngine:
     def __init__(self, settings, stats):
-        task = "embed" if settings.engine_args.get("runner") == "pooling" else "generate"
-        self.facts = EngineFacts(task, settings.engine_args["model"], CONTEXT_LENGTH, False, True)
+        self.steps = 0
+        self._settings = settings
         self._stats = stats
         self._death = None
         self._stalled = False
         self._working = 0
+        self._compiles_until = 0
 
-    async def start(self):
-        pass
+    async def describe(self):
+        args = self._settings.engine_args
+        if typos := args.keys() - _SETTINGS:
+            raise SettingsError(f"model.json: unknown key {min(typos)!r}")
+        task = "embed" if args.get("runner") == "pooling" else "generate"
+        limit = self._settings.max_memory or 1 << 40
+        need = MemoryNeed(
+            (args.get("device", MAIN_MEMORY),), int(args.get("gib", 0) * 2**30), limit
+        )
+        return EngineFacts(task, args["model"], CONTEXT_LENGTH, False, True, need)
+
+    async def load(self):
+        if (self._settings.folder / "refuse_build").exists():
+            raise RuntimeError("the script refuses to build")
+        while (self._settings.folder / "hang_build").exists():
+            await asyncio.sleep(0.01)
+        await asyncio.sleep(self._settings.engine_args.get("load_seconds", 0))
+        return await self.describe()
 
     async def run(self, job, request, adapter):
         self._working += 1
@@ -129,6 +151,9 @@ class ScriptedEngine:
         self._stats.finishes[reason] += len(choices)
 
     async def _step(self, prompt, step):
+        if step == 0 and (seconds := _directive(prompt, "compile")):
+            self._compiles_until = time.monotonic() + seconds
+            await asyncio.sleep(seconds)
         await asyncio.sleep(_directive(prompt, "delay"))
         if step == 2 and "!die" in prompt:
             self._death = "its process died"
@@ -136,6 +161,7 @@ class ScriptedEngine:
             self._stalled = True
         await self.ping()
         self._stats.steps += 1
+        self.steps += 1
 
     async def load_adapter(self, adapter):
         config = json.loads((adapter.folder / "adapter_config.json").read_text())
@@ -149,12 +175,18 @@ class ScriptedEngine:
     async def ping(self):
         if self._death or self._stalled:
             await asyncio.Event().wait()
+        return not self._working
 
-    def has_work(self):
-        return self._working > 0
+    async def effort(self):
+        marker = self._settings.folder / "hang_build"
+        is_downloading = marker.exists() and marker.read_text() == "downloading"
+        return (is_downloading or time.monotonic() < self._compiles_until) and time.monotonic()
+
+    async def memory(self):
+        return (await self.describe()).memory.size
 
     def cause_of_death(self):
         return self._death
 
-    def shut_down(self):
+    async def shut_down(self):
         pass

@@ -157,8 +157,17 @@ class Server(Endpoints):
 
     def engine(self, model=None):
         """vLLM's engine core. The scripted engine has no process."""
-        stub = self.stub(model)
-        return stub and _first(tree(stub), "engine")
+        front_end = self.front_end(model)
+        return front_end and _first(tree(front_end), "engine")
+
+    def front_end(self, model=None):
+        """The process that the warm parent forked for a model, and the core's parent."""
+        title = f"triton-vllm: engine of {model or self.model_names[0]}"
+        titled = [each for each in self.processes() if " ".join(arguments(each)).strip() == title]
+        return min(titled, key=lambda each: each.create_time(), default=None)
+
+    def warm_parent(self):
+        return _first(self.processes(), "warm parent")
 
     def kill(self):
         """End the whole tree at once, as a power cut would. `start` brings it back."""

@@ -15,9 +15,8 @@ from triton_vllm_server.backend.wire.siblings import Siblings
 from triton_vllm_server.config.placement import place
 from triton_vllm_server.config.repository import TritonConfig, is_ensemble_step
 from triton_vllm_server.config.server_folder import ServerFolder
-from triton_vllm_server.config.settings import read_settings
-from triton_vllm_server.engine.interface import EngineFactory
-from triton_vllm_server.engine.stats import Stats
+from triton_vllm_server.config.settings import FOLLOW_FILES_VARIABLE, Settings, read_settings
+from triton_vllm_server.engine.interface import EngineFactory, EngineSpec
 
 _log = logging.getLogger(__name__)
 
@@ -40,43 +39,51 @@ class Instance:
     """Lives on an event loop, which `intake.accept` may call into from another thread."""
 
     def __init__(self, spec: InstanceSpec, factory: EngineFactory) -> None:
-        self.settings = settings = read_settings(spec.folder)
-        placement = place(settings, spec.config, spec.gpu)
-        self.stats = Stats()
         self._spec = spec
+        settings = read_settings(spec.folder)
+        instances = self._engine_spec(settings).placement.instances
         self._outbox = Outbox(settings.final_flag_delay)
-        self._service = Service(spec.name, settings, placement, factory, self.stats, self._outbox)
-        model = f"{spec.folder.name}/{spec.name}"
-        self._siblings = Siblings(spec.server, model, placement.instances)
-        self.intake = Intake(settings, self._service, self._outbox, self._siblings)
+        self.service = Service(settings, self._engine_spec, factory, spec.server, self._outbox)
+        self._siblings = Siblings(spec.server, f"{spec.folder.name}/{spec.name}", instances)
+        self.intake = Intake(self.service, self._outbox, self._siblings)
         self._tasks: list[asyncio.Task[None]] = []
 
     async def start(self) -> None:
-        await self._service.start()
-        await self._survey_repository()
+        await self.service.revisions.start()
+        await self._look_for_ensembles()
         await self._keep_house()
-        self._tasks = [
-            asyncio.create_task(_repeat(self._keep_house, HOUSEKEEPING_SECONDS)),
-            asyncio.create_task(_repeat(self._survey_repository, SURVEY_SECONDS)),
-        ]
+        chores = {self._keep_house: HOUSEKEEPING_SECONDS, self._look_for_ensembles: SURVEY_SECONDS}
+        if os.environ.get(FOLLOW_FILES_VARIABLE):
+            chores[self._follow_settings] = SURVEY_SECONDS
+        self._tasks = [asyncio.create_task(_repeat(*each)) for each in chores.items()]
 
     async def stop(self) -> None:
         for task in self._tasks:
             task.cancel()
-        await self._service.stop()
+        await asyncio.gather(*self._tasks, return_exceptions=True)
+        await self.service.stop()
         self._siblings.close()
         await asyncio.to_thread(self._outbox.stop)
 
+    def _engine_spec(self, settings: Settings) -> EngineSpec:
+        spec = self._spec
+        return EngineSpec(spec.name, settings, place(settings, spec.config, spec.gpu))
+
     async def _keep_house(self) -> None:
         if os.path.exists(os.environ.get(DRAIN_FILE_VARIABLE, "")):
-            self._service.draining = True
-        self._siblings.publish(self._service.status())
+            self.service.draining = True
+        self.service.update_gauges()
+        self._siblings.publish(self.service.status())
 
-    async def _survey_repository(self) -> None:
+    async def _look_for_ensembles(self) -> None:
         # An ensemble never lets go of a request whose step sends FINAL apart from its error.
         self._outbox.errors_are_final = await asyncio.to_thread(
             is_ensemble_step, self._spec.name, self._spec.folder.parents[1]
         )
+
+    async def _follow_settings(self) -> None:
+        await self.service.revisions.follow(is_idle=not self.service.stats.open_requests)
+        self._outbox.final_flag_delay = self.service.settings.final_flag_delay
 
 
 async def _repeat(chore: Callable[[], Awaitable[None]], seconds: float) -> None:

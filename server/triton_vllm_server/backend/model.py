@@ -15,7 +15,10 @@ import msgspec
 import triton_python_backend_utils as pb_utils
 import uvloop
 
+from triton_vllm_protocol.errors import TritonVLLMError
 from triton_vllm_server.backend.instance import Instance, InstanceSpec
+from triton_vllm_server.backend.lifecycle.supervisor import explain
+from triton_vllm_server.backend.lifecycle.watchdog import EngineFailure
 from triton_vllm_server.backend.triton import model_config, threads
 from triton_vllm_server.backend.triton.exchange import TritonSender, read_inference
 from triton_vllm_server.backend.triton.log import log_to_triton
@@ -23,8 +26,9 @@ from triton_vllm_server.backend.triton.metrics import Metrics
 from triton_vllm_server.config.repository import TritonConfig
 from triton_vllm_server.config.server_folder import ServerFolder
 from triton_vllm_server.config.settings import SettingsError
-from triton_vllm_server.engine.factory import create_engine
 from triton_vllm_server.engine.interface import EngineFactory
+from triton_vllm_server.engine.process.parent_link import link_to_parent
+from triton_vllm_server.engine.process.proxy import EngineProxy
 
 _log = logging.getLogger(__name__)
 
@@ -34,7 +38,7 @@ _SWITCH_SECONDS = 0.0005
 
 
 class TritonPythonModel:
-    engine_factory: EngineFactory = staticmethod(create_engine)
+    engine_factory: EngineFactory = EngineProxy
 
     @staticmethod
     def auto_complete_config(config: pb_utils.ModelConfig) -> pb_utils.ModelConfig:
@@ -51,11 +55,10 @@ class TritonPythonModel:
         threading.Thread(target=self._loop.run_forever, name="loop", daemon=True).start()
         try:
             return asyncio.run_coroutine_threadsafe(self._start(args), self._loop).result()
-        except SettingsError as error:
-            cause = str(error)
         except Exception as error:
-            _log.info("the load failed", exc_info=error)
-            cause = f"{type(error).__name__}: {error}"
+            if not isinstance(error, SettingsError | TritonVLLMError | EngineFailure):
+                _log.info("the load failed", exc_info=error)
+            cause = explain(error)
         self.finalize()
         raise pb_utils.TritonModelException(" ".join(cause.split()))
 
@@ -66,7 +69,7 @@ class TritonPythonModel:
 
     def is_ready(self) -> bool:
         """Triton asks from release 26.03 on."""
-        return self._instance is not None and self._instance.stats.healthy
+        return self._instance is not None and self._instance.service.stats.healthy
 
     def finalize(self) -> None:
         if self._instance:
@@ -88,20 +91,22 @@ class TritonPythonModel:
             server=ServerFolder.of(triton),
         )
         self._instance = Instance(spec, type(self).engine_factory)
-        self._watching = asyncio.create_task(self._watch_triton(triton, self._instance))
+        self._watching = asyncio.create_task(self._watch_triton(spec.server, self._instance))
         await self._instance.start()
         if model_config.reports_metrics(spec.config):
             labels = {"model": spec.name, "version": args["model_version"]}
-            self._metrics = await asyncio.to_thread(Metrics, self._instance.stats, labels)
+            self._metrics = await asyncio.to_thread(Metrics, self._instance.service.stats, labels)
         gc.freeze()  # what is loaded by now need not be walked by each full collection
 
-    async def _watch_triton(self, triton: int, instance: Instance) -> None:
+    async def _watch_triton(self, server: ServerFolder, instance: Instance) -> None:
+        triton = server.triton
         is_embedded = threads.is_embedded_triton(triton)
         tritons_threads = threads.TritonThreads(triton)
         while os.getppid() == triton:
-            pins = instance.settings.pin_triton_threads
+            pins = instance.service.settings.pin_triton_threads
             # Not while loading: Triton may be about to start the next model's stub.
-            if (is_embedded if pins is None else pins) and instance.stats.healthy:
+            if (is_embedded if pins is None else pins) and instance.service.stats.healthy:
                 tritons_threads.pin_new()
+            await asyncio.to_thread(link_to_parent(server).revive)
             await asyncio.sleep(_WATCH_SECONDS)
         os._exit(1)  # Triton is gone, and the engine follows the stub

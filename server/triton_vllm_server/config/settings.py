@@ -2,6 +2,7 @@
 
 import dataclasses
 import json
+import os
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -10,9 +11,17 @@ from typing import Any
 from triton_vllm_protocol.errors import InvalidArgumentError, Reason
 from triton_vllm_protocol.values import Reader, boolean, integer, number, string
 
+ON_DEMAND_VARIABLE = "TRITON_VLLM_ON_DEMAND"
+IDLE_TIMEOUT_VARIABLE = "TRITON_VLLM_IDLE_TIMEOUT"
+MAX_MEMORY_VARIABLE = "TRITON_VLLM_MAX_MEMORY"
+FOLLOW_FILES_VARIABLE = "TRITON_VLLM_FOLLOW_FILES"
+"""If set, a model takes up changes to its `model.json`, and frees its engine when that is gone."""
+
 _MIB = 1 << 20
 _MAX_FILE_BYTES = 16 * _MIB
 _size = integer(1, 1 << 40)
+_seconds = number(0, 1e9)
+_gibibytes = number(0, 1 << 20, above_low=True)
 
 
 class SettingsError(Exception):
@@ -27,6 +36,7 @@ def _setting(default: Any, reader: Reader[Any]) -> Any:
 class Settings:
     folder: Path  # the model's version folder, which relative paths start from
     engine_args: Mapping[str, Any]
+    max_memory: int | None = None  # the server's budget for all its engines, in bytes
 
     max_num_queued_reqs: int = _setting(10_000, integer(0, 1 << 31))  # 0 is no limit
     max_prompt_bytes: int = _setting(16 * _MIB, _size)
@@ -37,6 +47,9 @@ class Settings:
     max_image_pixels: int = _setting(50_000_000, _size)
     max_lora_bytes: int = _setting(4096 * _MIB, _size)
     max_unread_bytes: int = _setting(128 * _MIB, integer(8 * _MIB, 1 << 40))
+    on_demand: bool = _setting(False, boolean)
+    idle_timeout: float = _setting(0.0, _seconds)  # 0 is never
+    load_timeout: float = _setting(600.0, _seconds)  # without progress; 0 is no limit
     stall_timeout: float = _setting(120.0, number(1, 86_400))
     final_flag_delay: float = _setting(0.025, number(0, 10))
     pin_triton_threads: bool | None = _setting(None, boolean)  # None: only the embedded Triton
@@ -78,7 +91,24 @@ def read_settings(folder: Path) -> Settings:
         own = {key: read(key, given.pop(key)) for key, read in READERS.items() if key in given}
     except InvalidArgumentError as error:
         raise SettingsError(f"model.json: {error.message}") from None
-    return Settings(folder=folder, engine_args=given, **own)
+    if own.get("idle_timeout"):
+        own.setdefault("on_demand", True)
+    return Settings(folder=folder, engine_args=given, **_server_wide() | own)
+
+
+def _server_wide() -> dict[str, Any]:
+    """From Triton's environment, which is where `llm-server` puts its flags."""
+    found: dict[str, Any] = {}
+    try:
+        if text := os.environ.get(ON_DEMAND_VARIABLE):
+            found["on_demand"] = text == "1" or (text != "0" and boolean(ON_DEMAND_VARIABLE, text))
+        if text := os.environ.get(IDLE_TIMEOUT_VARIABLE):
+            found["idle_timeout"] = _seconds(IDLE_TIMEOUT_VARIABLE, text)
+        if text := os.environ.get(MAX_MEMORY_VARIABLE):
+            found["max_memory"] = round(_gibibytes(MAX_MEMORY_VARIABLE, text) * 2**30)
+    except InvalidArgumentError as error:
+        raise SettingsError(error.message) from None
+    return found
 
 
 def read_json_object(path: Path) -> dict[str, Any]:

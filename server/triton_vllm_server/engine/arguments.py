@@ -20,6 +20,7 @@ from triton_vllm_server.config.placement import Placement
 from triton_vllm_server.config.settings import READERS, Settings, SettingsError
 from triton_vllm_server.engine import internals
 from triton_vllm_server.engine.cpu.defaults import apply_cpu_defaults
+from triton_vllm_server.engine.memory import main_memory_for
 
 _PATH_KEYS = ("model", "tokenizer", "chat_template", "tool_parser_plugin")
 _REFUSED = {
@@ -50,14 +51,7 @@ def build_arguments(settings: Settings, placement: Placement) -> argparse.Namesp
         for name, value in _LOOPBACK_ONLY.items():
             os.environ.setdefault(name, value)
     if current_platform.is_cpu():
-        apply_cpu_defaults(args, given, placement)
-    elif placement.gpu_share is not None and "gpu_memory_utilization" not in given:
-        if placement.gpu_share < 0.01:
-            raise SettingsError(
-                "the other models on its GPU leave it no memory: lower their "
-                "gpu_memory_utilization, or set this one's"
-            )
-        args.gpu_memory_utilization = placement.gpu_share
+        apply_cpu_defaults(args, given, main_memory_for(settings, placement))
     return args
 
 

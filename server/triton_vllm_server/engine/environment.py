@@ -1,29 +1,26 @@
-"""What must be true of the stub's process before vLLM is imported."""
+"""What must be true of an engine's process before it uses vLLM."""
 
-import functools
-import locale
 import os
 
 from triton_vllm_server.config.placement import Placement
 from triton_vllm_server.config.settings import SettingsError
-from triton_vllm_server.engine.tether import tether_spawned_processes
 from triton_vllm_server.engine.versions import check_if_untested, check_versions
 
 _DEFAULTS = {
     "VLLM_NO_USAGE_STATS": "1",
     "VLLM_MAX_STOP_STRINGS": "256",  # for the HTTP routes, as many as the tensors take
-    "VLLM_WORKER_MULTIPROC_METHOD": "spawn",  # a fork would inherit the stub's threads and locks
     "VLLM_MEDIA_URL_ALLOW_REDIRECTS": "0",  # a redirect would lead past allowed_media_domains
 }
 
 
-@functools.cache
-def prepare_process(placement: Placement) -> None:
-    version = check_versions()
-    locale.setlocale(locale.LC_CTYPE, "C.UTF-8")  # the stub starts in ASCII, whatever LC_ALL says
-    tether_spawned_processes()
+def set_defaults() -> None:
     for name, value in _DEFAULTS.items():
         os.environ.setdefault(name, value)
+
+
+def prepare_engine(placement: Placement) -> None:
+    version = check_versions()
+    set_defaults()
     if placement.visible_gpus:
         os.environ["CUDA_VISIBLE_DEVICES"] = _device_names(placement.visible_gpus)
     check_if_untested(version)

@@ -1,21 +1,32 @@
 """The seam between the backend and the engine that does the work."""
 
+import sys
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Literal, Protocol
+from typing import Final, Literal, Protocol
+
+import msgspec
 
 from triton_vllm_protocol.errors import Reason, UnavailableError
 from triton_vllm_protocol.events import Event
 from triton_vllm_protocol.requests import Request
 from triton_vllm_server.config.placement import Placement
+from triton_vllm_server.config.server_folder import ServerFolder
 from triton_vllm_server.config.settings import Settings
 from triton_vllm_server.engine.stats import Stats
+
+MAIN_MEMORY: Final = "main memory"
+PROCESS_DIED: Final = "its process died"
 
 
 def engine_stopped(cause: str) -> UnavailableError:
     """Clients of protocol version 1 know this failure by its first words."""
     return UnavailableError(f"the engine stopped: {cause}", Reason.ENGINE_STOPPED)
+
+
+def discard(event: Event) -> None:
+    """The `emit` of a job that has ended, or is on its way to another process."""
 
 
 @dataclass(slots=True, eq=False)
@@ -42,20 +53,43 @@ class Adapter:
 
 
 @dataclass(frozen=True)
+class EngineSpec:
+    name: str  # of the model
+    settings: Settings
+    placement: Placement
+    import_path: tuple[str, ...] = tuple(sys.path)  # the stub's, which has the model's folder
+
+
+class MemoryNeed(msgspec.Struct, frozen=True):
+    """Sizes are bytes on each of the devices."""
+
+    devices: tuple[str, ...] = (MAIN_MEMORY,)
+    size: int = 0
+    limit: int = 0  # for all engines together: the budget, or else what the device has
+    shared: int = 0  # the part of the limit that they hold in common
+
+    @property
+    def room(self) -> int:
+        return self.limit - self.shared
+
+
+@dataclass(frozen=True)
 class EngineFacts:
     task: Literal["generate", "embed"]
     source: str
     context_length: int
     takes_images: bool
     takes_adapters: bool
+    memory: MemoryNeed = field(default_factory=MemoryNeed)
 
 
 class Engine(Protocol):
-    """Built on a thread of its own; every method but `shut_down` runs on the event loop."""
+    """Arguments, results and events are plain data, since they cross from process to process."""
 
-    facts: EngineFacts
+    async def describe(self) -> EngineFacts:
+        """Check the settings, without loading any weights."""
 
-    async def start(self) -> None: ...
+    async def load(self) -> EngineFacts: ...
 
     async def run(self, job: Job, request: Request, adapter: Adapter | None) -> None:
         """Emit the request's events, short of its ending. Cancelling the task frees the work."""
@@ -64,14 +98,24 @@ class Engine(Protocol):
 
     async def unload_adapter(self, adapter: Adapter) -> None: ...
 
-    async def ping(self) -> None:
-        """Return once the engine's own loop has answered."""
-
-    def has_work(self) -> bool: ...
+    async def ping(self) -> bool:
+        """Once the engine's own loop has answered, say whether it is without work."""
 
     def cause_of_death(self) -> str | None: ...
 
-    def shut_down(self) -> None: ...
+    async def shut_down(self) -> None: ...
 
 
-EngineFactory = Callable[[Settings, Placement, Stats], Engine]
+class WatchedEngine(Engine, Protocol):
+    """An engine with the signs of life that show from outside it."""
+
+    steps: int
+
+    async def effort(self) -> object:
+        """A value that changes while it downloads, reads weights or compiles."""
+
+    async def memory(self) -> int:
+        """The bytes of main memory that it holds."""
+
+
+EngineFactory = Callable[[EngineSpec, Stats, ServerFolder], WatchedEngine]

@@ -1,8 +1,8 @@
 """Running totals. They outlive engines; the event loop writes and the metrics thread reads."""
 
 from collections import Counter, deque
-from dataclasses import dataclass, field
-from typing import Literal
+from dataclasses import dataclass, field, replace
+from typing import Final, Literal
 
 Histogram = Literal[
     "time_to_first_token_seconds",
@@ -12,11 +12,20 @@ Histogram = Literal[
     "request_generation_tokens",
     "request_params_n",
 ]
+_ENGINES_COUNTS: Final = (
+    "prompt_tokens",
+    "generated_tokens",
+    "prefix_cache_queries",
+    "prefix_cache_hits",
+    "steps",
+)
 
 
 @dataclass
 class Stats:
     healthy: bool = False
+    awake: bool = False
+    memory_bytes: int = 0
     engine_restarts: int = 0
     open_requests: int = 0
     running: int = 0
@@ -32,3 +41,20 @@ class Stats:
     errors: Counter[str] = field(default_factory=Counter)
     # Bounded, because nothing reads it when metrics are off.
     samples: deque[tuple[Histogram, float]] = field(default_factory=lambda: deque(maxlen=100_000))
+
+    def take(self) -> "Stats":
+        """In the engine's process: what it has counted since the last time, and its levels."""
+        taken = replace(self, finishes=self.finishes.copy(), samples=self.samples.copy())
+        for name in _ENGINES_COUNTS:
+            setattr(self, name, 0)
+        self.finishes.clear()
+        self.samples.clear()
+        return taken
+
+    def absorb(self, taken: "Stats") -> None:
+        for name in _ENGINES_COUNTS:
+            setattr(self, name, getattr(self, name) + getattr(taken, name))
+        self.running, self.waiting = taken.running, taken.waiting
+        self.kv_cache_usage, self.step_seconds = taken.kv_cache_usage, taken.step_seconds
+        self.finishes.update(taken.finishes)
+        self.samples += taken.samples

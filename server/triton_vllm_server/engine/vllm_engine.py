@@ -1,13 +1,12 @@
 """The `Engine` seam on vLLM's `AsyncLLM`."""
 
 import asyncio
-import contextlib
 import importlib
 import logging
 import os
+from collections.abc import Iterable
 from typing import TYPE_CHECKING, Any
 
-import psutil
 from vllm.engine.arg_utils import AsyncEngineArgs
 from vllm.lora.request import LoRARequest
 from vllm.usage.usage_lib import UsageContext
@@ -21,10 +20,12 @@ from triton_vllm_server.config.settings import Settings, SettingsError
 from triton_vllm_server.engine.adapter_shapes import check_shapes
 from triton_vllm_server.engine.arguments import build_arguments, spans_machines
 from triton_vllm_server.engine.errors import translate
+from triton_vllm_server.engine.forking import choose_core_start
 from triton_vllm_server.engine.generation.embed import embed
 from triton_vllm_server.engine.generation.generate import generate
 from triton_vllm_server.engine.generation.prompts import Prompts
-from triton_vllm_server.engine.interface import Adapter, EngineFacts, Job
+from triton_vllm_server.engine.interface import PROCESS_DIED, Adapter, EngineFacts, Job
+from triton_vllm_server.engine.memory import plan_memory
 from triton_vllm_server.engine.scheduler import install_scheduler
 from triton_vllm_server.engine.stat_logger import StatLogger
 from triton_vllm_server.engine.stats import Stats
@@ -35,38 +36,36 @@ if TYPE_CHECKING:
 _log = logging.getLogger(__name__)
 
 _SHUTDOWN_SECONDS = 5.0
+_CONTEXT = UsageContext.OPENAI_API_SERVER  # for the default batch sizes of `vllm serve`
 
 
 class VllmEngine:
     def __init__(self, settings: Settings, placement: Placement, stats: Stats) -> None:
         self._settings = settings
-        self._args = build_arguments(settings, placement)
-        engine_args = AsyncEngineArgs.from_cli_args(self._args)
-        # The context picks default batch sizes: take those of `vllm serve`.
-        context = UsageContext.OPENAI_API_SERVER
-        config = engine_args.create_engine_config(context)
-        install_scheduler(config)
-        self._llm = AsyncLLM.from_vllm_config(config, usage_context=context)
-        self._processes = _engine_processes()
-        self._llm.logger_manager.stat_loggers = [StatLogger(stats)]
-        self._prompts = Prompts(self._llm, self._args, settings)
+        self._placement = placement
+        self._stats = stats
+        self._llm: Any = None
         self._http: asyncio.Task[HttpApp] | None = None
-        model, source = self._llm.model_config, self._args.model
-        self.facts = EngineFacts(
-            task="embed" if model.runner_type == "pooling" else "generate",
-            source=os.path.basename(source.rstrip("/")) if os.path.exists(source) else source,
-            context_length=model.max_model_len,
-            takes_images=model.is_multimodal_model,
-            takes_adapters=self._llm.vllm_config.lora_config is not None,
-        )
 
-    async def start(self) -> None:
-        tasks = await self._llm.get_supported_tasks()
-        if self.facts.task not in tasks:
-            raise SettingsError(
-                f"this model can only {', '.join(tasks)}; the backend serves generate and embed"
-            )
+    async def describe(self) -> EngineFacts:
+        self._args = build_arguments(self._settings, self._placement)
+        self._config = AsyncEngineArgs.from_cli_args(self._args).create_engine_config(_CONTEXT)
+        install_scheduler(self._config)
+        self._memory = plan_memory(self._config, self._settings, self._placement)
+        if task := _other_task(self._config.model_config):
+            raise _unserved([task])
+        return self._facts()
+
+    async def load(self) -> EngineFacts:
+        self._is_forked = choose_core_start(self._config)
+        self._llm = AsyncLLM.from_vllm_config(self._config, usage_context=_CONTEXT)
+        self._llm.logger_manager.stat_loggers = [StatLogger(self._stats)]
+        self._prompts = Prompts(self._llm, self._args, self._settings)
+        facts = self._facts()  # again, since vLLM may have fitted the context to the memory
+        if facts.task not in (tasks := await self._llm.get_supported_tasks()):
+            raise _unserved(tasks)
         await self._llm.reset_mm_cache()  # of the profiling run's pictures
+        return facts
 
     async def run(self, job: Job, request: Request, adapter: Adapter | None) -> None:
         lora = self._lora_request(adapter) if adapter else None
@@ -95,22 +94,30 @@ class VllmEngine:
     async def unload_adapter(self, adapter: Adapter) -> None:
         await self._llm.remove_lora(adapter.id)
 
-    async def ping(self) -> None:
+    async def ping(self) -> bool:
         await self._llm.is_sleeping()
-
-    def has_work(self) -> bool:
-        return bool(self._llm.output_processor.has_unfinished_requests())
+        return not self._llm.output_processor.has_unfinished_requests()
 
     def cause_of_death(self) -> str | None:
-        return "its process died" if self._llm.errored else None
+        return PROCESS_DIED if self._llm and self._llm.errored else None
 
-    def shut_down(self) -> None:
-        if handler := self._llm.output_handler:  # first, or it reports the end as a crash
-            handler.get_loop().call_soon_threadsafe(handler.cancel)
-        self._llm.shutdown(timeout=_SHUTDOWN_SECONDS)
-        for process in self._processes:  # a frozen one, or the workers of a killed one
-            with contextlib.suppress(psutil.Error):
-                process.kill()
+    async def shut_down(self) -> None:
+        if self._llm:
+            if handler := self._llm.output_handler:  # first, or it reports the end as a crash
+                handler.cancel()
+            # Workers have shared memory to remove. A lone core would only collect its garbage.
+            self._llm.shutdown(timeout=0 if self._is_forked else _SHUTDOWN_SECONDS)
+
+    def _facts(self) -> EngineFacts:
+        model, source = self._config.model_config, self._args.model
+        return EngineFacts(
+            task="embed" if model.runner_type == "pooling" else "generate",
+            source=os.path.basename(source.rstrip("/")) if os.path.exists(source) else source,
+            context_length=model.max_model_len,
+            takes_images=model.is_multimodal_model,
+            takes_adapters=self._config.lora_config is not None,
+            memory=self._memory,
+        )
 
     def _lora_request(self, adapter: Adapter) -> Any:
         # vLLM keys cached prefixes by name, so each state of the files needs its own.
@@ -135,11 +142,19 @@ class VllmEngine:
         return app
 
 
-def _engine_processes() -> list[psutil.Process]:
-    """The stub's descendants, but for the helper that `multiprocessing` keeps for all engines."""
-    processes = []
-    for child in psutil.Process().children(recursive=True):
-        with contextlib.suppress(psutil.Error):
-            if "resource_tracker" not in " ".join(child.cmdline()):
-                processes.append(child)
-    return processes
+def _other_task(model: Any) -> str:
+    """What the configuration alone shows of a model that neither generates text nor embeds."""
+    if model.runner_type != "pooling":
+        only_hears = model.registry.is_transcription_only_model(model.architectures, model)
+        return "transcribe" if only_hears else ""
+    is_classifier = any(name.endswith("Classification") for name in model.architectures)
+    classifies = model.convert_type == "classify" or (
+        is_classifier and model.convert_type == "none"
+    )
+    return "classify" if classifies else ""
+
+
+def _unserved(tasks: Iterable[str]) -> SettingsError:
+    return SettingsError(
+        f"this model can only {', '.join(tasks)}; the backend serves generate and embed"
+    )

@@ -3,6 +3,7 @@ import pytest
 from tests.support.models import scripted
 from tests.unit.backend.harness import Backend
 from triton_vllm_server.backend import instance
+from triton_vllm_server.backend.lifecycle import adapters, budget, supervisor, watchdog
 from triton_vllm_server.backend.wire import outbox
 
 
@@ -11,6 +12,12 @@ def quick_clocks(monkeypatch):
     monkeypatch.setattr(instance, "HOUSEKEEPING_SECONDS", 0.01)
     monkeypatch.setattr(instance, "SURVEY_SECONDS", 0.01)
     monkeypatch.setattr(outbox, "_ROUND_SECONDS", 0.01)
+    monkeypatch.setattr(adapters, "POLL_SECONDS", 0.01)
+    monkeypatch.setattr(budget, "POLL_SECONDS", 0.005)
+    monkeypatch.setattr(budget, "SHORTEST_TURN", 0.05)
+    monkeypatch.setattr(supervisor, "BACKOFF_SECONDS", 0.05)
+    monkeypatch.setattr(supervisor, "IDLE_AFTER", 0.02)
+    monkeypatch.setattr(watchdog, "TICK", 0.005)
 
 
 @pytest.fixture

@@ -88,8 +88,8 @@ class Backend:
         ]
         return self.send(carrier=encode(Batch(session, submissions, version=VERSION)))
 
-    async def status(self):
-        reply = await self.send(control=msgspec.json.encode(GetStatus())).started()
+    async def status(self, version=VERSION):
+        reply = await self.send(control=msgspec.json.encode(GetStatus(version))).started()
         return msgspec.json.decode(reply.responses[0]["control_reply"][0], type=ModelStatus)
 
     async def until_status(self, condition):

@@ -3,6 +3,7 @@
 import asyncio
 import logging
 import math
+from collections.abc import Callable
 from dataclasses import dataclass
 
 from triton_vllm_protocol.carrier import VERSION
@@ -16,17 +17,22 @@ from triton_vllm_protocol.errors import (
     TritonVLLMError,
     UnavailableError,
 )
-from triton_vllm_protocol.events import Done, Event, Failed
+from triton_vllm_protocol.events import Done, Failed
 from triton_vllm_protocol.requests import Generate, Request
 from triton_vllm_protocol.values import number
 from triton_vllm_server.backend.lifecycle import request_log
-from triton_vllm_server.backend.lifecycle.adapters import Adapters
 from triton_vllm_server.backend.lifecycle.checks import check_request, lora_name_of
-from triton_vllm_server.backend.lifecycle.supervisor import Supervisor
+from triton_vllm_server.backend.lifecycle.revisions import Revisions
+from triton_vllm_server.backend.lifecycle.supervisor import Supervisor, being_rebuilt
 from triton_vllm_server.backend.wire.outbox import Outbox
-from triton_vllm_server.config.placement import Placement
+from triton_vllm_server.config.server_folder import ServerFolder
 from triton_vllm_server.config.settings import Settings
-from triton_vllm_server.engine.interface import Adapter, Engine, EngineFactory, Job
+from triton_vllm_server.engine.interface import (
+    EngineFactory,
+    EngineSpec,
+    Job,
+    discard,
+)
 from triton_vllm_server.engine.stats import Stats
 
 _log = logging.getLogger(__name__)
@@ -47,55 +53,53 @@ class _Running:
 class Service:
     def __init__(
         self,
-        name: str,
         settings: Settings,
-        placement: Placement,
+        spec_for: Callable[[Settings], EngineSpec],
         factory: EngineFactory,
-        stats: Stats,
+        server: ServerFolder,
         outbox: Outbox,
     ) -> None:
-        self._name = name
-        self._settings = settings
-        self._stats = stats
-        self._outbox = outbox
-        self._adapters = Adapters(settings)
-        self._supervisor = Supervisor(
-            lambda: factory(settings, placement, stats),
-            self._adapters,
-            stats,
-            settings.stall_timeout,
-            on_failure=self._end_all,
+        self.stats = Stats()
+        self.revisions = Revisions(
+            settings,
+            lambda each: Supervisor(spec_for(each), factory, server, self.stats, self._end),
         )
+        self._outbox = outbox
         self._running: dict[Job, _Running] = {}
         self._choices = 0
         self._uncarried = 0
         self.draining = False
 
-    async def start(self) -> None:
-        await self._supervisor.start()
+    @property
+    def settings(self) -> Settings:
+        return self.revisions.current.settings
 
     async def stop(self) -> None:
         self.draining = True
-        self._end_all(UnavailableError("the model is being unloaded"))
-        await self._supervisor.stop()
-        self._adapters.close()
+        for job in list(self._running):
+            self._end(job, UnavailableError("the model is being unloaded"))
+        await self.revisions.stop()
 
     def submit(self, job: Job, request: Request, timeout: float | None) -> None:
         try:
-            engine = self._serving_engine()
-            check_request(request, self._settings, engine.facts)
+            supervisor = self.revisions.current
+            if reason := self._reason_to_drain():
+                raise UnavailableError(reason)
+            if trouble := supervisor.trouble():
+                raise being_rebuilt(trouble)
+            check_request(request, supervisor.settings, supervisor.facts)
             if timeout is not None:
                 _read_timeout("the timeout", timeout)
             choices = self._admit(request)
-            adapter = self._adapters.acquire(lora_name_of(request))
+            supervisor.adapters.find(lora_name_of(request))  # an unknown one wakes nothing
         except Exception as error:
             self.refuse(job, error)
             return
-        if self._settings.enable_log_requests:
-            request_log.log_start(self._settings, job, request)
+        if self.settings.enable_log_requests:
+            request_log.log_start(self.settings, job, request)
         loop = asyncio.get_running_loop()
-        task = loop.create_task(self._run(engine, job, request, adapter))
-        task.add_done_callback(lambda _: self._release(adapter))
+        task = loop.create_task(self._run(job, request))
+        task.add_done_callback(self._release)
         deadline = None
         if timeout is not None:
             late = DeadlineExceededError(f"the request did not finish in {timeout:g} s")
@@ -103,7 +107,7 @@ class Service:
         self._running[job] = _Running(task, choices, deadline)
         self._choices += choices
         self._uncarried += not job.carried
-        self._stats.open_requests += 1
+        self.stats.open_requests += 1
 
     def refuse(self, job: Job, error: Exception) -> None:
         """End a request that was never admitted."""
@@ -113,18 +117,19 @@ class Service:
         self._end(job, RequestCancelledError("the request was aborted"))
 
     def status(self) -> ModelStatus:
-        facts, stats, trouble = self._supervisor.facts, self._stats, self._supervisor.trouble()
+        supervisor, stats = self.revisions.current, self.stats
+        facts, adapters, leaving = supervisor.facts, supervisor.adapters, self._reason_to_drain()
         return ModelStatus(
-            name=self._name,
-            state="draining" if self.draining else "recovering" if trouble else "serving",
-            detail="the server is shutting down" if self.draining else trouble,
+            name=supervisor.name,
+            state="draining" if leaving else supervisor.state(),
+            detail=leaving or supervisor.trouble() or self.revisions.fault,
             task=facts.task,
             source=facts.source,
             context_length=facts.context_length,
             takes_images=facts.takes_images,
-            adapters=self._adapters.names(),
-            broken_adapters=self._adapters.broken_names(),
-            default_adapter=self._settings.default_lora,
+            adapters=adapters.names(),
+            broken_adapters=adapters.broken_names(),
+            default_adapter=self.settings.default_lora,
             open_requests=stats.open_requests,
             open_responses=self._outbox.open_responses(),
             running=stats.running,
@@ -135,20 +140,23 @@ class Service:
             prefix_cache_queries=stats.prefix_cache_queries,
             prefix_cache_hits=stats.prefix_cache_hits,
             engine_restarts=stats.engine_restarts,
+            memory_bytes=supervisor.memory,
             protocol=VERSION,
         )
 
-    def _serving_engine(self) -> Engine:
+    def update_gauges(self) -> None:
+        supervisor, stats = self.revisions.current, self.stats
+        stats.healthy, stats.awake = not supervisor.trouble(), supervisor.is_serving
+        stats.memory_bytes = supervisor.memory
+
+    def _reason_to_drain(self) -> str:
         if self.draining:
-            raise UnavailableError("the server is shutting down")
-        engine, trouble = self._supervisor.engine, self._supervisor.trouble()
-        if engine is None or trouble:
-            raise UnavailableError(f"the engine is being rebuilt: {trouble}")
-        return engine
+            return "the server is shutting down"
+        return "the model's folder has been removed" if self.revisions.is_removed else ""
 
     def _admit(self, request: Request) -> int:
         choices: int = request.sampling.get("n", 1) if isinstance(request, Generate) else 1
-        limit = self._settings.max_num_queued_reqs
+        limit = self.settings.max_num_queued_reqs
         if limit and choices > limit:
             raise InvalidArgumentError(f"n is {choices}, where max_num_queued_reqs is {limit}")
         if limit and self._choices + choices > limit:
@@ -157,12 +165,12 @@ class Service:
             )
         return choices
 
-    async def _run(
-        self, engine: Engine, job: Job, request: Request, adapter: Adapter | None
-    ) -> None:
+    async def _run(self, job: Job, request: Request) -> None:
         try:
+            while not (supervisor := self.revisions.current).is_serving:
+                await supervisor.wake()
             job.stream_interval = self._stream_interval(job, request)
-            await engine.run(job, request, adapter)
+            await supervisor.run(job, request)
         except Exception as error:
             self._end(job, _coded(error))
         else:
@@ -176,7 +184,7 @@ class Service:
         streams += self._outbox.backlog()
         if streams <= _QUIET_STREAMS:
             return 1
-        demand = streams / self._stats.step_seconds
+        demand = streams / self.stats.step_seconds
         return min(math.ceil(demand / _MESSAGES_PER_SECOND), _MAX_STREAM_INTERVAL)
 
     def _end(self, job: Job, error: TritonVLLMError | None) -> None:
@@ -191,25 +199,16 @@ class Service:
             running.task.cancel()
         self._announce_end(job, error)
 
-    def _end_all(self, error: TritonVLLMError) -> None:
-        for job in list(self._running):
-            self._end(job, error)
-
     def _announce_end(self, job: Job, error: TritonVLLMError | None) -> None:
-        emit, job.emit = job.emit, _discard
+        emit, job.emit = job.emit, discard
         if error:
-            self._stats.errors[error.code] += 1
+            self.stats.errors[error.code] += 1
         emit(Failed(job.id, _wire_text(error), error.reason) if error else Done(job.id))
-        if self._settings.enable_log_requests:
+        if self.settings.enable_log_requests:
             request_log.log_end(job, error)
 
-    def _release(self, adapter: Adapter | None) -> None:
-        self._stats.open_requests -= 1
-        self._adapters.release(adapter)
-
-
-def _discard(event: Event) -> None:
-    """Takes what a cancelled task still emits after its request has ended."""
+    def _release(self, task: asyncio.Task[None]) -> None:
+        self.stats.open_requests -= 1
 
 
 def _coded(error: Exception) -> TritonVLLMError:

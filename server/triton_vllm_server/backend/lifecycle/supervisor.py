@@ -1,23 +1,49 @@
-"""Keeps an engine serving: notices death or a stall, and builds the next one."""
+"""Keeps an engine for one state of `model.json`: wakes it, lets it sleep, and replaces it."""
 
 import asyncio
+import contextlib
 import logging
 import time
 from collections.abc import Callable
-from concurrent.futures import ThreadPoolExecutor
+from functools import partial
+from typing import Final
 
-from triton_vllm_protocol.errors import TritonVLLMError
+import msgspec
+
+from triton_vllm_protocol.errors import (
+    FailedPreconditionError,
+    Reason,
+    TritonVLLMError,
+    UnavailableError,
+)
+from triton_vllm_protocol.requests import Request
+from triton_vllm_server.backend.lifecycle import watchdog
 from triton_vllm_server.backend.lifecycle.adapters import Adapters
-from triton_vllm_server.engine.interface import Engine, EngineFacts, engine_stopped
+from triton_vllm_server.backend.lifecycle.budget import Reservation, check_it_can_fit
+from triton_vllm_server.backend.lifecycle.checks import lora_name_of
+from triton_vllm_server.config.server_folder import ServerFolder
+from triton_vllm_server.config.settings import SettingsError
+from triton_vllm_server.engine.interface import (
+    MAIN_MEMORY,
+    EngineFactory,
+    EngineFacts,
+    EngineSpec,
+    Job,
+    WatchedEngine,
+    engine_stopped,
+)
 from triton_vllm_server.engine.stats import Stats
 
 _log = logging.getLogger(__name__)
 
-_TICK = 0.25
-_STEADY_SECONDS = 60
+BACKOFF_SECONDS = 1.0
+IDLE_AFTER = 1.0
+"""A caller's pause between two requests does not make a model idle."""
+_STEADY_SECONDS: Final = 60
 """An engine that served this long was not part of a crash loop."""
-_FREE_RESTARTS = 2
-_MAX_BACKOFF = 60
+_FREE_RESTARTS: Final = 2
+_MAX_BACKOFF: Final = 60
+_MEASURE_SECONDS: Final = 5
 
 
 class Supervisor:
@@ -25,136 +51,249 @@ class Supervisor:
 
     def __init__(
         self,
-        build: Callable[[], Engine],
-        adapters: Adapters,
+        spec: EngineSpec,
+        factory: EngineFactory,
+        server: ServerFolder,
         stats: Stats,
-        stall_timeout: float,
-        on_failure: Callable[[TritonVLLMError], None],
+        end_job: Callable[[Job, TritonVLLMError], None],
     ) -> None:
-        self.engine: Engine | None = None  # only while it serves
-        self._trouble = "the engine is starting"
-        self._build = build
-        self._adapters = adapters
+        self.name = spec.name
+        self.settings = settings = spec.settings
+        self.adapters = Adapters(settings)
+        self.memory = 0  # in bytes, that its engine holds
+        self._create = partial(factory, spec, stats, server)
         self._stats = stats
-        self._stall_timeout = stall_timeout
-        self._on_failure = on_failure
-        # One lasting thread: the kernel ends an engine's processes when the thread that
-        # started them ends (see `tether`).
-        self._builder = ThreadPoolExecutor(1, "engine-builder")
-        self._newest: Engine | None = None
+        self._end_job = end_job
+        is_bounded = settings.on_demand or settings.max_memory is not None
+        self._reservation = Reservation(server, may_sleep=settings.on_demand, bounded=is_bounded)
+        self._engine: WatchedEngine | None = None
+        self._is_open = False  # the engine takes new requests
+        self._is_suspended = False
+        self._trouble = ""
+        self._jobs: set[Job] = set()
+        self._waiters: set[asyncio.Future[None]] = set()
+        self._last_used = 0.0
+        self._changed = asyncio.Event()
         self._task: asyncio.Task[None] | None = None
 
-    async def start(self) -> None:
-        """The first engine's failure is the load's failure."""
-        engine = await self._bring_up()
-        self._task = asyncio.create_task(self._supervise(engine))
+    @property
+    def is_serving(self) -> bool:
+        return self._is_open and self._engine is not None and not self._engine.cause_of_death()
 
     def trouble(self) -> str:
-        """Why no engine serves, or nothing. It knows of a death before the watch does."""
-        return (self.engine.cause_of_death() or "") if self.engine else self._trouble
+        """Why requests are refused, or nothing. It knows of a death before the watchdog does."""
+        if self._is_open and self._engine and not self.settings.on_demand:
+            return self._engine.cause_of_death() or ""
+        return self._trouble
+
+    def state(self) -> str:
+        if self.trouble():
+            return "recovering"
+        return "serving" if self.is_serving else "waking" if self._is_wanted() else "sleeping"
+
+    async def describe(self) -> None:
+        """Check the settings, and learn what the model is, without loading any weights."""
+        await self._describe()
+        if self.settings.on_demand or self.settings.max_memory:
+            check_it_can_fit(self.facts.memory, {})
+
+    def has_room(self) -> bool:
+        return self._reservation.has_room_for(self.facts.memory)
+
+    async def start(self, *, awake: bool) -> None:
+        """After `describe`. Raises if the first engine fails."""
+        if awake:
+            await self._load()
+        else:
+            await self._retire()
+            await self.adapters.refresh(None, self.facts)
+        self._task = asyncio.create_task(self._supervise())
+
+    async def wake(self) -> None:
+        """Wait until the engine serves or this supervisor has stopped."""
+        if trouble := self.trouble():
+            raise being_rebuilt(trouble)
+        waiter = asyncio.get_running_loop().create_future()
+        self._waiters.add(waiter)
+        self._changed.set()
+        try:
+            await waiter
+        finally:
+            self._waiters.discard(waiter)
+
+    async def run(self, job: Job, request: Request) -> None:
+        """Only while it `is_serving`."""
+        assert self._engine
+        self._jobs.add(job)
+        try:
+            with self.adapters.use(lora_name_of(request)) as adapter:
+                await self._engine.run(job, request, adapter)
+        finally:
+            self._jobs.remove(job)
+            self._last_used = time.monotonic()
+
+    async def suspend(self) -> None:
+        """Let the running requests finish, and free the engine. New ones wait."""
+        self._is_suspended = True
+        while self._engine:
+            await asyncio.sleep(watchdog.TICK)
+
+    def resume(self) -> None:
+        self._is_suspended = False
+        self._changed.set()
+
+    def release_waiters(self, error: TritonVLLMError | None = None) -> None:
+        for waiter in self._waiters:
+            if not waiter.done():
+                waiter.set_exception(error.copy()) if error else waiter.set_result(None)
+        self._waiters.clear()
 
     async def stop(self) -> None:
         if self._task:
             self._task.cancel()
-        self._withdraw("the model is being unloaded")
-        await asyncio.get_running_loop().run_in_executor(self._builder, self._retire_newest)
-        self._builder.shutdown()
+            await asyncio.wait([self._task])
+        await self._retire()
+        self.adapters.close()
 
-    async def _supervise(self, engine: Engine) -> None:
+    async def _supervise(self) -> None:
         failures = 0
         while True:
+            if self._engine is None:
+                await self._until_wanted()
             began = time.monotonic()
-            cause = await self._serve(engine)
-            self._withdraw(cause)
-            self._on_failure(engine_stopped(cause))
-            failures = 1 if time.monotonic() - began > _STEADY_SECONDS else failures + 1
-            del engine  # so that its memory is free before the next is built
-            engine, failures = await self._rebuild(cause, failures)
+            try:
+                if self._engine is None:
+                    await self._rebuild(after_failure=failures > 0)
+                await self._serve()
+            except Exception as error:
+                failures = 1 if time.monotonic() - began > _STEADY_SECONDS else failures + 1
+                await self._recover(error, failures)
+            else:
+                failures = 0
+                await self._retire()
+
+    def _is_wanted(self) -> bool:
+        return bool(self._waiters) or not self.settings.on_demand
+
+    async def _until_wanted(self) -> None:
+        watching = asyncio.create_task(self.adapters.watch(None, self.facts))
+        try:
+            while self._is_suspended or not self._is_wanted():
+                self._changed.clear()
+                await self._changed.wait()
+        finally:
+            watching.cancel()
+
+    async def _rebuild(self, *, after_failure: bool) -> None:
+        await self._describe()
+        await self._load()
+        if after_failure:
             self._stats.engine_restarts += 1
             _log.warning("a new engine is serving")
+        else:
+            _log.info("it is awake")
 
-    async def _serve(self, engine: Engine) -> str:
-        watching_adapters = asyncio.create_task(self._adapters.watch(engine))
+    async def _describe(self) -> None:
+        self._engine = engine = self._create()
+        hang = watchdog.until_load_hangs(engine, self.settings)
+        self.facts = await watchdog.watched(engine, engine.describe(), hang)
+
+    async def _load(self) -> None:
+        engine = self._engine
+        assert engine
+
+        async def load() -> None:
+            self.facts = await engine.load()
+            await self.adapters.load_all(engine, self.facts)
+
+        await self._reservation.take(self.facts.memory)
+        await watchdog.watched(engine, load(), watchdog.until_load_hangs(engine, self.settings))
+        self._reservation.loaded()
+        self._is_open, self._trouble, self._last_used = True, "", time.monotonic()
+        self.release_waiters()
+
+    async def _serve(self) -> None:
+        """Until it is time to sleep."""
+        engine = self._engine
+        assert engine
+        chores = (self.adapters.watch(engine, self.facts), self._keep_measuring(engine))
+        tasks = [asyncio.create_task(chore) for chore in chores]
         try:
-            return await self._wait_for_failure(engine)
+            stall = watchdog.until_stalled(engine, self.settings)
+            await watchdog.watched(engine, self._until_time_to_sleep(), stall)
         finally:
-            watching_adapters.cancel()
+            for task in tasks:
+                task.cancel()
 
-    async def _rebuild(self, cause: str, failures: int) -> tuple[Engine, int]:
-        loop = asyncio.get_running_loop()
-        while True:
-            delay = 0
-            if failures > _FREE_RESTARTS:
-                delay = min(2 ** (failures - _FREE_RESTARTS), _MAX_BACKOFF)
-                cause = f"{cause} ({failures} failures in a row; next try in {delay} s)"
+    async def _until_time_to_sleep(self) -> None:
+        while not (reason := self._reason_to_sleep()):
+            await asyncio.sleep(watchdog.TICK)
+        self._is_open = False
+        self._reservation.leaving()
+        while self._jobs:
+            await asyncio.sleep(watchdog.TICK)
+        _log.info("its engine stops, since %s", reason)
+
+    def _reason_to_sleep(self) -> str:
+        if self._is_suspended:
+            return "its files have changed"
+        unused = 0.0 if self._jobs else time.monotonic() - self._last_used
+        timeout, need = self.settings.idle_timeout, self.facts.memory
+        if self.settings.on_demand and timeout and unused >= timeout:
+            return f"it was not used for {timeout:g} s"
+        if self.memory > need.size:  # the estimate was too low
+            need = msgspec.structs.replace(need, size=min(self.memory, need.room))
+        if self._reservation.is_in_the_way(need, self._last_used if unused > IDLE_AFTER else None):
+            return "another model needs its memory"
+        return ""
+
+    async def _keep_measuring(self, engine: WatchedEngine) -> None:
+        self.memory = self.facts.memory.size
+        while MAIN_MEMORY in self.facts.memory.devices:  # vLLM takes a GPU's share at once
+            self.memory = await engine.memory()
+            await asyncio.sleep(_MEASURE_SECONDS)
+
+    async def _recover(self, error: Exception, failures: int) -> None:
+        cause = explain(error) if self._is_open or self._jobs else _unbuilt(error)
+        for job in list(self._jobs):
+            self._end_job(job, engine_stopped(cause))
+        delay = 0.0
+        if self.settings.on_demand and isinstance(error, SettingsError):
+            self.release_waiters(FailedPreconditionError(f"the model cannot wake: {error}"))
+        elif failures > _FREE_RESTARTS:
+            delay = min(BACKOFF_SECONDS * 2 ** min(failures - _FREE_RESTARTS, 20), _MAX_BACKOFF)
+            cause = f"{cause} ({failures} failures in a row; next try in {delay:g} s)"
+        _log.error("the engine failed: %s", cause)
+        # A model on demand has its callers wait, as for any other start.
+        if delay or not self.settings.on_demand:
             self._trouble = cause
-            _log.error("the engine failed: %s", cause)
-            await loop.run_in_executor(self._builder, self._retire_newest)
-            await asyncio.sleep(delay)
-            try:
-                return await self._bring_up(), failures
-            except Exception as error:
-                cause = f"it could not be built: {error}"
-                failures += 1
+            self.release_waiters(being_rebuilt(cause))
+        await self._retire()
+        await asyncio.sleep(delay)
+        if self.settings.on_demand:
+            self._trouble = ""
 
-    async def _bring_up(self) -> Engine:
-        engine = await asyncio.get_running_loop().run_in_executor(self._builder, self._build_next)
-        # Calls into an engine that dies are never answered, so the watch is on from the start.
-        preparing = asyncio.create_task(self._prepare(engine))
-        failure = asyncio.create_task(self._wait_for_failure(engine))
-        try:
-            await asyncio.wait([preparing, failure], return_when=asyncio.FIRST_COMPLETED)
-            if not preparing.done():
-                raise RuntimeError(failure.result())
-            preparing.result()
-        finally:
-            preparing.cancel()
-            failure.cancel()
-        self.engine, self.facts = engine, engine.facts
-        self._stats.healthy = True
-        return engine
+    async def _retire(self) -> None:
+        self._is_open = False
+        if self._engine:
+            with contextlib.suppress(OSError):
+                await self._engine.shut_down()
+            self._stats.running, self._stats.waiting, self._stats.kv_cache_usage = 0, 0, 0.0
+        self._engine, self.memory = None, 0
+        self._reservation.release()
 
-    async def _prepare(self, engine: Engine) -> None:
-        await engine.start()
-        await self._adapters.load_all(engine)
 
-    async def _wait_for_failure(self, engine: Engine) -> str:
-        """Progress is a step or, with no work waiting, an answered ping."""
-        steps = self._stats.steps
-        ticks_without_progress = 0  # not seconds: a stub that was itself paused saw no stall
-        ping: asyncio.Task[None] | None = None
-        try:
-            while ticks_without_progress * _TICK < self._stall_timeout:
-                await asyncio.sleep(_TICK)
-                if cause := engine.cause_of_death():
-                    return cause
-                ticks_without_progress += 1
-                if self._stats.steps != steps:
-                    steps, ticks_without_progress = self._stats.steps, 0
-                elif ping and ping.done():
-                    if not ping.exception() and not engine.has_work():
-                        ticks_without_progress = 0
-                    ping = None
-                elif ping is None and not engine.has_work():
-                    ping = asyncio.create_task(engine.ping())
-        finally:
-            if ping:
-                ping.cancel()
-        return f"it made no progress for {self._stall_timeout:g} s (stall_timeout)"
+def being_rebuilt(cause: str) -> UnavailableError:
+    return UnavailableError(f"the engine is being rebuilt: {cause}")
 
-    def _withdraw(self, trouble: str) -> None:
-        self.engine, self._trouble = None, trouble
-        stats = self._stats
-        stats.healthy, stats.running, stats.waiting, stats.kv_cache_usage = False, 0, 0, 0.0
 
-    def _build_next(self) -> Engine:
-        self._newest = self._build()
-        return self._newest
+def explain(error: Exception) -> str:
+    if isinstance(error, TritonVLLMError):
+        died = error.reason == Reason.ENGINE_STOPPED
+        return f"{error.message}, perhaps out of memory" if died else error.message
+    is_whole = isinstance(error, SettingsError | watchdog.EngineFailure)
+    return str(error) if is_whole else f"{type(error).__name__}: {error}"
 
-    def _retire_newest(self) -> None:
-        engine, self._newest = self._newest, None
-        try:
-            if engine:
-                engine.shut_down()
-        except Exception:
-            _log.exception("the old engine did not shut down cleanly")
+
+def _unbuilt(error: Exception) -> str:
+    return f"it could not be built: {explain(error)}"

@@ -32,10 +32,12 @@ _SCALARS = {
     "vllm:num_requests_waiting": ("waiting", "Requests queued in the engine."),
     "vllm:kv_cache_usage_perc": ("kv_cache_usage", "The share of the KV cache in use, 0 to 1."),
     "triton_vllm:open_requests": ("open_requests", "Requests admitted and not ended."),
-    "triton_vllm:engine_healthy": ("healthy", "1 while the engine serves."),
+    "triton_vllm:engine_healthy": ("healthy", "1 while the model takes requests."),
+    "triton_vllm:engine_awake": ("awake", "1 while the model has an engine that serves."),
+    "triton_vllm:engine_memory_bytes": ("memory_bytes", "Memory that the engine holds."),
     "triton_vllm:engine_restarts_total": ("engine_restarts", "Engines rebuilt after a failure."),
 }
-_LEVELS = ("vllm:kv_cache_usage_perc", "triton_vllm:engine_healthy")
+_LEVELS = ("vllm:kv_cache_usage_perc", "triton_vllm:engine_healthy", "triton_vllm:engine_awake")
 
 
 def _ladder(lowest_power: int, highest_power: int) -> list[float]:

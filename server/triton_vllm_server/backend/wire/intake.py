@@ -18,7 +18,6 @@ from triton_vllm_server.backend.wire.plain_reply import PlainReply
 from triton_vllm_server.backend.wire.plain_request import Inputs, PlainRequest, read_plain_request
 from triton_vllm_server.backend.wire.sessions import Session
 from triton_vllm_server.backend.wire.siblings import Siblings
-from triton_vllm_server.config.settings import Settings
 from triton_vllm_server.engine.interface import Job
 
 _T = TypeVar("_T")
@@ -38,10 +37,7 @@ class Inference(NamedTuple):
 class Intake:
     """`accept` runs on Triton's thread; all else runs on the event loop."""
 
-    def __init__(
-        self, settings: Settings, service: Service, outbox: Outbox, siblings: Siblings
-    ) -> None:
-        self._settings = settings
+    def __init__(self, service: Service, outbox: Outbox, siblings: Siblings) -> None:
         self._service = service
         self._outbox = outbox
         self._siblings = siblings
@@ -70,7 +66,7 @@ class Intake:
         if names.CONTROL in inputs:
             _require_output(names.CONTROL_REPLY, requested)
             return partial(self._answer, _decoded(names.CONTROL, inputs, _decode_control))
-        plain = read_plain_request(inputs, parameters, requested, self._settings)
+        plain = read_plain_request(inputs, parameters, requested, self._service.settings)
         return partial(self._take_plain, label, plain)
 
     def _refuse(self, label: str, error: Exception, key: int) -> None:
@@ -102,7 +98,7 @@ class Intake:
     def _take_batch(self, batch: Batch, key: int) -> None:
         name = batch.session
         if batch.submit and name not in self._sessions:
-            limit = self._settings.max_unread_bytes
+            limit = self._service.settings.max_unread_bytes
             forget = partial(self._sessions.__delitem__, name)
             self._sessions[name] = Session(self._service, self._outbox, limit, forget)
         if session := self._sessions.get(name):
@@ -119,7 +115,9 @@ class Intake:
                 self._abort_here(token, [])
                 self._siblings.tell(token, [])
         else:
-            reply = self._siblings.with_their_requests(self._service.status())
+            reply = status = self._siblings.with_their_requests(self._service.status())
+            if control.version < 2 and status.healthy:
+                reply = msgspec.structs.replace(status, state="serving")
         self._outbox.send(key, {names.CONTROL_REPLY: [msgspec.json.encode(reply)]})
         self._outbox.close(key)
 

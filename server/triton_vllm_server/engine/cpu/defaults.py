@@ -10,27 +10,23 @@ from vllm.config import CompilationConfig
 from vllm.engine.arg_utils import AsyncEngineArgs
 
 from triton_vllm_server.config import machine
-from triton_vllm_server.config.placement import Placement
+from triton_vllm_server.engine.memory import cache_bytes, count_parameters
 
 _log = logging.getLogger(__name__)
+
+SHARE_CORES_VARIABLE = "TRITON_VLLM_SHARE_CORES"
+"""Tells the worker that the number of threads is our choice, and so may yield to other engines."""
 
 _MIB = 1 << 20
 _WEIGHTS_SHARE = 0.5
 """Of this model's memory, what float32 weights may take."""
-_CACHE_SHARE = 1 / 8
-"""Of what the weights leave, what the KV cache takes. A laptop has other work too."""
 _PARAMETERS_PER_THREAD = 10_000_000
 """With fewer, threads spend longer waiting for each other than multiplying."""
-_MAX_SEQUENCES = 256
-_BLOCK_TOKENS = 128
 
 
-def apply_cpu_defaults(
-    args: argparse.Namespace, given: Mapping[str, Any], placement: Placement
-) -> None:
+def apply_cpu_defaults(args: argparse.Namespace, given: Mapping[str, Any], memory: float) -> None:
     model = AsyncEngineArgs.from_cli_args(args).create_model_config()
-    parameters = _count_parameters(model)
-    memory = machine.usable_memory() * placement.memory_share
+    parameters = count_parameters(model)
     if "gpu_memory_utilization" in given:  # on a CPU, vLLM reads it as a share of main memory
         memory = min(memory, machine.usable_memory() * args.gpu_memory_utilization)
     element_bytes = model.dtype.itemsize
@@ -42,7 +38,8 @@ def apply_cpu_defaults(
     workers = args.tensor_parallel_size * args.pipeline_parallel_size
     if "kv_cache_memory_bytes" not in given and not os.environ.get("VLLM_CPU_KVCACHE_SPACE"):
         spare = memory - parameters * element_bytes
-        args.kv_cache_memory_bytes = _cache_bytes(model, args, element_bytes, spare) // workers
+        size = cache_bytes(model, args.max_num_seqs, element_bytes, spare)
+        args.kv_cache_memory_bytes = size // workers
     _choose_executor(args, workers, parameters)
     _choose_compilation(args, given)
     if args.worker_cls == "auto":
@@ -63,28 +60,6 @@ def _cache_size(args: argparse.Namespace) -> int:
     return int(gibibytes) << 30 if gibibytes else int(args.kv_cache_memory_bytes)
 
 
-def _count_parameters(model: Any) -> int:
-    """An estimate from the configuration, since the weights may not be downloaded yet."""
-    hidden = model.get_hidden_size()
-    config = model.hf_text_config
-    inner = getattr(config, "intermediate_size", None)
-    inner = inner if isinstance(inner, int) else 4 * hidden
-    if experts := model.get_num_experts():
-        inner = experts * (getattr(config, "moe_intermediate_size", None) or inner)
-    layer = 4 * hidden * hidden + 3 * hidden * inner
-    return int(model.get_total_num_hidden_layers() * layer + model.get_vocab_size() * hidden)
-
-
-def _cache_bytes(model: Any, args: argparse.Namespace, element_bytes: int, spare: float) -> int:
-    """At least one full context, and no more than a full batch could use."""
-    width = model.get_total_num_kv_heads() * model.get_head_size()
-    token_bytes = 2 * model.get_total_num_hidden_layers() * width * element_bytes
-    context_bytes = token_bytes * (model.max_model_len + 2 * _BLOCK_TOKENS)
-    sequences = args.max_num_seqs or _MAX_SEQUENCES
-    useful = context_bytes * (1 if model.runner_type == "pooling" else sequences)
-    return int(max(context_bytes, min(useful, spare * _CACHE_SHARE), 64 * _MIB))
-
-
 def _choose_executor(args: argparse.Namespace, workers: int, parameters: int) -> None:
     local_workers = max(workers * args.data_parallel_size // args.nnodes, 1)
     if "VLLM_CPU_OMP_THREADS_BIND" in os.environ:
@@ -97,7 +72,9 @@ def _choose_executor(args: argparse.Namespace, workers: int, parameters: int) ->
     else:
         os.environ["VLLM_CPU_OMP_THREADS_BIND"] = "nobind"
     threads = min(machine.usable_cores() // local_workers, parameters // _PARAMETERS_PER_THREAD)
-    os.environ.setdefault("OMP_NUM_THREADS", str(max(threads, 1)))
+    if "OMP_NUM_THREADS" not in os.environ:
+        os.environ["OMP_NUM_THREADS"] = str(max(threads, 1))
+        os.environ[SHARE_CORES_VARIABLE] = "1"
 
 
 def _choose_compilation(args: argparse.Namespace, given: Mapping[str, Any]) -> None:

@@ -1,15 +1,23 @@
-"""The classes that vLLM's `worker_cls` names on a CPU. They run in the engine's process."""
+"""The classes that vLLM's `worker_cls` names on a CPU. They run in vLLM's core or its workers."""
 
+import contextlib
 import ctypes
+import mmap
+import os
 import threading
 import time
-from typing import Any
+from typing import Any, Final
 
+import torch
 from vllm.v1.worker.cpu_worker import CPUWorker
 
+from triton_vllm_server.config import machine
+from triton_vllm_server.engine.cpu.cores import CoreShare
+from triton_vllm_server.engine.cpu.defaults import SHARE_CORES_VARIABLE
 from triton_vllm_server.engine.cpu.weights import pack_weights_on_load
 
-_TRIM_SECONDS = 5
+_TRIM_SECONDS: Final = 5
+_set_threads: Final = torch.set_num_threads  # before vLLM's worker turns it off
 
 
 class Worker(CPUWorker):  # type: ignore[misc]
@@ -19,14 +27,50 @@ class Worker(CPUWorker):  # type: ignore[misc]
             from triton_vllm_server.engine.cpu.lora import mend_lora
 
             mend_lora()
+        # PyTorch read these as it was imported, which in a forked process was long ago.
+        if (threads := os.environ.get("OMP_NUM_THREADS", "")).isdecimal():
+            _set_threads(int(threads))
+        if os.environ.get("TORCH_COMPILE_DISABLE") == "1":
+            torch._dynamo.config.disable = True
+        self._most_threads = torch.get_num_threads()
+        self._yields_cores = SHARE_CORES_VARIABLE in os.environ
+        self._cores: CoreShare | None = None
+        with contextlib.suppress(OSError):
+            self._cores = CoreShare(machine.usable_cores())
         threading.Thread(target=_keep_trimming_heap, name="heap trimmer", daemon=True).start()
         super().__init__(vllm_config, *args, **kwargs)
+
+    def initialize_from_config(self, *args: Any, **kwargs: Any) -> None:
+        with _UntouchedCache():
+            super().initialize_from_config(*args, **kwargs)
+
+    def execute_model(self, *args: Any, **kwargs: Any) -> Any:
+        if self._cores is None:
+            return super().execute_model(*args, **kwargs)
+        with self._cores.step() as cores:
+            threads = min(cores, self._most_threads)
+            if self._yields_cores and threads != torch.get_num_threads():
+                _set_threads(threads)
+            return super().execute_model(*args, **kwargs)
 
 
 class PackingWorker(Worker):
     def __init__(self, vllm_config: Any, *args: Any, **kwargs: Any) -> None:
         pack_weights_on_load()
         super().__init__(vllm_config, *args, **kwargs)
+
+
+class _UntouchedCache(torch.overrides.TorchFunctionMode):  # type: ignore[misc]
+    """Takes the KV cache's zeros from the kernel, so that only the pages in use take memory."""
+
+    def __torch_function__(
+        self, function: Any, types: Any, args: Any = (), kwargs: Any = None
+    ) -> Any:
+        kwargs = kwargs or {}
+        is_bytes = function is torch.zeros and kwargs.get("dtype") is torch.int8
+        if is_bytes and len(args) == 1 and isinstance(args[0], int) and args[0]:
+            return torch.frombuffer(mmap.mmap(-1, args[0], mmap.MAP_PRIVATE), dtype=torch.int8)
+        return function(*args, **kwargs)
 
 
 def _keep_trimming_heap() -> None:

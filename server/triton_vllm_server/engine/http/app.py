@@ -102,6 +102,12 @@ def _pass_chat_fields(messages: Any) -> None:
     messages.create_chat_completion = create_with_fields
 
 
+def import_routers() -> None:
+    """For the warm parent."""
+    for task in _ROUTERS:
+        build_app(task)
+
+
 def build_app(task: str) -> tuple[Any, Any]:
     """An app with only the allowed routes, and none of `vllm serve`'s middleware.
 

@@ -1,0 +1,67 @@
+"""Messages between a stub and its engine's process.
+
+They are pickled: both ends are this same code, and meet in a folder that only their user can open.
+"""
+
+import asyncio
+import pickle
+import struct
+from collections.abc import Callable
+from typing import Any, Final, NamedTuple
+
+from triton_vllm_server.engine.stats import Stats
+
+_LENGTH: Final = struct.Struct("<Q")
+
+
+class Order(NamedTuple):
+    """A call of one of the engine's methods. Without a method, it cancels that key's call."""
+
+    key: int
+    method: str = ""
+    args: tuple[Any, ...] = ()
+
+
+class Report(NamedTuple):
+    """All that has happened in one turn of the engine's event loop."""
+
+    events: bytes  # MessagePack, which is ten times quicker; each has its call's key for an id
+    outcomes: list[tuple[int, Any]]  # by key, a result or an exception
+    stats: Stats | None
+
+
+class LogLine(NamedTuple):
+    level: int
+    text: str
+
+
+class Channel(asyncio.Protocol):
+    def __init__(self, on_message: Callable[[Any], None], on_close: Callable[[], None]) -> None:
+        self._on_message = on_message
+        self._on_close = on_close
+        self._buffer = bytearray()
+
+    def send(self, message: object) -> None:
+        if not self._transport.is_closing():
+            data = pickle.dumps(message, pickle.HIGHEST_PROTOCOL)
+            self._transport.write(_LENGTH.pack(len(data)) + data)
+
+    def close(self) -> None:
+        self._transport.abort()
+
+    def connection_made(self, transport: Any) -> None:
+        self._transport: asyncio.Transport = transport
+
+    def connection_lost(self, error: Exception | None) -> None:
+        self._on_close()
+
+    def data_received(self, data: bytes) -> None:
+        buffer = self._buffer
+        buffer += data
+        while len(buffer) >= _LENGTH.size:
+            end = _LENGTH.size + _LENGTH.unpack_from(buffer)[0]
+            if len(buffer) < end:
+                break
+            message = pickle.loads(buffer[_LENGTH.size : end])
+            del buffer[:end]
+            self._on_message(message)
