@@ -18,7 +18,8 @@ from vllm.v1.engine import async_llm  # noqa: E402
 
 from triton_vllm_server.engine import arguments  # noqa: E402
 from triton_vllm_server.engine.http.app import HttpApp  # noqa: E402
-from triton_vllm_server.engine.scheduler import install_scheduler  # noqa: E402
+from triton_vllm_server.engine.stats import Stats  # noqa: E402
+from triton_vllm_server.engine.vllm_engine import VllmEngine  # noqa: E402
 
 expect = TestCase()
 
@@ -61,9 +62,9 @@ def check_every_list_argument():
 
 
 async def build_all_but_the_engine_core():
-    args = arguments.build_arguments(settings(), Placement())
-    config = AsyncEngineArgs.from_cli_args(args).create_engine_config()
-    install_scheduler(config)
+    engine = VllmEngine(settings(), Placement(), Stats())
+    assert (await engine.describe()).task == "generate"
+    args, config = engine._args, engine._config
     core = mock.AsyncMock(engine_ranks_managed=[0], shutdown=mock.Mock())
     with mock.patch.object(async_llm.EngineCoreClient, "make_async_mp_client", return_value=core):
         llm = async_llm.AsyncLLM.from_vllm_config(config)

@@ -23,6 +23,11 @@ INTERNALS: Listing = {
         "ModelConfig: dtype hf_config hf_text_config is_multimodal_model max_logprobs",
         "ModelConfig: max_model_len quantization runner_type get_vocab_size get_hidden_size",
         "ModelConfig: embedding_size get_total_num_hidden_layers",
+        "ModelConfig: architectures convert_type get_head_size get_num_experts registry",
+        "ModelConfig: get_total_num_kv_heads",
+        "CacheConfig: gpu_memory_utilization kv_cache_memory_bytes",
+        "ParallelConfig: data_parallel_size distributed_executor_backend numa_bind worker_cls",
+        "ParallelConfig: world_size",
         "SchedulerConfig: async_scheduling policy scheduler_cls",
         "VllmConfig: lora_config model_config scheduler_config speculative_config",
     ],
@@ -45,12 +50,24 @@ INTERNALS: Listing = {
     "entrypoints.common.cli_args | entrypoints.launchers.launcher": [
         "validate_api_server_args(args)"
     ],
-    "platforms": ["current_platform.is_cpu()"],
+    "platforms": [
+        "current_platform.is_cpu()",
+        "current_platform.is_cuda()",
+        "current_platform.is_cuda_alike()",
+        "current_platform.get_device_name(device_id)",
+        "current_platform.get_device_total_memory()",
+    ],
+    "platforms.interface": ["in_wsl()"],
     "reasoning": ["ReasoningParserManager.import_reasoning_parser(plugin_path)"],
     "tool_parsers": ["ToolParserManager.import_tool_parser(plugin_path)"],
     "usage.usage_lib": ["UsageContext.OPENAI_API_SERVER"],
     "utils.argparse_utils": ["FlexibleArgumentParser"],
+    "model_executor.models.registry": [
+        "ModelRegistry.is_transcription_only_model(architectures, model_config)"
+    ],
     # The engine
+    "v1.engine.utils": ["get_mp_context()"],  # patched, since on a CPU it would never fork
+    "model_executor.models.llama": ["LlamaForCausalLM"],
     "v1.engine.async_llm": [
         "AsyncLLM.from_vllm_config(vllm_config, usage_context=)",
         "AsyncLLM.generate(prompt, sampling_params, request_id, lora_request=, trace_headers=,"
@@ -168,15 +185,12 @@ INTERNALS: Listing = {
 }
 
 CPU_INTERNALS: Listing = {
-    "config": [
-        "CompilationConfig: backend mode",
-        "ModelConfig: get_head_size get_num_experts get_total_num_kv_heads",
-    ],
+    "config": ["CompilationConfig: backend mode"],
     "engine.arg_utils": [
         "AsyncEngineArgs: compilation_config enforce_eager kv_cache_memory_bytes max_num_seqs",
         "AsyncEngineArgs: worker_cls",
     ],
-    "v1.worker.cpu_worker": ["CPUWorker"],
+    "v1.worker.cpu_worker": ["CPUWorker: execute_model initialize_from_config"],
     # All that follows is patched.
     "model_executor.layers.utils": ["dispatch_cpu_unquantized_gemm(layer, remove_weight)"],
     "lora.ops.torch_ops.lora_ops": [
