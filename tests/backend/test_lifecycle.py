@@ -190,10 +190,13 @@ async def test_the_engine_is_rebuilt_with_its_adapters(server, client, reference
     await publish(server, kept=adapter("gamma"))
     before, engine, count = server.status(), server.engine(), len(server.processes())
     call = await ask(client, "kept", LONG | {"temperature": 1, "n": 64}).started()
+    weights = server.version_folder() / "weights" / "model.safetensors"
+    hidden = weights.rename(weights.with_suffix(".away"))  # or the outage is over too soon to see
     server.kill_engine(how=how)
     assert (await call.closed()).error.startswith("UNAVAILABLE: the engine stopped")
     assert server.status().state == "recovering"
     assert (await ask(client).result()).error.startswith("UNAVAILABLE: ")
+    hidden.rename(weights)
     await asyncio.to_thread(server.wait_until_serving)
     expected = reference.text(P, 24, model="tiny", lora="gamma")
     assert (await ask(client, "kept").result()).text == expected

@@ -8,6 +8,7 @@ import httpx
 import msgspec
 from prometheus_client.parser import text_string_to_metric_families
 
+from triton_vllm_protocol.carrier import VERSION
 from triton_vllm_protocol.control import GetStatus, ModelStatus
 from triton_vllm_protocol.tensors import CONTROL, CONTROL_REPLY
 
@@ -41,7 +42,7 @@ class Endpoints:
 
     def status(self, model=None, timeout=60):
         url = f"{self.http}/v2/models/{model or self.model_names[0]}/generate"
-        question = {CONTROL: msgspec.json.encode(GetStatus()).decode()}
+        question = {CONTROL: msgspec.json.encode(GetStatus(VERSION)).decode()}
         reply = _request("POST", url, json=question, timeout=timeout)
         return msgspec.json.decode(reply.json()[CONTROL_REPLY], type=ModelStatus)
 

@@ -13,6 +13,7 @@ import msgspec
 from tritonclient.grpc import service_pb2, service_pb2_grpc
 
 from triton_vllm_protocol import tensors
+from triton_vllm_protocol.carrier import VERSION
 from triton_vllm_protocol.control import GetStatus, ModelStatus
 
 ModelKey = tuple[str, str]
@@ -103,7 +104,7 @@ class Probe:
     def _ask(self, name: str, version: str) -> ProbeResult:
         request = service_pb2.ModelInferRequest(model_name=name, model_version=version)
         control = request.inputs.add(name=tensors.CONTROL, datatype="BYTES", shape=[1])
-        control.contents.bytes_contents.append(msgspec.json.encode(GetStatus()))
+        control.contents.bytes_contents.append(msgspec.json.encode(GetStatus(VERSION)))
         request.outputs.add(name=tensors.CONTROL_REPLY)
         # Each question has a stream of its own, read to its end: Triton cannot unload a model,
         # nor exit, while a stream that has used it stays open.
