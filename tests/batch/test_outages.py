@@ -55,8 +55,11 @@ def test_a_row_that_keeps_killing_the_engine_is_tried_alone_and_fails_alone(tmp_
     with Server({"vllm_model": scripted()}) as server:
         job = Folder(tmp_path, server.grpc)
         prompts = [f"{n} !delay=0.02" for n in range(24)]
-        job.prompts([*prompts[:12], "!die", *prompts[12:]])
-        done = job.run(*OUT, status=1)
+        # Each try gets two tokens further, so this row needs more than four tries' worth.
+        deadly = {"prompt": "!die", "sampling_parameters": {"max_tokens": 100}}
+        rows = [{"prompt": prompt} for prompt in prompts]
+        job.jsonl([*rows[:12], deadly, *rows[12:]])
+        done = job.run(*OUT, "--input-prompts=in.jsonl", status=1)
         server.wait_until_serving()
         assert server.status().engine_restarts == 4
     rows = job.rows()
