@@ -12,7 +12,7 @@ from triton_vllm_client.batch.settings import JobSettings
 from triton_vllm_client.batch.stats import JobStats
 from triton_vllm_client.batch.terminal import LiveScreen, Screen, is_interactive, one_line, say
 from triton_vllm_client.batch.writing.formats import TextFormat, answer_texts
-from triton_vllm_client.batch.writing.journal import Journal
+from triton_vllm_client.batch.writing.journal import ResultsJournal
 
 _LISTED_FAILURES: Final = 10
 _LIVE_ROWS: Final = 6
@@ -20,7 +20,7 @@ _LIVE_ROWS: Final = 6
 
 class Display:
     def __init__(
-        self, args: Namespace, settings: JobSettings, journal: Journal, stats: JobStats
+        self, args: Namespace, settings: JobSettings, journal: ResultsJournal, stats: JobStats
     ) -> None:
         self.open_rows: dict[int, tuple[Row, Stream | None]] = {}  # by position, oldest first
         self._args = args

@@ -25,7 +25,7 @@ from triton_vllm_client.batch.settings import JobSettings, read_settings
 from triton_vllm_client.batch.stats import JobStats, rows
 from triton_vllm_client.batch.terminal import say
 from triton_vllm_client.batch.writing.formats import FORMATS, format_of
-from triton_vllm_client.batch.writing.journal import Journal, storage_errors
+from triton_vllm_client.batch.writing.journal import ResultsJournal, storage_errors
 from triton_vllm_client.batch.writing.results_file import ResultsFile
 
 
@@ -53,7 +53,7 @@ def open_job(args: Namespace) -> Iterator["BatchJob | DryRun"]:
             settings=requests.settings,
         )
         stack.enter_context(storage_errors(file))
-        journal = Journal(file, FORMATS[kind](requests.settings, list(spool.columns)))
+        journal = ResultsJournal(file, FORMATS[kind](requests.settings, list(spool.columns)))
         stack.callback(journal.close)
         job = BatchJob(args, spool, requests, journal, record, earlier)
         if earlier:
@@ -99,7 +99,7 @@ class BatchJob:
     args: Namespace
     spool: Spool
     requests: RequestBuilder
-    journal: Journal
+    journal: ResultsJournal
     record: JobRecord  # of this run
     earlier: JobRecord | None  # of the run that this one continues
 

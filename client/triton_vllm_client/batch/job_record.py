@@ -12,7 +12,7 @@ from triton_vllm_client.batch.reading.formats import STANDARD_INPUT
 from triton_vllm_client.batch.reading.spool import Spool
 from triton_vllm_client.batch.rows import expand
 from triton_vllm_client.batch.settings import JobSettings, differences
-from triton_vllm_client.batch.writing.journal import Journal
+from triton_vllm_client.batch.writing.journal import ResultsJournal
 from triton_vllm_client.batch.writing.results_file import RECORD_SUFFIX, ResultsFile, sync_folder
 
 FORMAT_VERSION: Final = 1
@@ -67,7 +67,7 @@ class JobRecord(Struct, kw_only=True):
             changes.append(f"the input changed: its rows differ from those read from {before.name}")
         _refuse("--resume", *changes)
 
-    def check_retries(self, earlier: Self, spool: Spool, journal: Journal) -> None:
+    def check_retries(self, earlier: Self, spool: Spool, journal: ResultsJournal) -> None:
         """Settings may change, and failed rows may be mended. Every row must keep its place."""
         compares = self.settings.compares or earlier.settings.compares
         fixed = (*_LAYOUT, "--lora-name") if compares else _LAYOUT

@@ -21,7 +21,7 @@ from triton_vllm_client.batch.errors import JobError, RowError
 from triton_vllm_client.batch.requests import RequestBuilder, RowRequest
 from triton_vllm_client.batch.rows import Row, RowResult
 from triton_vllm_client.batch.schema import AnswerValidator
-from triton_vllm_client.batch.writing.journal import Journal
+from triton_vllm_client.batch.writing.journal import ResultsJournal
 
 _TICK_SECONDS: Final = 0.05
 _LONGEST_ERROR: Final = 2000
@@ -35,7 +35,7 @@ class RowRunner:
     client: Client
     requests: RequestBuilder
     validator: AnswerValidator | None
-    journal: Journal
+    journal: ResultsJournal
     display: Display
     large_pieces: bool
 

@@ -56,7 +56,7 @@ def storage_errors(file: ResultsFile) -> Iterator[None]:
         ) from error
 
 
-class Journal:
+class ResultsJournal:
     """The results do not change before `start` or `recover`."""
 
     def __init__(self, file: ResultsFile, format: ResultsFormat) -> None:
