@@ -190,7 +190,10 @@ CPU_INTERNALS: Listing = {
         "AsyncEngineArgs: compilation_config enforce_eager kv_cache_memory_bytes max_num_seqs",
         "AsyncEngineArgs: worker_cls",
     ],
-    "v1.worker.cpu_worker": ["CPUWorker: execute_model initialize_from_config"],
+    "v1.worker.cpu_worker": [
+        "CPUWorker.sample_tokens(grammar_output)",
+        "CPUWorker: execute_model initialize_from_config model_runner",
+    ],
     # All that follows is patched.
     "model_executor.layers.utils": ["dispatch_cpu_unquantized_gemm(layer, remove_weight)"],
     "lora.ops.torch_ops.lora_ops": [
@@ -206,7 +209,7 @@ CPU_INTERNALS: Listing = {
     ],
     "v1.worker.gpu_model_runner": [
         "GPUModelRunner._get_prompt_logprobs_dict(hidden_states, num_scheduled_tokens)",
-        "GPUModelRunner: input_batch num_prompt_logprobs query_start_loc",
+        "GPUModelRunner: discard_request_mask input_batch num_prompt_logprobs query_start_loc",
     ],
 }
 

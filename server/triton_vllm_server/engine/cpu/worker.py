@@ -9,18 +9,18 @@ import time
 from typing import Any, Final
 
 import torch
-from vllm.v1.worker.cpu_worker import CPUWorker
 
 from triton_vllm_server.config import machine
 from triton_vllm_server.engine.cpu.cores import CoreShare
 from triton_vllm_server.engine.cpu.defaults import SHARE_CORES_VARIABLE
+from triton_vllm_server.engine.cpu.seeds import SeedKeepingWorker
 from triton_vllm_server.engine.cpu.weights import pack_weights_on_load
 
 _TRIM_SECONDS: Final = 5
 _set_threads: Final = torch.set_num_threads  # before vLLM's worker turns it off
 
 
-class Worker(CPUWorker):  # type: ignore[misc]
+class Worker(SeedKeepingWorker):
     def __init__(self, vllm_config: Any, *args: Any, **kwargs: Any) -> None:
         if vllm_config.lora_config:
             # vLLM's LoRA kernels are slow to import.
