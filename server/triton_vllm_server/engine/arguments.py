@@ -23,6 +23,7 @@ from triton_vllm_server.engine.cpu.defaults import apply_cpu_defaults
 from triton_vllm_server.engine.memory import main_memory_for
 
 _PATH_KEYS = ("model", "tokenizer", "chat_template", "tool_parser_plugin")
+_COMMA_SEPARATED = ("device_ids",)  # lists that `vllm serve` takes as one word
 _REFUSED = {
     "lora_modules": f"list adapters in {adapter_files.TABLE}",
     "tool_server": "the backend calls no outside tools",
@@ -99,18 +100,29 @@ def _parse(values: Mapping[str, Any]) -> argparse.Namespace:
             hint = suggest(key, [*actions, *READERS])
             raise SettingsError(f"model.json: unknown key {brief(key)}{hint}")
         try:
-            # argparse's own method: vLLM's rewrites values that look like flags or dotted keys.
-            _, extra = argparse.ArgumentParser.parse_known_args(
-                parser, _words(actions[key], value), args
-            )
+            _assign(parser, actions[key], value, args)
         except argparse.ArgumentError as error:
             raise SettingsError(f"model.json: {key}: {error.message}") from None
         except InvalidArgumentError as error:
             raise SettingsError(f"model.json: {error.message}") from None
-        if extra:
-            raise SettingsError(f"model.json: {key} cannot be {brief(value)}")
     _validate(args)
     return args
+
+
+def _assign(
+    parser: argparse.ArgumentParser, action: argparse.Action, value: Any, args: argparse.Namespace
+) -> None:
+    def read(each: Any) -> Any:
+        # argparse's own method: vLLM's rewrites values that look like flags or dotted keys.
+        argparse.ArgumentParser.parse_known_args(parser, _words(action, each), args)
+        return getattr(args, action.dest)
+
+    if isinstance(value, list) and (action.nargs in ("+", "*") or action.dest in _COMMA_SEPARATED):
+        # One at a time, or an item that starts with a dash would be read as a flag.
+        items = [item for each in value for item in read(each)]
+        setattr(args, action.dest, items if items or action.default else action.default)
+    else:
+        read(value)
 
 
 def _words(action: argparse.Action, value: Any) -> list[str]:
@@ -121,13 +133,9 @@ def _words(action: argparse.Action, value: Any) -> list[str]:
         return [word for word in action.option_strings if word.startswith("--no-")][:1]
     if action.nargs == "?" and isinstance(value, bool):
         return [flag] if value else []
-    if action.nargs in ("+", "*") and isinstance(value, list):
-        return [flag, *map(_word, value)] if value else []
-    return [f"{flag}={_word(value)}"]
-
-
-def _word(value: Any) -> str:
-    return value if isinstance(value, str) else json.dumps(value)
+    if isinstance(value, list):
+        raise InvalidArgumentError(f"{action.dest} cannot be {brief(value)}")
+    return [f"{flag}={value if isinstance(value, str) else json.dumps(value)}"]
 
 
 def _validate(args: argparse.Namespace) -> None:
