@@ -13,10 +13,8 @@ from triton_vllm_protocol.errors import InvalidArgumentError
 from triton_vllm_protocol.values import brief, parse_json, suggest
 from triton_vllm_server.launcher.console import LaunchError
 from triton_vllm_server.launcher.options import Options
-from triton_vllm_server.launcher.runtime.locks import Device
 
 DEFAULT_NAME = "vllm_model"
-_GPU_MEMORY = 0.9  # the part of a GPU that all the models take together
 _NAME = re.compile(r"[A-Za-z0-9][A-Za-z0-9_.-]{0,99}")
 _HUB_ID = re.compile(r"(\w[\w.-]*/)?\w[\w.-]*(:\w+)?", re.ASCII)
 _ASSIGNMENT = re.compile(r"(?:(?P<model>[^:=]+):)?(?P<key>[^=]+)=(?P<value>.*)", re.DOTALL)
@@ -34,7 +32,7 @@ def template_folder() -> Path:
     return in_wheel if in_wheel.is_dir() else package.parents[1] / "model_repository" / DEFAULT_NAME
 
 
-def plan_models(options: Options, device: Device) -> dict[str, ModelSpec]:
+def plan_models(options: Options) -> dict[str, ModelSpec]:
     models: dict[str, ModelSpec] = {}
     for text in options.model:
         name, source = _name_and_source(text, alone=len(options.model) == 1)
@@ -46,8 +44,6 @@ def plan_models(options: Options, device: Device) -> dict[str, ModelSpec]:
         models[DEFAULT_NAME] = ModelSpec(defaults)
     _apply_engine_args(options, models)
     _apply_adapters(options, models)
-    if device == "gpu" and len(models) > 1:
-        _share_gpu(list(models.values()))
     return models
 
 
@@ -151,17 +147,3 @@ def _assignment(
         hint = suggest(name, models) or f"; the models are {', '.join(models)}."
         raise LaunchError(f"{flag} names the model {brief(name)}, which is not served{hint}")
     return [models[name]] if name else list(models.values()), parts["key"], parts["value"]
-
-
-def _share_gpu(models: list[ModelSpec]) -> None:
-    key = "gpu_memory_utilization"
-    unset = [model for model in models if key not in model.settings]
-    named = [model.settings.get(key) for model in models]
-    left = _GPU_MEMORY - sum(share for share in named if isinstance(share, int | float))
-    if unset and left < 0.01 * len(unset):
-        raise LaunchError(
-            f"{key} leaves no GPU memory for {unset[0].settings['model']}.\n"
-            f"Lower it, or set it for each model with --engine-arg MODEL:{key}=SHARE."
-        )
-    for model in unset:
-        model.settings[key] = round(left / len(unset), 4)

@@ -14,7 +14,6 @@ from triton_vllm_server.launcher import command, models, tls
 from triton_vllm_server.launcher.console import say, write
 from triton_vllm_server.launcher.options import Options
 from triton_vllm_server.launcher.ports import ListenAddress, claim_addresses
-from triton_vllm_server.launcher.runtime import gpu
 from triton_vllm_server.launcher.runtime.choose import choose_runtime
 from triton_vllm_server.launcher.supervision.gateway import Gateway, gateway_command
 from triton_vllm_server.launcher.supervision.processes import ProcessGroups
@@ -75,8 +74,7 @@ def _repository(options: Options, workspace: Workspace) -> Path | str:
     if isinstance(options.model_repository, str):
         return options.model_repository
     if options.model_repository is None:
-        device = options.device or ("gpu" if gpu.is_present() else "cpu")
-        models.write_repository(models.plan_models(options, device), workspace.repository)
+        models.write_repository(models.plan_models(options), workspace.repository)
         return workspace.repository
     models.check_repository(options.model_repository)
     if PLAIN_PATH.fullmatch(str(options.model_repository)):

@@ -11,8 +11,8 @@ from triton_vllm_server.launcher.models import plan_models, write_repository
 from triton_vllm_server.launcher.options import parse
 
 
-def settings(*flags, device="cpu"):
-    return {name: each.settings for name, each in plan_models(parse(flags), device).items()}
+def settings(*flags):
+    return {name: each.settings for name, each in plan_models(parse(flags)).items()}
 
 
 @pytest.fixture
@@ -39,7 +39,7 @@ def test_relative_paths_are_taken_from_the_working_directory(adapter, tmp_path):
     (tmp_path / "lr=3").mkdir()
     flags = ["--model=lr=3", "--lora=query=sql", "--engine-arg=tokenizer=sql"]
     flags.append("--engine-arg=default_lora=sql")
-    write_repository(plan_models(parse(flags), "cpu"), tmp_path / "out")
+    write_repository(plan_models(parse(flags)), tmp_path / "out")
     version = tmp_path / "out" / "vllm_model" / "1"
     assert json.loads((version / "model.json").read_text()) == {
         "model": str(tmp_path / "lr=3"),
@@ -84,25 +84,6 @@ def test_any_text_gives_safe_names_or_a_message(flag, text):
 def test_a_setting_for_one_model_wins_over_one_for_all():
     both = settings("--model=o/a", "--model=o/b", "--engine-arg=b:seed=2", "--engine-arg=seed=1")
     assert (both["a"]["seed"], both["b"]["seed"]) == (1, 2)
-
-
-def test_models_share_a_gpu_apart_from_what_is_set():
-    def shares(*flags, device):
-        return [
-            each.get("gpu_memory_utilization") for each in settings(*flags, device=device).values()
-        ]
-
-    three = ["--model=o/a", "--model=o/b", "--model=o/c"]
-    assert shares(*three, device="gpu") == [0.3, 0.3, 0.3]
-    assert shares(*three, "--engine-arg=a:gpu_memory_utilization=0.7", device="gpu") == [
-        0.7,
-        0.1,
-        0.1,
-    ]
-    assert shares(*three, device="cpu") == [None] * 3
-    assert shares("--model=o/a", device="gpu") == [None]
-    with pytest.raises(LaunchError, match="no GPU memory for o/b"):
-        shares(*three, "--engine-arg=a:gpu_memory_utilization=0.9", device="gpu")
 
 
 @pytest.mark.parametrize(

@@ -40,10 +40,6 @@ def environment(device: Device) -> dict[str, str]:
     return {sampler: os.environ.get(sampler, "0")}
 
 
-def is_present() -> bool:
-    return _driver_problems() is not None
-
-
 def _driver_problems() -> list[str] | None:
     """None if there is no GPU. Unlike nvidia-smi, the driver heeds CUDA_VISIBLE_DEVICES."""
     try:

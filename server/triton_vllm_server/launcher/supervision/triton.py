@@ -113,7 +113,7 @@ class Triton(ChildProcess):
             reaper.record_shared_memory(self.info.pid, self._config.workspace.folder)
 
     def _follow_start(self) -> str | None:
-        """Loading has no time limit: a download, or the wait for another node, may take hours."""
+        """A download may take hours. The backend ends a load that makes no progress."""
         now, options = time.monotonic(), self._config.options
         self._stubs.refresh()
         if now - self._reported >= _PROGRESS_SECONDS:
