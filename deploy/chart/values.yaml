@@ -39,7 +39,7 @@ server:
 # Downloaded weights and compiled kernels. By default each pod has its own, for as long as it lives.
 modelCache:
   persistent: false # one volume for all replicas, which `helm uninstall` keeps
-  size: 100Gi
+  size: 300Gi # two revisions of a 70B model in 16 bits, 132Gi each
   storageClass: ""
   accessMode: ReadWriteMany
   existingClaim: ""

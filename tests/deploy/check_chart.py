@@ -228,6 +228,14 @@ def test_versions_and_image_names_agree(rendered):
         assert image == compose()[component]["image"] and image.endswith(f":{version}")
 
 
+def test_the_cache_holds_a_70b_model_in_16_bits(rendered):
+    pod = rendered["least"]["Deployment", f"{NAME}-server"]["spec"]["template"]["spec"]
+    [own] = [each["emptyDir"]["sizeLimit"] for each in pod["volumes"] if each["name"] == "cache"]
+    claim = rendered["cpu"]["PersistentVolumeClaim", f"{NAME}-cache"]["spec"]["resources"]
+    for size in (own, claim["requests"]["storage"]):
+        assert int(size.removesuffix("Gi")) * 2**30 > 2 * 70.6e9
+
+
 @pytest.mark.parametrize(
     ("values", "named"),
     [
