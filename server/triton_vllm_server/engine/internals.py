@@ -63,7 +63,8 @@ INTERNALS: Listing = {
     "usage.usage_lib": ["UsageContext.OPENAI_API_SERVER"],
     "utils.argparse_utils": ["FlexibleArgumentParser"],
     "model_executor.models.registry": [
-        "ModelRegistry.is_transcription_only_model(architectures, model_config)"
+        "ModelRegistry.inspect_model_cls(architectures, model_config)",
+        "_ModelInfo: supports_transcription_only",
     ],
     # The engine
     "v1.engine.utils": ["get_mp_context()"],  # patched, since on a CPU it would never fork

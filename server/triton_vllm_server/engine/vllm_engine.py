@@ -145,8 +145,8 @@ class VllmEngine:
 def _other_task(model: Any) -> str:
     """What the configuration alone shows of a model that neither generates text nor embeds."""
     if model.runner_type != "pooling":
-        only_hears = model.registry.is_transcription_only_model(model.architectures, model)
-        return "transcribe" if only_hears else ""
+        info, _ = model.registry.inspect_model_cls(model.architectures, model)
+        return "transcribe" if info.supports_transcription_only else ""
     is_classifier = any(name.endswith("Classification") for name in model.architectures)
     classifies = model.convert_type == "classify" or (
         is_classifier and model.convert_type == "none"
