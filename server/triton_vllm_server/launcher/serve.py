@@ -18,7 +18,7 @@ from triton_vllm_server.launcher.runtime.choose import choose_runtime
 from triton_vllm_server.launcher.supervision.gateway import Gateway, gateway_command
 from triton_vllm_server.launcher.supervision.processes import ProcessGroups
 from triton_vllm_server.launcher.supervision.supervisor import ProcessSupervisor
-from triton_vllm_server.launcher.supervision.triton import TritonConfig
+from triton_vllm_server.launcher.supervision.triton import TritonSpec
 from triton_vllm_server.launcher.workspace import PLAIN_PATH, Workspace
 
 
@@ -46,7 +46,7 @@ def serve(options: Options) -> None:
 
 def _prepare(
     options: Options, addresses: dict[str, ListenAddress], workspace: Workspace
-) -> TritonConfig:
+) -> TritonSpec:
     repository = _repository(options, workspace)
     security = tls.secure(options, str(addresses["grpc"].reachable), workspace.folder)
     target = msgspec.structs.replace(security.target, metadata=command.grpc_keys(options))
@@ -58,7 +58,7 @@ def _prepare(
             "warning: the embedded Triton dates from 2024 and lacks later security fixes. Let only "
             f"trusted clients reach {options.host}, or use NVIDIA's current image."
         )
-    return TritonConfig(
+    return TritonSpec(
         command.triton_command(
             options, runtime, workspace, repository, addresses, security.triton_flags
         ),

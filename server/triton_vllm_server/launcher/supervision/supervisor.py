@@ -8,7 +8,7 @@ from typing import Generic, TypeVar
 from triton_vllm_server.launcher.console import LaunchError, say
 from triton_vllm_server.launcher.supervision.gateway import Gateway
 from triton_vllm_server.launcher.supervision.processes import ProcessGroups
-from triton_vllm_server.launcher.supervision.triton import Triton, TritonConfig
+from triton_vllm_server.launcher.supervision.triton import Triton, TritonSpec
 
 _TICK = 0.25
 _MAX_BACKOFF = 60.0
@@ -68,7 +68,7 @@ class Restarter(Generic[_Program]):
 class ProcessSupervisor:
     def __init__(
         self,
-        config: TritonConfig,
+        config: TritonSpec,
         start_gateway: Callable[[], Gateway] | None,
         groups: ProcessGroups,
     ) -> None:

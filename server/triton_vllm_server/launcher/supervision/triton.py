@@ -21,7 +21,7 @@ _FIRST_ANSWER_SECONDS = 30  # at least; a short --probe-timeout must not fail a 
 
 
 @dataclass(frozen=True)
-class TritonConfig:
+class TritonSpec:
     command: Sequence[str]
     environment: Mapping[str, str]
     ports: set[int]
@@ -33,7 +33,7 @@ class TritonConfig:
 class Triton(ChildProcess):
     name = "Triton"
 
-    def __init__(self, config: TritonConfig, groups: ProcessGroups) -> None:
+    def __init__(self, config: TritonSpec, groups: ProcessGroups) -> None:
         self._config = config
         config.workspace.temporary.mkdir(exist_ok=True)
         self._log = TritonLog(verbose=config.options.verbose)
