@@ -11,7 +11,7 @@ from tests.compat.run import check_without_a_device, run_in
 from tests.gateway.process import Gateway
 from tests.support import stack
 from tests.support.models import smollm, tiny
-from tests.support.runtime import ROOT, command
+from tests.support.runtime import CACHE, ROOT, command
 from tests.support.server import Server, StartError
 from triton_vllm_server.engine.versions import NEWEST_TESTED_VLLM, OLDEST_VLLM
 
@@ -22,6 +22,14 @@ AS_THE_DOCKERFILE_DOES = ("-m", "triton_vllm_server.engine.check")
 def releases(which):
     chosen = [each for each in RELEASES if which(each)]
     return pytest.mark.parametrize("release", chosen, ids=lambda each: each.name)
+
+
+@pytest.fixture(autouse=True)
+def own_vllm_cache(request, monkeypatch):
+    """Or each release would spend seconds rewriting what the last one cached of a model class."""
+    if "release" in request.fixturenames:
+        name = request.getfixturevalue("release").vllm
+        monkeypatch.setenv("VLLM_CACHE_ROOT", str(CACHE / "compat" / f"vllm-cache-{name}"))
 
 
 def test_both_ends_of_the_supported_range_are_here():
