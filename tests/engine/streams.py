@@ -67,7 +67,7 @@ def http_cases(length):
             RESPONSES,
             response
             | {"input": weather, "max_output_tokens": room}
-            | {"tools": [{"type": "function", "name": "weather", "parameters": CITY}]}
+            | {"tools": [{"type": "function", "name": "weather", "parameters": REVIEW}]}
             | {"tool_choice": {"type": "function", "name": "weather"}},
         ),
         "message": (MESSAGES, message),

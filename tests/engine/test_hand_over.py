@@ -76,11 +76,12 @@ async def read_all(server, streams, kill_at=()):
         tasks = {name: group.create_task(read(name)) for name in streams}
         await eventually(lambda: server.status().open_requests == len(streams), "all to be open")
         engine.resume()
+        await eventually(lambda: all(answers.values()), "all to begin", 900)
         for count in kill_at:
             await eventually(lambda c=count: len(answers["chat"]) >= c, "more of the answer", 900)
             server.kill_engine()
             if count == kill_at[0]:
-                assert [name for name in streams if tasks[name].done() or not answers[name]] == []
+                assert [name for name in streams if tasks[name].done()] == []
             assert not tasks["chat"].done()
     return answers
 
@@ -88,8 +89,8 @@ async def read_all(server, streams, kill_at=()):
 @pytest.mark.parametrize(
     ("model", "cases", "sampling", "kill_at", "expected"),
     [
-        (TOOLS, http_cases(LENGTH), SAMPLING, (8, 28), ["tool_calls", "function_call", "tool_use"]),
-        (REASONING, reasoning_cases(), {}, (8,), ["reasoning", "reasoning_text", "thinking_delta"]),
+        (TOOLS, http_cases(LENGTH), SAMPLING, (4, 24), ["tool_calls", "function_call", "tool_use"]),
+        (REASONING, reasoning_cases(), {}, (4,), ["reasoning", "reasoning_text", "thinking_delta"]),
     ],
     ids=["tools and sampling", "reasoning"],
 )
