@@ -14,6 +14,7 @@ from triton_vllm_server.config.settings import Settings, SettingsError
 runpy.run_module("triton_vllm_server.engine.check", run_name="__main__")
 
 from vllm.engine.arg_utils import AsyncEngineArgs  # noqa: E402
+from vllm.platforms import current_platform  # noqa: E402
 from vllm.v1.engine import async_llm  # noqa: E402
 
 from triton_vllm_server.engine import arguments  # noqa: E402
@@ -63,7 +64,9 @@ def check_every_list_argument():
 
 async def build_all_but_the_engine_core():
     engine = VllmEngine(settings(), Placement(), Stats())
-    assert (await engine.describe()).task == "generate"
+    # A GPU build is only told that it is on a CPU, and lacks the kernels that this step demands.
+    with mock.patch.object(type(current_platform), "check_and_update_config"):
+        assert (await engine.describe()).task == "generate"
     args, config = engine._args, engine._config
     core = mock.AsyncMock(engine_ranks_managed=[0], shutdown=mock.Mock())
     with mock.patch.object(async_llm.EngineCoreClient, "make_async_mp_client", return_value=core):
