@@ -31,6 +31,8 @@ class Submission(Struct, omit_defaults=True):
     timeout: float | None = None  # seconds from arrival
     label: str = ""  # the caller's request id, for the server's log
     trace: dict[str, str] | None = None  # W3C `traceparent` and `tracestate`
+    caller: str = ""  # version 2: whose turn it takes; by default the session's
+    background: bool = False  # version 2
 
 
 class Batch(Struct, omit_defaults=True):

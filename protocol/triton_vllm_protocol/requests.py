@@ -42,6 +42,7 @@ class Embed(_Request, tag="embed"):
     dimensions: int | None = None
     lora_name: str | None = None
     truncate_prompt_tokens: int | None = None  # version 2
+    priority: int = 0  # version 2
 
 
 class Tokenize(_Request, tag="tokenize"):

@@ -26,6 +26,10 @@ PROMPT_LOGPROBS: Final = "prompt_logprobs"
 CONTROL_REPLY: Final = "control_reply"
 NEWS: Final = "news"
 
+CALLER: Final = "caller"
+BACKGROUND: Final = "background"
+"""Not tensors, but parameters of a plain request."""
+
 UNFINISHED: Final = "None"
 """The `finish_reason` of a choice that is still running."""
 

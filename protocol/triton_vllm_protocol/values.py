@@ -84,6 +84,15 @@ def string(shortest: int, longest: int) -> Reader[str]:
     return read
 
 
+def one_of(*words: str) -> Reader[str]:
+    def read(name: str, value: Any) -> str:
+        if type(value) is not str or value not in words:
+            raise refusal(name, " or ".join(map(repr, words)), value)
+        return value
+
+    return read
+
+
 def list_of(item: Reader[_T], longest: int, *, shortest: int = 0) -> Reader[list[_T]]:
     def read(name: str, value: Any) -> list[_T]:
         items = _unwrap(name, value, "[")

@@ -198,7 +198,6 @@ BAD_REQUESTS = [
             ({"n": 129}, "INVALID_ARGUMENT: .*max_n is 128"),
             ({"logprobs": 21}, "INVALID_ARGUMENT: .*logprobs"),
             ({"logit_bias": {"512": 1}}, "INVALID_ARGUMENT: .*logit_bias"),
-            ({"priority": 1}, "INVALID_ARGUMENT: priority needs"),
             ({"structured_outputs": {"regex": "("}}, "INVALID_ARGUMENT: .+"),
             ({"use_beam_search": True, "stop": "a"}, "INVALID_ARGUMENT: stop cannot be used"),
             ({"lora_name": "omega"}, "NOT_FOUND: .*'omega'.*'delta', 'gamma'"),

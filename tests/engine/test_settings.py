@@ -44,14 +44,12 @@ async def refusal(stack, way, fields, model="vllm_model"):
 
 
 @pytest.mark.parametrize("way", WAYS_IN)
-async def test_priority_needs_its_scheduler(stack, way):
-    assert '"scheduling_policy": "priority"' in await refusal(stack, way, {"priority": 1})
-    await reply(stack, way, {"priority": 0})
+async def test_priority_needs_no_setting(stack, way):
+    await reply(stack, way, {"priority": 1})
 
 
-async def test_an_embeddings_priority_needs_its_scheduler(stack):
-    fields = {"input": "a", "priority": 1}
-    assert "scheduling_policy" in await refusal(stack, "/v1/embeddings", fields, "embedder")
+async def test_an_embeddings_priority_needs_no_setting(stack):
+    assert (await reply(stack, "/v1/embeddings", {"input": "a", "priority": 1}, "embedder"))["data"]
 
 
 @pytest.mark.parametrize(

@@ -134,9 +134,12 @@ class ScriptedEngine:
         firsts = [len(each.token_ids) if each else 0 for each in points] * len(choices)
         first = min(firsts)
         self._stats.prompt_tokens += prompt_tokens
+        job.usage.prompt_tokens, job.usage.scheduled = prompt_tokens, time.monotonic()
         for place in range(first, length):
             await self._step(prompt, place - first)
             self._stats.generated_tokens += len(choices)
+            job.usage.output_tokens += len(choices)
+            job.usage.first_token = job.usage.first_token or time.monotonic()
             is_last = place == length - 1
             if not (request.stream or is_last):
                 continue

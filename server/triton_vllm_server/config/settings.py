@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from triton_vllm_protocol.errors import InvalidArgumentError, Reason
-from triton_vllm_protocol.values import Reader, boolean, integer, number, string
+from triton_vllm_protocol.values import Reader, boolean, integer, number, one_of, string
 
 ON_DEMAND_VARIABLE = "TRITON_VLLM_ON_DEMAND"
 IDLE_TIMEOUT_VARIABLE = "TRITON_VLLM_IDLE_TIMEOUT"
@@ -55,6 +55,7 @@ class Settings:
     pin_triton_threads: bool | None = _setting(None, boolean)  # None: only the embedded Triton
     default_lora: str | None = _setting(None, string(1, 256))
     enable_log_requests: bool = _setting(False, boolean)
+    log_format: str = _setting("text", one_of("text", "json"))
     log_prompts: bool = _setting(False, boolean)
     max_log_len: int = _setting(200, integer(0, 1 << 31))
 

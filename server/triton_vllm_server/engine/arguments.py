@@ -44,7 +44,6 @@ def build_arguments(settings: Settings, placement: Placement) -> argparse.Namesp
         if isinstance(given.get(key), str) and os.path.exists(settings.folder / given[key]):
             given[key] = str(settings.folder / given[key])
     args = _parse(_lora_defaults(settings) | given)
-    args.max_num_queued_reqs = settings.max_num_queued_reqs or None
     # vLLM reads an empty list as "any host"; no host is named "/".
     args.allowed_media_domains = args.allowed_media_domains or ["/"]
     _check_parallelism(args, placement)

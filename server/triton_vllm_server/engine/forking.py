@@ -11,7 +11,7 @@ from vllm.platforms import current_platform
 from vllm.platforms.interface import in_wsl
 from vllm.v1.engine import utils as engine_utils
 
-_OURS: Final = ("process.main", "vllm_engine", "http.app", "scheduler")
+_OURS: Final = ("process.main", "vllm_engine", "http.app", "scheduling.scheduler")
 _CUDA_ERROR_NOT_INITIALIZED: Final = 3
 _OMP_PAUSE_HARD: Final = 2
 

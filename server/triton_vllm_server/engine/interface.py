@@ -1,6 +1,7 @@
 """The seam between the backend and the engine that does the work."""
 
 import sys
+import time
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -29,6 +30,16 @@ def discard(event: Event) -> None:
     """The `emit` of a job that has ended, or is on its way to another process."""
 
 
+class JobUsage(msgspec.Struct):
+    """What the engine has done for a job. Times are the machine's monotonic clock's."""
+
+    prompt_tokens: int = 0
+    output_tokens: int = 0
+    finish_reason: str | None = None  # of the choice that ended last
+    scheduled: float | None = None
+    first_token: float | None = None
+
+
 @dataclass(slots=True, eq=False)
 class Job:
     """One request on its way through the backend."""
@@ -40,6 +51,14 @@ class Job:
     echo: bool = False  # `Started` must bring the prompt's text
     carried: bool = False
     stream_interval: int = 1
+    caller: str = ""
+    background: bool = False
+    arrived: float = field(default_factory=time.monotonic)
+    usage: JobUsage = field(default_factory=JobUsage)
+
+    @property
+    def work_class(self) -> str:
+        return "background" if self.background else "interactive"
 
 
 @dataclass(frozen=True)

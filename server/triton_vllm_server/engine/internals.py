@@ -28,6 +28,8 @@ INTERNALS: Listing = {
         "CacheConfig: gpu_memory_utilization kv_cache_memory_bytes",
         "ParallelConfig: data_parallel_size distributed_executor_backend numa_bind worker_cls",
         "ParallelConfig: world_size",
+        "SchedulerConfig: disable_chunked_mm_input enable_chunked_prefill",
+        "SchedulerConfig: long_prefill_token_threshold",
         "SchedulerConfig: async_scheduling policy scheduler_cls",
         "VllmConfig: lora_config model_config scheduler_config speculative_config",
     ],
@@ -38,7 +40,7 @@ INTERNALS: Listing = {
         "AsyncEngineArgs: allowed_local_media_path allowed_media_domains data_parallel_backend",
         "AsyncEngineArgs: data_parallel_size data_parallel_size_local device_ids nnodes",
         "AsyncEngineArgs: distributed_executor_backend enable_lora max_lora_rank max_loras",
-        "AsyncEngineArgs: max_num_queued_reqs pipeline_parallel_size reasoning_parser_plugin",
+        "AsyncEngineArgs: pipeline_parallel_size reasoning_parser_plugin",
         "AsyncEngineArgs: tensor_parallel_size gpu_memory_utilization",
     ],
     "entrypoints.common.cli_args | entrypoints.launchers.cli_args": [
@@ -99,6 +101,7 @@ INTERNALS: Listing = {
         "FinishedRequestStats: num_generation_tokens num_prompt_tokens",
         "IterationStats: finished_requests inter_token_latencies_iter n_params_iter",
         "IterationStats: num_generation_tokens num_prompt_tokens time_to_first_tokens_iter",
+        "RequestStateStats: first_token_ts scheduled_ts",
         "PrefixCacheStats: hits queries",
         "SchedulerStats: kv_cache_usage num_running_reqs num_skipped_waiting_reqs",
         "SchedulerStats: num_waiting_reqs prefix_cache_stats",
@@ -106,16 +109,21 @@ INTERNALS: Listing = {
     # The scheduler, which we subclass
     "v1.core.sched.scheduler": [
         "Scheduler.get_grammar_bitmask(scheduler_output)",
-        "Scheduler: requests vllm_config",
+        "Scheduler._preempt_request(request, timestamp)",
+        "Scheduler: max_num_running_reqs max_num_scheduled_tokens requests running schedule",
+        "Scheduler: need_mamba_block_aligned_split num_spec_tokens scheduler_config",
+        "Scheduler: vllm_config waiting",
     ],
     "v1.core.sched.async_scheduler": ["AsyncScheduler"],
     "v1.core.sched.output": [
         "GrammarOutput(structured_output_request_ids, grammar_bitmask)",
         "GrammarOutput: grammar_bitmask structured_output_request_ids",
-        "SchedulerOutput: num_scheduled_tokens",
+        "SchedulerOutput: num_scheduled_tokens preempted_req_ids total_num_scheduled_tokens",
     ],
     "v1.request": [
-        "Request: is_prefill_chunk num_computed_tokens num_prompt_tokens sampling_params"
+        "Request: is_prefill_chunk num_computed_tokens num_prompt_tokens sampling_params",
+        "Request: arrival_time is_finished num_tokens priority status __lt__",
+        "RequestStatus: PREEMPTED WAITING",
     ],
     # Prompts
     "renderers": [
@@ -148,6 +156,7 @@ INTERNALS: Listing = {
     "outputs": [
         "CompletionOutput: cumulative_logprob finish_reason index logprobs stop_reason token_ids",
         "PoolingOutput: data",
+        "RequestOutput: metrics",
         "RequestOutput: finished num_cached_tokens outputs prompt_logprobs prompt_token_ids",
     ],
     "logprobs": ["Logprob: decoded_token logprob rank"],

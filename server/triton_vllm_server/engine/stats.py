@@ -11,6 +11,8 @@ Histogram = Literal[
     "request_prompt_tokens",
     "request_generation_tokens",
     "request_params_n",
+    "interactive_queue",
+    "background_queue",
 ]
 _ENGINES_COUNTS: Final = (
     "prompt_tokens",

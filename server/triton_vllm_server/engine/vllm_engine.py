@@ -26,7 +26,7 @@ from triton_vllm_server.engine.generation.generate import generate
 from triton_vllm_server.engine.generation.prompts import Prompts
 from triton_vllm_server.engine.interface import PROCESS_DIED, Adapter, EngineFacts, Job
 from triton_vllm_server.engine.memory import plan_memory
-from triton_vllm_server.engine.scheduler import install_scheduler
+from triton_vllm_server.engine.scheduling.scheduler import install_scheduler
 from triton_vllm_server.engine.stat_logger import StatLogger
 from triton_vllm_server.engine.stats import Stats
 
@@ -50,7 +50,7 @@ class VllmEngine:
     async def describe(self) -> EngineFacts:
         self._args = build_arguments(self._settings, self._placement)
         self._config = AsyncEngineArgs.from_cli_args(self._args).create_engine_config(_CONTEXT)
-        install_scheduler(self._config)
+        install_scheduler(self._config, fair="scheduling_policy" not in self._settings.engine_args)
         self._memory = plan_memory(self._config, self._settings, self._placement)
         if task := _other_task(self._config.model_config):
             raise _unserved([task])

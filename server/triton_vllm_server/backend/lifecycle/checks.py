@@ -6,7 +6,7 @@ import msgspec
 
 from triton_vllm_protocol.errors import InvalidArgumentError
 from triton_vllm_protocol.requests import Embed, Generate, Http, Message, Request, Resume, Tokenize
-from triton_vllm_protocol.sampling import check_sampling
+from triton_vllm_protocol.sampling import FIELDS, check_sampling
 from triton_vllm_protocol.values import check_json, refusal
 from triton_vllm_server.config.settings import Settings
 from triton_vllm_server.engine.interface import EngineFacts
@@ -80,6 +80,7 @@ def _check_embed(request: Embed, settings: Settings, facts: EngineFacts) -> None
     for name in ("dimensions", "truncate_prompt_tokens"):
         if (value := getattr(request, name)) is not None and not 0 < value < 1 << 31:
             raise refusal(name, "a positive integer", value)
+    FIELDS["priority"]("priority", request.priority)
 
 
 def _check_prompt(

@@ -11,17 +11,16 @@ from triton_vllm_protocol.control import ModelStatus
 from triton_vllm_protocol.errors import (
     DeadlineExceededError,
     InternalError,
-    InvalidArgumentError,
     RequestCancelledError,
-    ResourceExhaustedError,
     TritonVLLMError,
     UnavailableError,
 )
 from triton_vllm_protocol.events import Done, Failed
 from triton_vllm_protocol.requests import Generate, Request
 from triton_vllm_protocol.values import number
-from triton_vllm_server.backend.lifecycle import request_log
+from triton_vllm_server.backend.lifecycle.admission import Admission, queue_is_full, sequences_of
 from triton_vllm_server.backend.lifecycle.checks import check_request, lora_name_of
+from triton_vllm_server.backend.lifecycle.request_log import log_request
 from triton_vllm_server.backend.lifecycle.revisions import Revisions
 from triton_vllm_server.backend.lifecycle.supervisor import Supervisor, being_rebuilt
 from triton_vllm_server.backend.wire.outbox import Outbox
@@ -33,7 +32,7 @@ from triton_vllm_server.engine.interface import (
     Job,
     discard,
 )
-from triton_vllm_server.engine.stats import Stats
+from triton_vllm_server.engine.stats import Histogram, Stats
 
 _log = logging.getLogger(__name__)
 _read_timeout = number(0, 1e9)
@@ -46,8 +45,8 @@ _MAX_STREAM_INTERVAL = 8
 @dataclass(slots=True)
 class _Running:
     task: asyncio.Task[None]
-    choices: int
-    deadline: asyncio.TimerHandle | None
+    deadline: asyncio.TimerHandle | None = None
+    error: TritonVLLMError | None = None
 
 
 class Service:
@@ -66,7 +65,7 @@ class Service:
         )
         self._outbox = outbox
         self._running: dict[Job, _Running] = {}
-        self._choices = 0
+        self._admission = Admission()
         self._uncarried = 0
         self.draining = False
 
@@ -90,28 +89,27 @@ class Service:
             check_request(request, supervisor.settings, supervisor.facts)
             if timeout is not None:
                 _read_timeout("the timeout", timeout)
-            choices = self._admit(request)
             supervisor.adapters.find(lora_name_of(request))  # an unknown one wakes nothing
+            limit = self.settings.max_num_queued_reqs
+            displaced = self._admission.admit(job, sequences_of(request), limit)
         except Exception as error:
-            self.refuse(job, error)
+            self.refuse(job, error, request)
             return
-        if self.settings.enable_log_requests:
-            request_log.log_start(self.settings, job, request)
+        for other in displaced:
+            self._end(other, queue_is_full(limit))
         loop = asyncio.get_running_loop()
-        task = loop.create_task(self._run(job, request))
-        task.add_done_callback(self._release)
-        deadline = None
+        self._running[job] = running = _Running(loop.create_task(self._run(job, request)))
+        running.task.add_done_callback(lambda _: self._release(job, request, running))
         if timeout is not None:
             late = DeadlineExceededError(f"the request did not finish in {timeout:g} s")
-            deadline = loop.call_later(timeout, self._end, job, late)
-        self._running[job] = _Running(task, choices, deadline)
-        self._choices += choices
+            running.deadline = loop.call_later(timeout, self._end, job, late)
         self._uncarried += not job.carried
         self.stats.open_requests += 1
 
-    def refuse(self, job: Job, error: Exception) -> None:
+    def refuse(self, job: Job, error: Exception, request: Request | None = None) -> None:
         """End a request that was never admitted."""
-        self._announce_end(job, _coded(error))
+        self._announce_end(job, coded := _coded(error))
+        self._account(job, request, coded)
 
     def abort(self, job: Job) -> None:
         self._end(job, RequestCancelledError("the request was aborted"))
@@ -154,17 +152,6 @@ class Service:
             return "the server is shutting down"
         return "the model's folder has been removed" if self.revisions.is_removed else ""
 
-    def _admit(self, request: Request) -> int:
-        choices: int = request.sampling.get("n", 1) if isinstance(request, Generate) else 1
-        limit = self.settings.max_num_queued_reqs
-        if limit and choices > limit:
-            raise InvalidArgumentError(f"n is {choices}, where max_num_queued_reqs is {limit}")
-        if limit and self._choices + choices > limit:
-            raise ResourceExhaustedError(
-                f"the queue is full (max_num_queued_reqs is {limit}); try again later"
-            )
-        return choices
-
     async def _run(self, job: Job, request: Request) -> None:
         try:
             while not (supervisor := self.revisions.current).is_serving:
@@ -191,7 +178,8 @@ class Service:
         running = self._running.pop(job, None)
         if running is None:
             return
-        self._choices -= running.choices
+        running.error = error
+        self._admission.release(job)
         self._uncarried -= not job.carried
         if running.deadline:
             running.deadline.cancel()
@@ -204,11 +192,18 @@ class Service:
         if error:
             self.stats.errors[error.code] += 1
         emit(Failed(job.id, _wire_text(error), error.reason) if error else Done(job.id))
-        if self.settings.enable_log_requests:
-            request_log.log_end(job, error)
 
-    def _release(self, task: asyncio.Task[None]) -> None:
+    def _release(self, job: Job, request: Request, running: _Running) -> None:
+        """The engine has let go of it, and has said what it used."""
         self.stats.open_requests -= 1
+        self._account(job, request, running.error)
+
+    def _account(self, job: Job, request: Request | None, error: TritonVLLMError | None) -> None:
+        if (scheduled := job.usage.scheduled) is not None:
+            queue: Histogram = "background_queue" if job.background else "interactive_queue"
+            self.stats.samples.append((queue, max(scheduled - job.arrived, 0)))
+        if self.settings.enable_log_requests:
+            log_request(self.settings, self.revisions.current.name, job, request, error)
 
 
 def _coded(error: Exception) -> TritonVLLMError:

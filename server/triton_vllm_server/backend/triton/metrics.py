@@ -53,6 +53,11 @@ _HISTOGRAMS: dict[Histogram, tuple[list[float], str]] = {
     "request_generation_tokens": (_ladder(0, 5), "Tokens generated for each request."),
     "request_params_n": (_ladder(0, 1), "The n of each request."),
 }
+_QUEUE_TIME = ("triton_vllm:queue_time_seconds", "From arrival to the engine's first step on it.")
+_QUEUES: dict[Histogram, str] = {
+    "interactive_queue": "interactive",
+    "background_queue": "background",
+}
 
 
 class Metrics:
@@ -68,6 +73,11 @@ class Metrics:
             )
             for name, (buckets, about) in _HISTOGRAMS.items()
         }
+        queue_time = self._family(*_QUEUE_TIME, pb_utils.MetricFamily.HISTOGRAM)
+        for name, kind in _QUEUES.items():
+            self._histograms[name] = queue_time.Metric(
+                labels=labels | {"class": kind}, buckets=_ladder(-3, 3)
+            )
         # Series that start at 0, so that rate() sees their first event.
         stats.finishes.update(dict.fromkeys(("stop", "length"), 0))
         stats.errors.update(dict.fromkeys(ERRORS_BY_CODE, 0))

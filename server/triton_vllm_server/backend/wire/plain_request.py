@@ -10,6 +10,7 @@ from triton_vllm_protocol.requests import Embed, Generate
 from triton_vllm_protocol.sampling import FIELDS
 from triton_vllm_protocol.values import (
     Reader,
+    boolean,
     decode_base64,
     integer,
     list_of,
@@ -28,6 +29,7 @@ _LOGPROB_FIELDS = ("logprobs", "logprob_token_ids")
 _INT32 = 2**31 - 1
 _token_ids = list_of(integer(0, _INT32), _INT32)
 _dimension = integer(1, _INT32)
+_caller = string(1, 256)
 _abort_token = string(16, 256)
 
 
@@ -40,6 +42,8 @@ class PlainRequest:
     timeout: float | None
     abort_token: str | None
     trace: dict[str, str] | None
+    caller: str
+    background: bool
 
 
 def read_plain_request(
@@ -48,6 +52,9 @@ def read_plain_request(
     """`parameters` is Triton's JSON of the request's own parameters."""
     scalars = _json("the request's parameters", parameters, settings) if parameters else {}
     trace = {key: str(scalars.pop(key)) for key in _TRACE_HEADERS if key in scalars}
+    # Triton does not say which connection a request came by, so those without a name are one.
+    caller = _caller(names.CALLER, scalars.pop(names.CALLER, "plain"))
+    background = boolean(names.BACKGROUND, scalars.pop(names.BACKGROUND, False))
     request: Generate | Embed
     if names.EMBEDDING_REQUEST in inputs:
         request, echo = _read_embed(inputs, scalars, settings), False
@@ -71,6 +78,8 @@ def read_plain_request(
         timeout=_one(inputs, names.TIMEOUT_SECONDS),
         abort_token=None if token is None else _abort_token(names.ABORT_TOKEN, token),
         trace=trace or None,
+        caller=caller,
+        background=background,
     )
 
 
@@ -127,6 +136,7 @@ _EMBEDDING_FIELDS: dict[str, Reader[Any]] = {
     "pooling_params": _pooling_params,
     "lora_name": FIELDS["lora_name"],
     "truncate_prompt_tokens": FIELDS["truncate_prompt_tokens"],
+    "priority": FIELDS["priority"],
 }
 
 
@@ -140,11 +150,11 @@ def _read_embed(inputs: Inputs, scalars: dict[str, Any], settings: Settings) -> 
     dimensions = fields.get("pooling_params", {}).get("dimensions")
     # NVIDIA's clients send sampling fields with every request, and an adapter only among them.
     beside = _read_sampling(inputs, scalars, settings)
-    for key in ("lora_name", "truncate_prompt_tokens"):
+    for key in ("lora_name", "truncate_prompt_tokens", "priority"):
         if beside.get(key) is not None:
             fields.setdefault(key, FIELDS[key](key, beside[key]))
-    truncation = fields.get("truncate_prompt_tokens")
-    return Embed(fields["input"], dimensions, fields.get("lora_name"), truncation)
+    truncation, priority = fields.get("truncate_prompt_tokens"), fields.get("priority", 0)
+    return Embed(fields["input"], dimensions, fields.get("lora_name"), truncation, priority)
 
 
 def _one(inputs: Inputs, name: str, default: Any = None) -> Any:

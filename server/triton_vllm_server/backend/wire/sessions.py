@@ -3,6 +3,7 @@
 import asyncio
 import logging
 import secrets
+import zlib
 from collections.abc import Callable
 
 import msgspec
@@ -37,6 +38,7 @@ class Session:
         self._loop = asyncio.get_running_loop()
         self._run = secrets.randbits(62)
         self._frames = 0
+        self._caller = ""
         self._carrier: int | None = None
         self._carried_bytes = 0
         self._jobs: dict[int, Job] = {}
@@ -46,6 +48,7 @@ class Session:
         if self._carrier is not None:
             self._outbox.close(self._carrier)
         self._carrier, self._carried_bytes = carrier, 0
+        self._caller = f"session-{zlib.crc32(batch.session.encode()):08x}"  # the name is a secret
         self._outbox.on_cancel(carrier, self._client_left)
         for submission in batch.submit:
             if submission.id in self._jobs:
@@ -61,6 +64,7 @@ class Session:
 
     def _submit(self, submission: Submission) -> None:
         job = Job(submission.id, self._emit, submission.label, submission.trace, carried=True)
+        job.caller, job.background = submission.caller or self._caller, submission.background
         self._jobs[job.id] = job
         try:
             request = _decode_request(submission.request)

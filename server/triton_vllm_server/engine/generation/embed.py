@@ -23,11 +23,13 @@ async def embed(llm: Any, prompts: Prompts, job: Job, request: Embed, lora: Any)
     dimensions = shortened_to(request.dimensions, llm.model_config)
     output = await submit_embedding(
         llm,
+        job,
         prompt,
         pooling_params=PoolingParams(task="embed", dimensions=dimensions),
         request_id=new_request_id(),
         lora_request=lora,
         trace_headers=job.trace,
+        priority=request.priority,
     )
     job.emit(Vector(job.id, output.outputs.data.tolist(), len(output.prompt_token_ids)))
 

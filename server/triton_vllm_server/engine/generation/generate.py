@@ -51,7 +51,7 @@ async def generate(llm: Any, prompts: Prompts, job: Job, request: Generate, lora
         started.prompt_text = request.text or prompts.text_of(prompt)
     request_id = new_request_id()
     if request.sampling.get("use_beam_search"):
-        outputs = beam_search(llm, prompt, request.sampling, request_id, lora)
+        outputs = beam_search(llm, job, prompt, request.sampling, request_id, lora)
     else:
         params = _sampling_params(request)
         options = {

@@ -41,11 +41,6 @@ def check_token_ids(llm: Any, name: str, token_ids: Collection[int] | None) -> N
                 raise refusal(name, f"from 0 to {size - 1}", extreme)
 
 
-def check_priority(llm: Any, priority: int) -> None:
-    if priority and llm.vllm_config.scheduler_config.policy != "priority":
-        raise InvalidArgumentError('priority needs "scheduling_policy": "priority" in model.json')
-
-
 def check_sampling_params(llm: Any, params: Any) -> None:
     check_token_ids(llm, "stop_token_ids", params.stop_token_ids)
     for name, size in _TABLE_SIZES.items():

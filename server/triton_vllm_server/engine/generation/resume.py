@@ -23,7 +23,7 @@ from triton_vllm_server.engine.generation.limits import check_token_ids
 from triton_vllm_server.engine.generation.prompts import EngineInput
 from triton_vllm_server.engine.generation.submit import submit
 from triton_vllm_server.engine.interface import Job
-from triton_vllm_server.engine.scheduler import FORCED_TOKENS, can_force_tokens
+from triton_vllm_server.engine.scheduling.scheduler import FORCED_TOKENS, can_force_tokens
 
 
 def resume(

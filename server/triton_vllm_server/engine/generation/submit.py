@@ -1,15 +1,18 @@
 """The one way into the engine, for tensors, the SDK and HTTP alike."""
 
+import time
 from collections.abc import AsyncGenerator
 from contextlib import aclosing
 from typing import Any
 
 from vllm.sampling_params import RequestOutputKind
 
-from triton_vllm_protocol.errors import InternalError
+from triton_vllm_protocol.errors import InternalError, InvalidArgumentError
 from triton_vllm_server.engine.generation import limits
 from triton_vllm_server.engine.generation.prompts import EngineInput
 from triton_vllm_server.engine.interface import Job, engine_stopped
+from triton_vllm_server.engine.scheduling.fair_queue import ticket
+from triton_vllm_server.engine.scheduling.scheduler import is_fair
 
 
 async def submit(
@@ -17,13 +20,22 @@ async def submit(
 ) -> AsyncGenerator[Any, None]:
     """Yield the engine's outputs. Closing the generator frees the work."""
     limits.check_prompt(llm, prompt.get("prompt_token_ids"))
-    limits.check_priority(llm, options["priority"])
+    options["priority"] = _priority(llm, job, options.get("priority", 0))
     limits.check_sampling_params(llm, params)
     if params.output_kind == RequestOutputKind.DELTA and params.stream_interval is None:
         params.stream_interval = job.stream_interval
     async with aclosing(llm.generate(prompt, params, request_id, **options)) as outputs:
+        usage, is_first = job.usage, True
         async for output in outputs:
+            if is_first:
+                is_first = False
+                times = output.metrics
+                _count_start(
+                    job, output, times and times.scheduled_ts, times and times.first_token_ts
+                )
             for choice in output.outputs:
+                usage.output_tokens += len(choice.token_ids)
+                usage.finish_reason = choice.finish_reason or usage.finish_reason
                 if choice.finish_reason == "abort":  # not by us: we close the generator
                     raise engine_stopped("it aborted the request")
                 if choice.finish_reason == "error":
@@ -31,8 +43,26 @@ async def submit(
             yield output
 
 
-async def submit_embedding(llm: Any, prompt: EngineInput, **options: Any) -> Any:
+async def submit_embedding(llm: Any, job: Job, prompt: EngineInput, **options: Any) -> Any:
     limits.check_prompt(llm, prompt.get("prompt_token_ids"))
-    limits.check_priority(llm, options.get("priority", 0))
+    options["priority"] = _priority(llm, job, options["priority"])
     (output,) = [each async for each in llm.encode(prompt=prompt, **options)]
+    _count_start(job, output, None, None)  # vLLM does not say when its one step began
     return output
+
+
+def _priority(llm: Any, job: Job, own: int) -> int:
+    if is_fair(llm.vllm_config):
+        return ticket(job.caller, own, background=job.background)
+    if own and llm.vllm_config.scheduler_config.policy != "priority":
+        raise InvalidArgumentError(
+            'priority needs "scheduling_policy": "priority" in model.json, or none at all'
+        )
+    return own
+
+
+def _count_start(job: Job, output: Any, scheduled: float | None, first_token: float | None) -> None:
+    usage, now = job.usage, time.monotonic()
+    usage.prompt_tokens += len(output.prompt_token_ids or ())
+    if usage.scheduled is None:
+        usage.scheduled, usage.first_token = scheduled or now, first_token or now

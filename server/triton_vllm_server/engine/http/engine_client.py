@@ -54,7 +54,7 @@ class RelayEngine:
         call = CURRENT_CALL.get()
         arguments |= {"lora_request": call.lora, "priority": call.plan.priority}
         try:
-            yield await submit_embedding(self._llm, **arguments)
+            yield await submit_embedding(self._llm, call.job, **arguments)
         except Exception as error:
             await _abandon(call, error)
 

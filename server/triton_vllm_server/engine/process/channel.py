@@ -9,6 +9,7 @@ import struct
 from collections.abc import Callable
 from typing import Any, Final, NamedTuple
 
+from triton_vllm_server.engine.interface import JobUsage
 from triton_vllm_server.engine.stats import Stats
 
 _LENGTH: Final = struct.Struct("<Q")
@@ -26,7 +27,7 @@ class Report(NamedTuple):
     """All that has happened in one turn of the engine's event loop."""
 
     events: bytes  # MessagePack, which is ten times quicker; each has its call's key for an id
-    outcomes: list[tuple[int, Any]]  # by key, a result or an exception
+    outcomes: list[tuple[int, Any, JobUsage | None]]  # by key, a result or an exception
     stats: Stats | None
 
 

@@ -12,7 +12,7 @@ import msgspec
 from triton_vllm_protocol.errors import InternalError, TritonVLLMError
 from triton_vllm_protocol.events import Event
 from triton_vllm_server.config.settings import SettingsError
-from triton_vllm_server.engine.interface import Engine, EngineSpec
+from triton_vllm_server.engine.interface import Engine, EngineSpec, Job, JobUsage
 from triton_vllm_server.engine.process.channel import Channel, LogLine, Order, Report
 from triton_vllm_server.engine.stats import Stats
 
@@ -31,8 +31,9 @@ class EngineHost:
         self._channel = Channel(self._take, self._closed.set)
         self._stats = Stats()
         self._tasks: dict[int, asyncio.Task[None]] = {}
+        self._usage: dict[int, JobUsage] = {}
         self._events: list[Event] = []
-        self._outcomes: list[tuple[int, Any]] = []
+        self._outcomes: list[tuple[int, Any, JobUsage | None]] = []
         self._flush_due = False
 
     async def serve(self, connection: socket.socket) -> None:
@@ -75,7 +76,8 @@ class EngineHost:
         if method == "describe":
             self.engine = self._factory(self._spec, self._stats)
         elif method == "run":
-            args[0].emit = self._emit
+            job: Job = args[0]
+            job.emit, self._usage[job.id] = self._emit, job.usage
         return await getattr(self.engine, method)(*args)
 
     def _emit(self, event: Event) -> None:
@@ -85,7 +87,7 @@ class EngineHost:
 
     def _conclude(self, key: int, outcome: object) -> None:
         if self._tasks.pop(key, None):
-            self._outcomes.append((key, outcome))
+            self._outcomes.append((key, outcome, self._usage.pop(key, None)))
             if not self._flush_due:
                 self._flush_soon()
 

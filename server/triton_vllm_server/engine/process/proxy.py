@@ -129,7 +129,9 @@ class EngineProxy:
             self.steps += message.stats.steps
             self._stats.absorb(message.stats)
         # First, so that the tasks which this wakes add their endings to the same frame.
-        for key, outcome in message.outcomes:
+        for key, outcome, usage in message.outcomes:
+            if usage and key in self._jobs:
+                self._jobs[key].usage = usage
             self._answer(key, outcome)
         jobs = self._jobs
         for event in _decode_events(message.events):

@@ -1,0 +1,165 @@
+"""Callers take turns, by the tokens that each has used. This module needs no vLLM.
+
+vLLM's own priorities are fixed as a request arrives, before anyone knows what it will use. So a
+request's priority only carries its *lane*, a caller's work of one class, and its place there.
+"""
+
+import heapq
+import itertools
+from collections import Counter
+from collections.abc import Iterable, Iterator, Sequence
+from typing import Any, Final
+
+_PLACE_BITS: Final = 32
+_BACKGROUND: Final = 1 << 30
+
+BACKGROUND_SHARE: Final = 0.1
+"""Of the tokens, about what background work gets while interactive work would take them all."""
+_CREDIT_FOR_A_TURN: Final = 64
+PATIENCE: Final = 1.0
+"""Seconds until a caller takes a slot from one that has more. Most are freed sooner, at no cost."""
+
+
+def ticket(caller: str, priority: int, *, background: bool) -> int:
+    lane = hash(caller) % _BACKGROUND + background * _BACKGROUND
+    return (lane << _PLACE_BITS) + priority + (1 << _PLACE_BITS - 1)
+
+
+def lane_of(request: Any) -> int:
+    return int(request.priority >> _PLACE_BITS)
+
+
+def is_background(lane: int) -> bool:
+    return lane >= _BACKGROUND
+
+
+class FairQueue:
+    """With the methods of vLLM's `RequestQueue`. Requests order themselves by priority and age."""
+
+    def __init__(self, longest_lead: int) -> None:
+        """No caller counts as further ahead than `longest_lead` tokens, so old use is forgiven."""
+        self._longest_lead = longest_lead
+        self._waiting: dict[int, list[Any]] = {}  # a heap for each lane
+        self._used: dict[int, float] = {}
+        self._promised = Counter[int]()  # to the requests admitted in the step being planned
+        self._clocks = [0.0, 0.0]  # by class: what a caller who had always been there has used
+        self._background_credit = 0.0
+        self._protected: set[Any] = set()  # background requests that were given a turn
+
+    def add_request(self, request: Any) -> None:
+        lane = lane_of(request)
+        if lane not in self._waiting:  # nobody saves up turns by staying away
+            self._used[lane] = max(self._used.get(lane, 0.0), self._clocks[is_background(lane)])
+        heapq.heappush(self._waiting.setdefault(lane, []), request)
+
+    prepend_request = add_request  # its age keeps its place
+
+    def prepend_requests(self, requests: Iterable[Any]) -> None:
+        for request in requests:
+            self.add_request(request)
+
+    def peek_request(self) -> Any:
+        return self._waiting[self._next_lane()][0]
+
+    def pop_request(self) -> Any:
+        lane = self._next_lane()
+        request = heapq.heappop(self._waiting[lane])
+        if not self._waiting[lane]:
+            del self._waiting[lane]
+        self._promised[lane] += request.num_tokens
+        if is_background(lane) and self._is_backgrounds_turn():
+            self._protected.add(request)
+            self._background_credit -= _CREDIT_FOR_A_TURN
+        return request
+
+    def remove_request(self, request: Any) -> None:
+        self.remove_requests([request])
+
+    def remove_requests(self, requests: Iterable[Any]) -> None:
+        leaving = set(requests)
+        for lane in self._waiting.keys() & set(map(lane_of, leaving)):
+            self._waiting[lane] = [each for each in self._waiting[lane] if each not in leaving]
+            heapq.heapify(self._waiting[lane])
+            if not self._waiting[lane]:
+                del self._waiting[lane]
+
+    def __len__(self) -> int:
+        return sum(map(len, self._waiting.values()))
+
+    def __bool__(self) -> bool:
+        return bool(self._waiting)
+
+    def __iter__(self) -> Iterator[Any]:
+        return itertools.chain.from_iterable(self._waiting.values())
+
+    def lanes(self, running: Iterable[Any]) -> set[int]:
+        return {*map(lane_of, running), *self._waiting}
+
+    def charge(self, tokens: Counter[int]) -> None:
+        """Count one step's tokens, by lane."""
+        self._promised.clear()
+        by_class = [0, 0]
+        for lane, count in tokens.items():
+            clock = self._clocks[is_background(lane)]
+            self._used[lane] = min(self._used.get(lane, clock) + count, clock + self._longest_lead)
+            by_class[is_background(lane)] += count
+        active = tokens.keys() | self._waiting.keys()
+        for background, total in enumerate(by_class):
+            if total:
+                lanes = [lane for lane in active if is_background(lane) == background]
+                least = min(
+                    (self._used[each] for each in lanes if each in self._waiting), default=0
+                )
+                self._clocks[background] = max(self._clocks[background] + total / len(lanes), least)
+        self._used = {
+            lane: used
+            for lane, used in self._used.items()
+            if lane in active or used > self._clocks[is_background(lane)]
+        }
+        self._note_background(*by_class)
+
+    def must_yield(
+        self, running: Sequence[Any], may_yield: Sequence[Any], shortfall: int, now: float
+    ) -> list[Any]:
+        """The running requests to preempt, for up to `shortfall` of those that wait."""
+        head = self.peek_request()
+        lane = lane_of(head)
+        # Those that lose least.
+        candidates = sorted(may_yield, key=lambda each: each.num_computed_tokens)
+        candidates = [each for each in candidates if each not in self._protected]
+        if not is_background(lane) and (
+            background := [each for each in candidates if is_background(lane_of(each))]
+        ):
+            return background[:shortfall]
+        if now - head.arrival_time < PATIENCE:
+            return []
+        slots = Counter(map(lane_of, running))
+        rivals = (
+            each for each in candidates if is_background(lane_of(each)) == is_background(lane)
+        )
+        richest = max(rivals, key=lambda each: slots[lane_of(each)], default=None)
+        if richest is None or slots[rich := lane_of(richest)] < slots[lane] + 2:
+            return []
+        return [richest] if self._used.get(rich, 0) > self._used[lane] else []
+
+    def interactive_count(self) -> int:
+        return sum(len(each) for lane, each in self._waiting.items() if not is_background(lane))
+
+    def _note_background(self, interactive: int, background: int) -> None:
+        self._protected = {each for each in self._protected if not each.is_finished()}
+        if not interactive or not (background or any(map(is_background, self._waiting))):
+            self._background_credit = 0.0
+        else:
+            earned = (interactive + background) * BACKGROUND_SHARE - background
+            bound = self._longest_lead
+            self._background_credit = min(max(self._background_credit + earned, -bound), bound)
+
+    def _is_backgrounds_turn(self) -> bool:
+        return self._background_credit >= _CREDIT_FOR_A_TURN
+
+    def _next_lane(self) -> int:
+        turn = self._is_backgrounds_turn()
+        return min(
+            self._waiting,
+            key=lambda lane: (is_background(lane) != turn, self._used[lane] + self._promised[lane]),
+        )

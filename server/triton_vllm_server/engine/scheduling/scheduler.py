@@ -1,0 +1,179 @@
+"""vLLM's scheduler with our additions: forced tokens, and turns for callers.
+
+A request may bring tokens that its answer must begin with. They are forced through the grammar's
+bitmask, which every model runner on every device applies, unlike a custom logits processor.
+"""
+
+import time
+from collections import Counter
+from typing import Any, Final
+
+import numpy as np
+from vllm.platforms import current_platform
+from vllm.v1.core.sched import async_scheduler, scheduler
+from vllm.v1.core.sched.output import GrammarOutput
+from vllm.v1.request import RequestStatus
+
+from triton_vllm_server.engine.scheduling.fair_queue import FairQueue, is_background, lane_of
+
+FORCED_TOKENS: Final = "triton_vllm_forced_tokens"
+"""A key of `SamplingParams.extra_args`, which callers cannot set."""
+
+_WORD_BITS: Final = 32
+_CPU_PREFILL: Final = 256
+_GPU_PREFILL: Final = 1024
+_LONGEST_LEAD: Final = 8192
+_READY: Final = (RequestStatus.WAITING, RequestStatus.PREEMPTED)  # and not awaiting its grammar
+
+
+class Scheduler(scheduler.Scheduler):  # type: ignore[misc]
+    def get_grammar_bitmask(self, scheduler_output: Any) -> Any:
+        grammars = super().get_grammar_bitmask(scheduler_output)
+        forced = {
+            request_id: token
+            for request_id in scheduler_output.num_scheduled_tokens
+            if (token := _forced_token(self.requests.get(request_id))) is not None
+        }
+        if not forced:
+            return grammars
+        rows = {}
+        words = -(-self.vllm_config.model_config.get_vocab_size() // _WORD_BITS)
+        if grammars is not None:
+            ids, bitmask = grammars.structured_output_request_ids, grammars.grammar_bitmask
+            rows, words = dict(zip(ids, bitmask, strict=True)), bitmask.shape[1]
+        for request_id, token in forced.items():
+            row = _mask_of(token, words)
+            # A grammar keeps its veto. Whoever forced the token then sees another.
+            if request_id not in rows or (rows[request_id] & row).any():
+                rows[request_id] = row
+        return GrammarOutput(list(rows), np.stack(list(rows.values())))
+
+
+class FairScheduler(Scheduler):
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        super().__init__(*args, **kwargs)
+        config, context = self.scheduler_config, self.vllm_config.model_config.max_model_len
+        self.waiting = FairQueue(longest_lead=max(context, _LONGEST_LEAD))
+        self._whole_step: int = self.max_num_scheduled_tokens
+        self._own_chunk: int = config.long_prefill_token_threshold
+        self._is_cpu: bool = current_platform.is_cpu()
+        self._can_chunk = config.enable_chunked_prefill and not (
+            config.disable_chunked_mm_input or self.need_mamba_block_aligned_split
+        )
+        chunk = _CPU_PREFILL if self._is_cpu else max(_GPU_PREFILL, self._whole_step // 8)
+        self._shared_prefill: int = chunk if self._can_chunk else context
+        self._admitted_none = self._was_full_of_tokens = False
+
+    def schedule(self, *args: Any, **kwargs: Any) -> Any:
+        preempted = self._make_room() if self.waiting else []
+        self._size_step()
+        waiting = len(self.waiting)
+        output = super().schedule(*args, **kwargs)
+        self._admitted_none = 0 < waiting <= len(self.waiting)
+        self._was_full_of_tokens = (
+            output.total_num_scheduled_tokens >= self.max_num_scheduled_tokens
+        )
+        if preempted:  # only now, since a runner cannot drop and resume a request in one step
+            self.waiting.prepend_requests(preempted)
+            ids = {each.request_id for each in preempted}
+            output.preempted_req_ids = ids.union(output.preempted_req_ids or ())
+        tokens = Counter[int]()
+        for request_id, count in output.num_scheduled_tokens.items():
+            tokens[lane_of(self.requests[request_id])] += count
+        self.waiting.charge(tokens)
+        return output
+
+    def _make_room(self) -> list[Any]:
+        """vLLM itself preempts only for a running request, never for one that waits."""
+        queue, running = self.waiting, self.running
+        free = self.max_num_running_reqs - len(running)
+        shortfall = max(queue.interactive_count(), 1) - free
+        is_stuck = shortfall > 0 or self._admitted_none  # for slots, or else memory or tokens
+        if (
+            not is_stuck
+            or len(queue.lanes(running)) < 2
+            or queue.peek_request().status not in _READY
+        ):
+            return []
+        candidates = list(filter(_can_resume, running))
+        if shortfall <= 0 and self._was_full_of_tokens:
+            candidates = [e for e in candidates if e.is_prefill_chunk and is_background(lane_of(e))]
+        preempted: list[Any] = queue.must_yield(running, candidates, max(shortfall, 1), time.time())
+        for request in preempted:
+            running.remove(request)
+            self._preempt_request(request, time.monotonic())
+        queue.remove_requests(preempted)
+        return preempted
+
+    def _size_step(self) -> None:
+        """A step that reads long prompts holds up every stream, so a shared one reads less."""
+        lanes = self.waiting.lanes(self.running)
+        # On a CPU a whole step takes seconds, which whoever comes next would have to wait.
+        is_shared = len(lanes) > 1 or (self._is_cpu and any(map(is_background, lanes)))
+        tokens, chunk = self._whole_step, self._own_chunk
+        if is_shared:
+            tokens = min(
+                tokens, len(self.running) * (1 + self.num_spec_tokens) + self._shared_prefill
+            )
+        if len(lanes) > 1:
+            chunk = chunk or (self._shared_prefill // 2 if self._can_chunk else 0)
+            # The first get their tokens first, and the last is preempted when memory runs out.
+            self.running.sort(
+                key=lambda each: (is_background(lane_of(each)), each.is_prefill_chunk)
+            )
+        self.max_num_scheduled_tokens = tokens
+        self.scheduler_config.long_prefill_token_threshold = chunk
+
+
+class AsyncScheduler(Scheduler, async_scheduler.AsyncScheduler):  # type: ignore[misc]
+    pass
+
+
+class AsyncFairScheduler(FairScheduler, async_scheduler.AsyncScheduler):  # type: ignore[misc]
+    pass
+
+
+def install_scheduler(config: Any, *, fair: bool) -> None:
+    """Call once the config has settled whether scheduling is asynchronous."""
+    settings = config.scheduler_config
+    if settings.scheduler_cls is None:
+        classes = (FairScheduler, AsyncFairScheduler) if fair else (Scheduler, AsyncScheduler)
+        settings.scheduler_cls = f"{__name__}.{classes[bool(settings.async_scheduling)].__name__}"
+
+
+def is_fair(config: Any) -> bool:
+    return _is_ours(config) and config.scheduler_config.scheduler_cls.endswith("FairScheduler")
+
+
+def can_force_tokens(config: Any) -> bool:
+    """Not where a step samples several tokens of a request, as with drafts."""
+    return (
+        _is_ours(config)
+        and config.speculative_config is None
+        and not getattr(config.model_config, "is_diffusion", False)
+    )
+
+
+def _is_ours(config: Any) -> bool:
+    return str(config.scheduler_config.scheduler_cls).startswith(__name__)
+
+
+def _can_resume(request: Any) -> bool:
+    """A prompt's logprobs are sent only once, and an embedding is about to end."""
+    return request.sampling_params is not None and request.sampling_params.prompt_logprobs is None
+
+
+def _forced_token(request: Any) -> int | None:
+    params = request and request.sampling_params
+    if not (params and params.extra_args) or request.is_prefill_chunk:
+        return None
+    tokens = params.extra_args.get(FORCED_TOKENS, ())
+    # This count includes the step being scheduled, and steps whose tokens are still in flight.
+    position = request.num_computed_tokens - request.num_prompt_tokens
+    return tokens[position] if 0 <= position < len(tokens) else None
+
+
+def _mask_of(token: int, words: int) -> Any:
+    row = np.zeros(words, np.uint32)
+    row[token // _WORD_BITS] = 1 << token % _WORD_BITS
+    return row.view(np.int32)

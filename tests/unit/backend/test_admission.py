@@ -1,0 +1,69 @@
+"""A full queue, and the log that tells why a request was slow."""
+
+import json
+import logging
+
+import pytest
+
+from tests.unit.backend.harness import until
+from triton_vllm_protocol.events import Done, Failed
+from triton_vllm_protocol.requests import Generate, Http
+from triton_vllm_server.backend.lifecycle.admission import sequences_of
+
+SLOW = Generate(text="!delay=0.01", stream=True)
+
+
+def refused(reply):
+    failures = [event for event in reply.events if isinstance(event, Failed)]
+    assert all(each.error.startswith("RESOURCE_EXHAUSTED") for each in failures)
+    return sorted(each.id for each in failures)
+
+
+async def test_the_caller_with_the_most_in_a_full_queue_loses_its_newest(load):
+    backend = await load(max_num_queued_reqs=6)
+    flood = backend.carry(*[SLOW] * 8, session="first")
+    few = backend.carry(*[SLOW] * 4, session="second")
+    assert (refused(await flood), refused(await few)) == ([3, 4, 5, 6, 7], [3])
+
+
+async def test_a_named_caller_is_one_across_sessions(load):
+    backend = await load(max_num_queued_reqs=2)
+    replies = [backend.carry(SLOW, SLOW, session=each, caller="key") for each in "ab"]
+    assert [refused(await each) for each in replies] == [[], [0, 1]]
+
+
+@pytest.mark.parametrize(
+    ("body", "count"),
+    [
+        (b'{"prompt": "a"}', 1),
+        (b'{"prompt": [1, 2, 3], "n": "2"}', 2),
+        (b'{"prompt": [ "a", "b", "c"], "n": 2}', 6),
+        (b'{"input": [[1], [2]], "n": null}', 2),
+        (b'{"input": [{"role": "user"}, {"role": "user"}]}', 1),
+        (b'{"prompt": [], "n": -3}', 1),
+        (b'{"n": [1]}', 1),
+        (b'{"n": 1e999}', 1),
+        (b"[" * 9999, 1),
+    ],
+)
+def test_a_list_of_prompts_counts_as_many(body, count):
+    assert sequences_of(Http("/v1/completions", body, "model")) == count
+
+
+@pytest.mark.parametrize("log_format", ["text", "json"])
+async def test_each_request_has_one_line_in_the_log(load, caplog, log_format):
+    backend = await load(enable_log_requests=True, log_format=log_format)
+    caplog.set_level(logging.INFO)
+    who = {"label": "the\nid", "caller": "key-1", "background": True}
+    reply = await backend.carry(SLOW, Generate(text="a", sampling={"n": 0}), **who)
+    assert reply.events[-1] == Done(0)
+    await until(lambda: len(caplog.messages) == 2)
+    refusal, answer = caplog.messages
+    assert "\n" not in answer and "INVALID_ARGUMENT" in refusal
+    if log_format == "text":
+        assert "id='the\\nid' caller='key-1' class='background' model='model'" in answer
+        assert "prompt_tokens=1 output_tokens=20" in answer
+    else:
+        line = json.loads(answer)
+        assert (line["id"], line["caller"], line["output_tokens"]) == ("the\nid", "key-1", 20)
+        assert 0 <= line["queue_seconds"] < line["first_token_seconds"] < line["total_seconds"]
