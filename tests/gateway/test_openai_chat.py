@@ -63,6 +63,19 @@ def test_a_template_that_writes_bos_gets_no_second_one(chat, reference):
     assert reply.prompt_token_ids.count(0) == 1
 
 
+@pytest.mark.parametrize(
+    ("path", "body"),
+    [
+        ("/v1/responses", {"input": QUESTION, "max_output_tokens": 1}),
+        ("/v1/messages", {"messages": QUESTION, "max_tokens": 1}),
+    ],
+)
+def test_the_other_chat_routes_get_one_bos_too(gateway, reference, path, body):
+    usage = gateway.post(path, model="tiny", **body).json()["usage"]
+    tokens = usage["input_tokens"] + (usage.get("cache_read_input_tokens") or 0)
+    assert tokens == len(reference.token_ids(QUESTION, model="tiny"))
+
+
 def test_every_chunk_names_the_adapter(chat, reference):
     chunks = chat(model="gamma", max_tokens=32, stream=True)
     text = "".join(chunk.choices[0].delta.content or "" for chunk in chunks)

@@ -180,6 +180,9 @@ INTERNALS: Listing = {
     "entrypoints.pooling.embed.api_router": ["router"],
     "entrypoints.serve.tokenize.api_router": ["router"],
     "entrypoints.anthropic.serving": ["AnthropicServingMessages.create_chat_completion"],  # patched
+    "entrypoints.openai.responses.protocol": [  # patched
+        "ResponsesRequest.build_tok_params(model_config)"
+    ],
     "entrypoints.openai.completion.serving": [
         "OpenAIServingCompletion: default_sampling_params override_max_tokens"
     ],

@@ -1,8 +1,10 @@
 """vLLM's own HTTP handlers, called in-process on the model's engine."""
 
 import asyncio
+import functools
 import importlib
 from argparse import Namespace
+from dataclasses import replace
 from types import SimpleNamespace
 from typing import Any, Final, get_type_hints
 
@@ -49,6 +51,7 @@ class HttpApp:
         models.model_name = lambda lora=None: CURRENT_CALL.get().request.reply_model
         if task == "generate":
             _pass_chat_fields(app.state.anthropic_serving_messages)
+            _leave_bos_to_the_template()
         return cls(app, llm, task, limits)
 
     async def call(self, job: Job, request: Http, lora: Any) -> None:
@@ -100,6 +103,17 @@ def _pass_chat_fields(messages: Any) -> None:
         return create(request.model_copy(update=CURRENT_CALL.get().plan.chat_fields), *rest)
 
     messages.create_chat_completion = create_with_fields
+
+
+@functools.cache
+def _leave_bos_to_the_template() -> None:
+    """As in a chat. vLLM lets the tokenizer add a second one to the prompt of a response."""
+    from vllm.entrypoints.openai.responses.protocol import ResponsesRequest
+
+    build = ResponsesRequest.build_tok_params
+    ResponsesRequest.build_tok_params = lambda *args: replace(
+        build(*args), add_special_tokens=False
+    )
 
 
 def import_routers() -> None:
