@@ -35,6 +35,15 @@ def our_server(suite, server_class=Server):
     return server_class({MODEL_NAME: Model(suite.settings, suite.adapters or None)}, env=suite.env)
 
 
+def vllm_serve(suite, device, name="vllm-serve", **more):
+    settings = suite.settings | more
+    line = [runtime_python(), "-m", "vllm.entrypoints.cli.main", "serve", settings.pop("model")]
+    line += ["--served-model-name", MODEL_NAME, *_as_flags(settings)]
+    if adapters := suite.adapters:
+        line += ["--lora-modules", *(f"{name}={path}" for name, path in adapters.items())]
+    return HttpServer(name, line, free_port(), _vllm_env(suite, device))
+
+
 class Arena(contextlib.ExitStack):
     """Servers stay up for the whole suite. vLLM's own are paused between their turns, because some
     executors spin when idle. Ours are not, since their supervisors would take that for a fault."""
@@ -100,27 +109,18 @@ class Arena(contextlib.ExitStack):
 
     def _start_bare(self):
         options = {"settings": self.suite.settings, "adapters": self.suite.adapters}
-        worker = self._ready(Worker("bare", runtime_python(), "bare", options, self._vllm_env()))
+        env = _vllm_env(self.suite, self.device)
+        worker = self._ready(Worker("bare", runtime_python(), "bare", options, env))
         worker.pause()
         self.contenders["bare"] = Contender(worker, sleeper=worker)
 
     def _start_vllm_serve(self, name, **more):
-        settings = self.suite.settings | more
-        line = [runtime_python(), "-m", "vllm.entrypoints.cli.main", "serve", settings.pop("model")]
-        line += ["--served-model-name", MODEL_NAME, *_as_flags(settings)]
-        if adapters := self.suite.adapters:
-            line += ["--lora-modules", *(f"{name}={path}" for name, path in adapters.items())]
         began = time.perf_counter()
-        server = self._ready(HttpServer(name, line, free_port(), self._vllm_env()))
+        server = self._ready(vllm_serve(self.suite, self.device, name, **more))
         self._note_start(name, began, server.log)
         server.pause()
         worker = self._worker(name, "completions", port=server.port, model=MODEL_NAME)
         self.contenders[name] = Contender(worker, {"api server": server.process}, server)
-
-    def _vllm_env(self):
-        # Without a cache size, vLLM on a CPU wants nearly all the memory and refuses to start.
-        needs_size = self.device == "cpu" and "kv_cache_memory_bytes" not in self.suite.settings
-        return _PRIVATE | self.suite.env | ({"VLLM_CPU_KVCACHE_SPACE": "2"} if needs_size else {})
 
     def _note_start(self, name, began, log):
         if self.suite.tuning == "untuned":
@@ -136,6 +136,12 @@ class Arena(contextlib.ExitStack):
     def _ready(self, child):
         self.enter_context(child).wait_until_ready()
         return child
+
+
+def _vllm_env(suite, device):
+    # Without a cache size, vLLM on a CPU wants nearly all the memory and refuses to start.
+    needs_size = device == "cpu" and "kv_cache_memory_bytes" not in suite.settings
+    return _PRIVATE | suite.env | ({"VLLM_CPU_KVCACHE_SPACE": "2"} if needs_size else {})
 
 
 def _as_flags(settings):
