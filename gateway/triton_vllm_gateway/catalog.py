@@ -176,6 +176,8 @@ class Catalog:
             return self._foreign.add(name)
         if status.task == "other":
             self._foreign.add(name)
-        if status.name == name:  # an ensemble can pass on the status of its step
+        if status.removed:
+            self._models.pop(name, None)
+        elif status.name == name:  # an ensemble can pass on the status of its step
             self._models[name] = status
         return None

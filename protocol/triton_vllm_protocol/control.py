@@ -30,6 +30,7 @@ class ModelStatus(Struct, frozen=True, kw_only=True):
     name: str
     state: str  # "serving", "sleeping", "waking", "recovering", "draining", or a newer release's
     detail: str = ""  # why it is not serving, or why its changed settings are not
+    removed: bool = False  # it drains because its folder is gone, and Triton has yet to notice
     task: str  # "generate", "embed", a newer release's, or "other" for another backend's model
     source: str  # the Hugging Face id, or the folder's last part; never a server path
     context_length: int

@@ -22,7 +22,7 @@ def test_a_failed_load_names_the_model_and_keeps_the_log(tmp_path):
     message = refusal(f"--model-repository={models}")
     assert re.search("chat did not load: .*stall_timeout", message)
     saved = Path(re.search(r"The log is in (.*)", message)[1])
-    assert "failed to load all models" in saved.read_text()
+    assert "failed to load 'chat'" in saved.read_text()
     saved.unlink()
 
 

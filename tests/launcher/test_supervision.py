@@ -71,7 +71,8 @@ async def test_a_frozen_triton_and_a_frozen_stub_are_replaced_and_their_streams_
 
 
 def test_a_crash_loop_backs_off_and_says_why():
-    with Server({"vllm_model": scripted()}, verbose=False) as server:
+    fixed = ["--", "--model-control-mode=none"]  # so that a restart needs every model
+    with Server({"vllm_model": scripted()}, verbose=False, flags=fixed) as server:
         (server.version_folder() / "refuse_build").touch()
         server.kill_triton()
         wait_until(lambda: "restarting it in 2 s" in server.log, "the longer pause", 180)

@@ -13,7 +13,7 @@ from triton_vllm_server.backend.wire.intake import Intake
 from triton_vllm_server.backend.wire.outbox import Outbox
 from triton_vllm_server.backend.wire.siblings import Siblings
 from triton_vllm_server.config.placement import place
-from triton_vllm_server.config.repository import TritonConfig, is_ensemble_step
+from triton_vllm_server.config.repository import TritonConfig, is_ensemble_step, origin_of
 from triton_vllm_server.config.server_folder import ServerFolder
 from triton_vllm_server.config.settings import FOLLOW_FILES_VARIABLE, Settings, read_settings
 from triton_vllm_server.engine.interface import EngineFactory, EngineSpec
@@ -40,7 +40,8 @@ class Instance:
 
     def __init__(self, spec: InstanceSpec, factory: EngineFactory) -> None:
         self._spec = spec
-        settings = read_settings(spec.folder)
+        self._loaded_from = spec.folder.resolve()  # `llm-server` moves the link for a successor
+        settings = read_settings(origin_of(spec.folder))
         instances = self._engine_spec(settings).placement.instances
         self._outbox = Outbox(settings.final_flag_delay)
         self.service = Service(settings, self._engine_spec, factory, spec.server, self._outbox)
@@ -78,11 +79,13 @@ class Instance:
     async def _look_for_ensembles(self) -> None:
         # An ensemble never lets go of a request whose step sends FINAL apart from its error.
         self._outbox.errors_are_final = await asyncio.to_thread(
-            is_ensemble_step, self._spec.name, self._spec.folder.parents[1]
+            is_ensemble_step, self._spec.name, self.service.settings.folder.parents[1]
         )
 
     async def _follow_settings(self) -> None:
-        await self.service.revisions.follow(is_idle=not self.service.stats.open_requests)
+        await self.service.revisions.follow(
+            is_there=self._loaded_from.is_dir(), is_idle=not self.service.stats.open_requests
+        )
         self._outbox.final_flag_delay = self.service.settings.final_flag_delay
 
 

@@ -1,6 +1,7 @@
 """What the `config.pbtxt` files of a model repository say about a model and those beside it."""
 
 import functools
+import os
 import re
 from collections.abc import Iterator
 from pathlib import Path
@@ -8,6 +9,9 @@ from typing import Any, Final
 
 import msgspec
 from google.protobuf import descriptor_pb2, json_format, message_factory, text_format
+
+ORIGIN_FILE: Final = ".origin"
+"""In a version folder of `llm-server`'s mirror, the path of the folder that it stands for."""
 
 # The few fields that we read, since NVIDIA's image need not have tritonclient's schema.
 _SCHEMA: Final = """
@@ -17,6 +21,7 @@ message_type {
   field { name: "instance_group" number: 1 label: LABEL_REPEATED type_name: "Group" }
   field { name: "parameters" number: 2 label: LABEL_REPEATED type_name: "Config.ParametersEntry" }
   field { name: "ensemble_scheduling" number: 3 type_name: "Ensemble" }
+  field { name: "backend" number: 4 type: TYPE_STRING }
   nested_type {
     name: "ParametersEntry"
     options { map_entry: true }
@@ -58,28 +63,41 @@ class InstanceGroup(msgspec.Struct):
 class TritonConfig(msgspec.Struct):
     """Reads Triton's JSON of a config too."""
 
+    backend: str = ""
     instance_group: list[InstanceGroup] = []
     parameters: dict[str, dict[str, str]] = {}
     ensemble_scheduling: dict[str, Any] = {}
+
+    def steps(self) -> frozenset[str]:
+        """The models that it calls, if it is an ensemble."""
+        steps = self.ensemble_scheduling.get("step", ())
+        return frozenset(step.get("model_name", "") for step in steps)
 
     def parameter(self, name: str) -> str:
         return self.parameters.get(name, {}).get("string_value", "")
 
 
+def origin_of(version: Path) -> Path:
+    """The user's own folder for the one that Triton has loaded."""
+    pointer = version / ORIGIN_FILE
+    return Path(os.fsdecode(pointer.read_bytes())) if pointer.is_file() else version
+
+
+def read_config(model: Path) -> TritonConfig:
+    """One that is missing or torn counts as empty."""
+    try:
+        return _parse((model / "config.pbtxt").read_text(errors="replace"))
+    except OSError:
+        return TritonConfig()
+
+
 def read_configs(repository: Path) -> Iterator[tuple[Path, TritonConfig]]:
-    """Each model's folder and config. One that is missing or torn counts as empty."""
-    for folder in sorted(repository.glob("*/")):
-        try:
-            text = (folder / "config.pbtxt").read_text(errors="replace")
-        except OSError:
-            text = ""
-        yield folder, _parse(text)
+    """Each model's folder and config."""
+    return ((folder, read_config(folder)) for folder in sorted(repository.glob("[!.]*/")))
 
 
 def is_ensemble_step(name: str, repository: Path) -> bool:
-    ensembles = (config.ensemble_scheduling for _, config in read_configs(repository))
-    steps = (step for ensemble in ensembles for step in ensemble.get("step", ()))
-    return any(step.get("model_name") == name for step in steps)
+    return any(name in config.steps() for _, config in read_configs(repository))
 
 
 @functools.lru_cache(1024)

@@ -7,15 +7,18 @@ from pathlib import Path
 
 import msgspec
 
+from triton_vllm_protocol.control import ModelStatus
 from triton_vllm_server.launcher.console import LaunchError, write
+from triton_vllm_server.launcher.live.faults import LoadFault, read_faults
 from triton_vllm_server.launcher.options import Options
 from triton_vllm_server.launcher.ports import ListenAddress
 from triton_vllm_server.launcher.supervision.probe import GrpcTarget, Probe, ProbeError, ProbeResult
 
 
 def check(options: Options) -> int:
-    target = _target(options)
-    answers = _ask(target, options)
+    url = options.url or str(ListenAddress(options.host.strip("[]"), options.grpc_port).reachable)
+    own_target, faults = _launchers_own(url)
+    answers = _ask(_target(url, options, own_target), options)
     for name in options.model:
         answers.setdefault(name, "not loaded")
     passed = True
@@ -26,11 +29,20 @@ def check(options: Options) -> int:
             passed, state = False, answer
         else:
             passed &= answer.healthy or options.live
-            state = answer.state + (f" ({answer.detail})" if answer.detail else "")
+            state = _describe(answer)
         write(f"{name}: {state}", sys.stdout)
+    for name, fault in faults.items():
+        if name not in answers and not options.model:
+            passed &= not fault.is_outage or options.live
+            write(f"{name}: not loaded ({fault.cause})", sys.stdout)
     if not answers and not options.live:
-        raise LaunchError(f"the server at {target.url} has no model on this backend loaded.")
+        raise LaunchError(f"the server at {url} has no model on this backend loaded.")
     return 0 if passed else 1
+
+
+def _describe(status: ModelStatus) -> str:
+    memory = f" in {status.memory_bytes / 2**30:.2f} GiB" if status.memory_bytes else ""
+    return status.state + memory + (f" ({status.detail})" if status.detail else "")
 
 
 def _ask(target: GrpcTarget, options: Options) -> dict[str, ProbeResult]:
@@ -42,7 +54,7 @@ def _ask(target: GrpcTarget, options: Options) -> dict[str, ProbeResult]:
             answers = probe.statuses(list(probe.loaded()))
             if not (options.live or options.model or probe.is_ready()):
                 answers["Triton"] = "not ready: a model is loading, or failed to"
-            results.put(answers)
+            results.put({name: each for name, each in answers.items() if not _is_removed(each)})
         except ProbeError as error:
             results.put(error)
 
@@ -59,19 +71,22 @@ def _ask(target: GrpcTarget, options: Options) -> dict[str, ProbeResult]:
     return result
 
 
-def _target(options: Options) -> GrpcTarget:
-    url = options.url or str(ListenAddress(options.host.strip("[]"), options.grpc_port).reachable)
+def _is_removed(answer: ProbeResult) -> bool:
+    return isinstance(answer, ModelStatus) and answer.removed
+
+
+def _target(url: str, options: Options, launchers_own: GrpcTarget | None) -> GrpcTarget:
     metadata = tuple(options.metadata)
     if options.tls or options.tls_ca or options.tls_cert or options.tls_server_name:
         ca, cert, key = map(_text, (options.tls_ca, options.tls_cert, options.tls_key))
         return GrpcTarget(url, True, ca, cert, key, options.tls_server_name, metadata)
-    return (None if metadata else _launchers_own(url)) or GrpcTarget(url, metadata=metadata)
+    return (None if metadata else launchers_own) or GrpcTarget(url, metadata=metadata)
 
 
-def _launchers_own(url: str) -> GrpcTarget | None:
-    """Borrow the credentials of this user's llm-server at `url`, so a probe needs none."""
+def _launchers_own(url: str) -> tuple[GrpcTarget | None, dict[str, LoadFault]]:
+    """Of this user's llm-server at `url`: its credentials, and the models that it cannot load."""
     if sys.platform != "linux":
-        return None
+        return None, {}
     from triton_vllm_server.launcher.workspace import Workspace
 
     for workspace in Workspace.existing():
@@ -80,8 +95,8 @@ def _launchers_own(url: str) -> GrpcTarget | None:
         except (OSError, msgspec.DecodeError):
             continue  # it is starting or stopping
         if target.url == url.replace("localhost:", "127.0.0.1:") and workspace.is_locked():
-            return target
-    return None
+            return target, read_faults(workspace.faults_file)
+    return None, {}
 
 
 def _text(path: Path | None) -> str | None:

@@ -7,6 +7,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from triton_vllm_protocol.control import DRAIN_FILE_VARIABLE
+from triton_vllm_server.config import settings
 from triton_vllm_server.launcher.console import LaunchError
 from triton_vllm_server.launcher.options import Options
 from triton_vllm_server.launcher.ports import ListenAddress
@@ -32,6 +33,25 @@ _OWN_FLAGS = {
     "--grpc-root-cert": "--tls-client-ca",
 }
 
+# With these the operator takes over the loading, or hides the log that tells how each load went.
+_OWN_LOADING = re.compile(r"--(model-(control-mode|repository|store)|log-(file|info|error))(=|$)")
+_POLLING = (
+    "--model-control-mode=poll",
+    "--repository-poll-secs=1",
+    # Or Triton is unready for good after one failed load, and while a removed model lingers.
+    "--strict-readiness=false",
+)
+_LOAD_THREADS = 16  # so that a bad model need not wait for the weights of four others
+
+
+def follows_repository(options: Options) -> bool:
+    is_local = not isinstance(options.model_repository, str)
+    return is_local and not any(map(_OWN_LOADING.match, options.triton_args))
+
+
+def exits_on_error(options: Options) -> bool:
+    return not re.search(r"--exit-on-error[= ](false|off|0)", " ".join(options.triton_args), re.I)
+
 
 def check_triton_args(arguments: Sequence[str]) -> None:
     for argument in arguments:
@@ -55,6 +75,8 @@ def triton_command(
         f"--model-repository={repository}",
         f"--backend-directory={workspace.backends}",
         f"--backend-config=python,shm-region-prefix-name={workspace.folder.name}_",
+        f"--model-load-thread-count={_LOAD_THREADS}",
+        *(_POLLING if follows_repository(options) else ()),
         *tls_flags,
     ]
     for name in ("grpc", "http", "metrics"):
@@ -92,6 +114,15 @@ def triton_environment(options: Options, runtime: Runtime, workspace: Workspace)
         "TRITON_VLLM_BACKEND_PATH": str(workspace.code),
         DRAIN_FILE_VARIABLE: str(workspace.drain_file),
     }
+    # With --model flags no other model could be meant by an idle timeout.
+    if options.on_demand or (options.idle_timeout and not options.model_repository):
+        environment[settings.ON_DEMAND_VARIABLE] = "1"
+    if options.idle_timeout is not None:
+        environment[settings.IDLE_TIMEOUT_VARIABLE] = str(options.idle_timeout)
+    if options.max_memory:
+        environment[settings.MAX_MEMORY_VARIABLE] = str(options.max_memory)
+    if follows_repository(options):
+        environment[settings.FOLLOW_FILES_VARIABLE] = "1"
     if options.model_repository:
         environment["PYTHONDONTWRITEBYTECODE"] = "1"  # no __pycache__ in the user's repository
     return environment

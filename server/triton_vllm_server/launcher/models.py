@@ -1,5 +1,6 @@
 """Turn `--model`, `--lora` and `--engine-arg` into a model repository."""
 
+import contextlib
 import json
 import os
 import re
@@ -11,6 +12,7 @@ from typing import Any
 import triton_vllm_server
 from triton_vllm_protocol.errors import InvalidArgumentError
 from triton_vllm_protocol.values import brief, parse_json, suggest
+from triton_vllm_server.config.settings import SettingsError, read_settings
 from triton_vllm_server.launcher.console import LaunchError
 from triton_vllm_server.launcher.options import Options
 
@@ -72,6 +74,14 @@ def check_repository(folder: Path) -> None:
             f"the model repository {folder} holds no model.\n"
             f"Copy {template_folder()} into it as {DEFAULT_NAME}, or use --model."
         )
+
+
+def has_model_on_demand(repository: Path) -> bool:
+    for file in repository.glob("*/*/model.json"):
+        with contextlib.suppress(SettingsError):  # its load reports that
+            if read_settings(file.parent).on_demand:
+                return True
+    return False
 
 
 def _name_and_source(text: str, *, alone: bool) -> tuple[str, str]:

@@ -25,6 +25,9 @@ class Options:
     model: Sequence[str]
     lora: Sequence[str]
     engine_arg: Sequence[str]
+    on_demand: bool
+    idle_timeout: float | None
+    max_memory: float | None
     host: str
     grpc_port: int
     http_port: int | None
@@ -108,7 +111,7 @@ def _build_parser() -> argparse.ArgumentParser:
     )
     parser.add_argument("-v", "--verbose", action="store_true", help="show the whole log")
     parser.add_argument("--stop-on-stdin-eof", action="store_true", help=argparse.SUPPRESS)
-    for add_flags in (_models, _network, _tls, _supervision, _runtime, _health):
+    for add_flags in (_models, _memory, _network, _tls, _supervision, _runtime, _health):
         add_flags(parser)
     return parser
 
@@ -127,6 +130,23 @@ def _models(parser: argparse.ArgumentParser) -> None:
         ("--engine-arg", "[MODEL:]KEY=VALUE", "set a key of model.json to JSON or plain text"),
     ):
         add(flag, action="append", default=[], metavar=shape, help=f"{meaning} (repeatable)")
+
+
+def _memory(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument_group("memory").add_argument
+    add("--on-demand", action="store_true", help="let each model sleep until a request needs it")
+    add(
+        "--idle-timeout",
+        type=_typed(number(0, 1e9)),
+        metavar="SECONDS",
+        help="put a model on demand to sleep when it has been unused for this long",
+    )
+    add(
+        "--max-memory",
+        type=_typed(number(0, 1 << 20, above_low=True)),
+        metavar="GIB",
+        help="one budget for all engines, on each GPU or in main memory",
+    )
 
 
 def _network(parser: argparse.ArgumentParser) -> None:

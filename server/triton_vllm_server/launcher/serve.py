@@ -12,10 +12,13 @@ import msgspec
 
 from triton_vllm_server.launcher import command, models, tls
 from triton_vllm_server.launcher.console import say, write
+from triton_vllm_server.launcher.live.mirror import Mirror, Snapshot, try_config
+from triton_vllm_server.launcher.live.repository import LiveRepository
 from triton_vllm_server.launcher.options import Options
 from triton_vllm_server.launcher.ports import ListenAddress, claim_addresses
 from triton_vllm_server.launcher.runtime.choose import choose_runtime
 from triton_vllm_server.launcher.supervision.gateway import Gateway, gateway_command
+from triton_vllm_server.launcher.supervision.log import refusal_of_config
 from triton_vllm_server.launcher.supervision.processes import ProcessGroups
 from triton_vllm_server.launcher.supervision.supervisor import ProcessSupervisor
 from triton_vllm_server.launcher.supervision.triton import TritonSpec
@@ -58,15 +61,26 @@ def _prepare(
             "warning: the embedded Triton dates from 2024 and lacks later security fixes. Let only "
             f"trusted clients reach {options.host}, or use NVIDIA's current image."
         )
+    environment = command.triton_environment(options, runtime, workspace)
+
+    def vet(snapshot: Snapshot) -> str:
+        return refusal_of_config(try_config(snapshot, runtime.tritonserver, environment))
+
+    live = None
+    if isinstance(repository, Path) and command.follows_repository(options):
+        mirror = Mirror(workspace.mirror)
+        live = LiveRepository(repository, mirror, workspace.faults_file, vet)
+        repository = mirror.repository
     return TritonSpec(
         command.triton_command(
             options, runtime, workspace, repository, addresses, security.triton_flags
         ),
-        command.triton_environment(options, runtime, workspace),
+        environment,
         {address.port for name, address in addresses.items() if name != "gateway"},
         target,
         workspace,
         options,
+        live,
     )
 
 
@@ -77,6 +91,12 @@ def _repository(options: Options, workspace: Workspace) -> Path | str:
         models.write_repository(models.plan_models(options), workspace.repository)
         return workspace.repository
     models.check_repository(options.model_repository)
+    may_sleep = options.on_demand or models.has_model_on_demand(options.model_repository)
+    if options.idle_timeout and not may_sleep:
+        say(
+            "warning: no model is on demand, so --idle-timeout has no effect yet. Add --on-demand, "
+            'or "on_demand": true in a model.json.'
+        )
     if PLAIN_PATH.fullmatch(str(options.model_repository)):
         return options.model_repository
     workspace.repository.symlink_to(options.model_repository)

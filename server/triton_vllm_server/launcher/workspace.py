@@ -24,6 +24,8 @@ class Workspace:
         self.backends = folder / "backends"
         self.code = folder / "code"
         self.repository = folder / "models"
+        self.mirror = folder / "mirror"
+        self.faults_file = folder / "faults.json"
         self.temporary = folder / "tmp"
         self.drain_file = folder / "drain"
         self.target_file = folder / "endpoint.json"

@@ -9,8 +9,10 @@ import trustme
 
 from tests.launcher.launch import ANY_PORTS
 from tests.launcher.test_tls import identity
+from tests.support.models import Model
 from tests.support.runtime import ROOT
 from triton_vllm_server.launcher import cli, serve
+from triton_vllm_server.launcher.command import triton_environment
 from triton_vllm_server.launcher.options import parse
 
 
@@ -34,6 +36,8 @@ def refusal(capsys, monkeypatch):
     [
         (["--grpc-port=70000"], "--grpc-port: it must be an integer from 0 to 65535"),
         (["--drain-timeout=nan"], "--drain-timeout: it must be a number"),
+        (["--max-memory=0"], "--max-memory: it must be a number"),
+        (["--idle-timeout=-1"], "--idle-timeout: it must be a number"),
         (["--log-verbose=1"], "tritonserver's own flags go after `--`"),
         (["--model-repository=a", "--lora=a=b"], "belong in each model's model.json"),
         (["--model-repository=hdfs://a/b"], "a folder, s3://, gs:// or as://"),
@@ -85,3 +89,27 @@ def test_unusable_credentials_are_named(tmp_path, fault, refusal):
         "cannot read": [good[0], f"--tls-key={tmp_path}/missing"],
     }
     assert fault in refusal(*flags[fault])
+
+
+@pytest.mark.parametrize(
+    ("flags", "expected"),
+    [
+        (["--idle-timeout=60"], {"ON_DEMAND": "1", "IDLE_TIMEOUT": "60.0"}),
+        (["--idle-timeout=60", "--model-repository=a"], {"IDLE_TIMEOUT": "60.0"}),
+        (["--on-demand", "--max-memory=4"], {"ON_DEMAND": "1", "MAX_MEMORY": "4.0"}),
+    ],
+)
+def test_what_the_memory_flags_tell_the_backend(flags, expected, tmp_path):
+    runtime = Mock(environment={}, python=tmp_path)
+    environment = triton_environment(parse(flags), runtime, Mock())
+    names = ("ON_DEMAND", "IDLE_TIMEOUT", "MAX_MEMORY")
+    told = {name: environment.get(f"TRITON_VLLM_{name}") for name in names}
+    assert told == dict.fromkeys(names) | expected
+
+
+def test_an_idle_timeout_that_applies_to_no_model_is_pointed_out(tmp_path, capsys):
+    options = parse(["--idle-timeout=60", f"--model-repository={tmp_path}"])
+    for on_demand in (False, True):
+        Model({"model": "a", "on_demand": on_demand}).write(tmp_path / "chat")
+        serve._repository(options, Mock())
+        assert ("no model is on demand" in capsys.readouterr().err) != on_demand

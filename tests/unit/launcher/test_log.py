@@ -26,3 +26,11 @@ def test_a_rebuild_shows_errors_and_new_warnings_but_not_those_of_every_start(ca
     rebuild = [*START.format(n=59, process="EngineCore", speed="2.10s/it").splitlines(), NEW]
     assert shown_after_a_start(capsys, rebuild) == rebuild[-2:]
     assert shown_after_a_start(capsys, rebuild, verbose=True) == rebuild
+
+
+def test_a_model_that_wakes_and_sleeps_does_not_repeat_its_warnings(capsys):
+    sleep = (
+        "(MainProcess pid=23250) WARNING 12-26 11:39:46 [utils.py:648] [shutdown] "
+        "Process manager: force killing remaining processes count=1"
+    )
+    assert shown_after_a_start(capsys, [NEW, sleep, NEW.replace("59", "60"), sleep]) == [NEW]

@@ -39,9 +39,9 @@ class Revisions:
         for supervisor in supervisors:
             await supervisor.stop()
 
-    async def follow(self, *, is_idle: bool) -> None:
+    async def follow(self, *, is_there: bool, is_idle: bool) -> None:
         """Take one look at the model's folder, and act on it."""
-        if not self._folder.is_dir():
+        if not is_there:
             self._looks_missing += 1
             # An idle client stream keeps Triton from unloading the model, but not its memory.
             if self._looks_missing > _LOOKS_UNTIL_REMOVED and is_idle:
@@ -49,6 +49,8 @@ class Revisions:
             return
         self._looks_missing = 0
         self.current.resume()
+        if not self._folder.is_dir():  # `llm-server` is about to notice
+            return
         files = await asyncio.to_thread(_files_in, self._folder) if self.fault else None
         if self.fault and files == self._failed_with:
             return

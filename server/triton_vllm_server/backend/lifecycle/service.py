@@ -121,6 +121,7 @@ class Service:
             name=supervisor.name,
             state="draining" if leaving else supervisor.state(),
             detail=leaving or supervisor.trouble() or self.revisions.fault,
+            removed=self.revisions.is_removed,
             task=facts.task,
             source=facts.source,
             context_length=facts.context_length,

@@ -25,7 +25,7 @@ class Restarter(Generic[_Program]):
     def __init__(self, start: Callable[[], _Program]) -> None:
         self._start: Callable[[], _Program] = start
         self.program: _Program | None = None
-        self._has_served = False
+        self.has_served = False
         self._ready_since: float | None = None
         self._backoff = 0.0
         self._next_start = 0.0
@@ -41,9 +41,9 @@ class Restarter(Generic[_Program]):
         elif fault := self.program.fault():
             self._replace(self.program, fault)
         elif self.program.ready and not self.ready:
-            if self._has_served:
+            if self.has_served:
                 say(f"{self.program.name} is serving again")
-            self._has_served, self._ready_since = True, time.monotonic()
+            self.has_served, self._ready_since = True, time.monotonic()
 
     def kill(self) -> None:
         program, self.program, self._ready_since = self.program, None, None
@@ -53,7 +53,7 @@ class Restarter(Generic[_Program]):
     def _replace(self, program: _Program, fault: str) -> None:
         ready_since = self._ready_since
         self.kill()
-        if not self._has_served:  # the settings are at fault, and trying again would not help
+        if not self.has_served:  # the settings are at fault, and trying again would not help
             raise LaunchError(program.diagnosis(fault))
         if ready_since is not None and time.monotonic() - ready_since >= _STABLE_SECONDS:
             self._backoff = 0.0
@@ -73,7 +73,7 @@ class ProcessSupervisor:
         groups: ProcessGroups,
     ) -> None:
         self._config, self._groups = config, groups
-        self._triton = Restarter(lambda: Triton(config, groups))
+        self._triton = Restarter(self._start_triton)
         self._gateway = Restarter(start_gateway) if start_gateway else None
         self._all: list[Restarter[Triton] | Restarter[Gateway]] = [self._triton]
         if self._gateway:
@@ -90,6 +90,8 @@ class ProcessSupervisor:
             while not self._signals:
                 for restarter in self._all:
                     restarter.poll()
+                if self._triton.program:
+                    self._triton.program.follow_repository()
                 if not announced and self._triton.program and all(k.ready for k in self._all):
                     announced = True
                     announce(self._triton.program.models)
@@ -100,6 +102,12 @@ class ProcessSupervisor:
         finally:
             for restarter in self._all:
                 restarter.kill()
+
+    def _start_triton(self) -> Triton:
+        is_restart = self._triton.has_served
+        if is_restart and self._config.live:
+            self._config.live.triton_ended()
+        return Triton(self._config, self._groups, is_restart=is_restart)
 
     def _count_signal(self, number: int, frame: object) -> None:
         self._signals += 1

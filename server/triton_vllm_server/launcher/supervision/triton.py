@@ -6,7 +6,9 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
 from triton_vllm_protocol.control import ModelStatus
+from triton_vllm_server.launcher.command import exits_on_error
 from triton_vllm_server.launcher.console import say
+from triton_vllm_server.launcher.live.repository import LiveRepository
 from triton_vllm_server.launcher.options import Options
 from triton_vllm_server.launcher.supervision import reaper
 from triton_vllm_server.launcher.supervision.log import TritonLog
@@ -28,20 +30,26 @@ class TritonSpec:
     target: GrpcTarget
     workspace: Workspace
     options: Options
+    live: LiveRepository | None
 
 
 class Triton(ChildProcess):
     name = "Triton"
 
-    def __init__(self, config: TritonSpec, groups: ProcessGroups) -> None:
+    def __init__(self, config: TritonSpec, groups: ProcessGroups, *, is_restart: bool) -> None:
         self._config = config
+        # A bad model ends the first start. After that, its trouble is its own.
+        self._needs_every_model = exits_on_error(config.options) and not (
+            is_restart and config.live
+        )
+        command = [*config.command, *([] if self._needs_every_model else ["--exit-on-error=false"])]
         config.workspace.temporary.mkdir(exist_ok=True)
         self._log = TritonLog(verbose=config.options.verbose)
-        super().__init__(config.command, config.environment, groups, self._log.add)
+        super().__init__(command, config.environment, groups, self._log.add)
         self._stubs = Stubs(self.info)
         self._prober: Prober | None = None
         self._watchdog: Watchdog | None = None
-        self._engines: list[tuple[str, int]] = []
+        self._engines: list[tuple[str, str, int]] = []
         self._started = self._reported = self._listening_since = time.monotonic()
 
     @property
@@ -66,11 +74,26 @@ class Triton(ChildProcess):
     def fault(self) -> str | None:
         if ending := self.exit_reason():
             return ending
-        if self._stubs.any_dead():
+        if self._needs_every_model and self._log.failures():
+            return "could not load a model"
+        live = self._config.live
+        if self._stubs.any_dead(while_loading=live is not None and live.is_loading):
             return "lost a model's Python process (out of memory, perhaps)"
         fault = self._watchdog.fault() if self._watchdog else self._follow_start()
         self._note_new_engines()
         return fault
+
+    def follow_repository(self) -> None:
+        live = self._config.live
+        # Until then, a failed load is told in the diagnosis.
+        while (self.ready or not self._needs_every_model) and not self._log.loads.empty():
+            model, cause = self._log.loads.get()
+            if live:
+                live.load_ended(model, cause)
+            elif cause:
+                say(f"{model} did not load: {cause}")
+        if live and self.ready:
+            live.follow()
 
     def diagnosis(self, fault: str) -> str:
         return self._log.diagnosis(fault)
@@ -107,7 +130,7 @@ class Triton(ChildProcess):
         return [each for each in answers.values() if isinstance(each, ModelStatus)]
 
     def _note_new_engines(self) -> None:
-        engines = [(each.name, each.engine_restarts) for each in self._statuses() if each.healthy]
+        engines = [(each.name, each.state, each.engine_restarts) for each in self._statuses()]
         if engines != self._engines:
             self._engines = engines
             reaper.record_shared_memory(self.info.pid, self._config.workspace.folder)
@@ -126,8 +149,6 @@ class Triton(ChildProcess):
         elif self._prober.answers is not None and not self._prober.problem:
             self._watchdog = Watchdog(self.info, self._stubs, self._prober, options)
             self._log.start_serving()
-            for failure in self._log.failures():
-                say(failure)
         elif now - self._listening_since > max(options.probe_timeout, _FIRST_ANSWER_SECONDS):
             return f"did not answer a probe ({self._prober.problem or 'silence'})"
         return None

@@ -9,6 +9,7 @@ from triton_vllm_server.launcher.supervision.prober import Prober
 
 _MAX_POLL_GAP = 2.0  # a longer gap between two looks means that the launcher itself was paused
 _ZOMBIE_SECONDS = 2.0  # Triton collects a stub that it has unloaded well within this
+_ZOMBIE_SECONDS_WHILE_LOADING = 30.0  # it takes longer over one whose load has failed
 
 
 class Stubs:
@@ -29,11 +30,12 @@ class Stubs:
     def any_running(self) -> bool:
         return any(_status(stub) not in (None, psutil.STATUS_ZOMBIE) for stub in self._known)
 
-    def any_dead(self) -> bool:
+    def any_dead(self, *, while_loading: bool) -> bool:
         now = time.monotonic()
+        patience = _ZOMBIE_SECONDS_WHILE_LOADING if while_loading else _ZOMBIE_SECONDS
         zombies = [stub.pid for stub in self._known if _status(stub) == psutil.STATUS_ZOMBIE]
         self._dead_since = {pid: self._dead_since.get(pid, now) for pid in zombies}
-        return any(now - since >= _ZOMBIE_SECONDS for since in self._dead_since.values())
+        return any(now - since >= patience for since in self._dead_since.values())
 
 
 class Watchdog:

@@ -1,0 +1,72 @@
+"""One look at a model's folder."""
+
+import contextlib
+import os
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Self
+
+from triton_vllm_server.config.repository import read_config
+
+Files = Mapping[Path, tuple[int, int]]
+"""Each file's size and time of change, by its path in the model's folder."""
+
+
+@dataclass(frozen=True)
+class ModelFolder:
+    path: Path
+    files: Files
+    versions: frozenset[str]
+    is_ours: bool
+    steps: frozenset[str]  # of an ensemble
+
+    @classmethod
+    def scan(cls, path: Path) -> Self:
+        config = read_config(path)
+        versions = frozenset(each.name for each in path.glob("*/") if each.name.isdecimal())
+        is_ours = config.backend == "vllm" or any(
+            _imports_our_backend(path / version / "model.py") for version in versions
+        )
+        return cls(path, dict(_walk(path)), versions, is_ours, config.steps())
+
+    def tritons_files(self) -> Files:
+        """Our backend reads its settings, adapters and weights in place, and follows them."""
+        return {
+            file: state
+            for file, state in self.files.items()
+            if not self.is_ours or _is_config_or_code(file)
+        }
+
+    def needs_reload_since(self, earlier: Self) -> bool:
+        return (self.versions, self.tritons_files()) != (earlier.versions, earlier.tritons_files())
+
+
+def scan_repository(repository: Path) -> dict[str, ModelFolder]:
+    folders = (each for each in repository.iterdir() if each.is_dir() and each.name[0] != ".")
+    return {folder.name: ModelFolder.scan(folder) for folder in folders}
+
+
+def _imports_our_backend(file: Path) -> bool:
+    try:
+        return b"triton_vllm_server.backend" in file.read_bytes()
+    except OSError:
+        return False
+
+
+def _is_config_or_code(file: Path) -> bool:
+    return len(file.parts) == 1 or file.suffix in (".pbtxt", ".py")
+
+
+def _walk(model: Path) -> Iterator[tuple[Path, tuple[int, int]]]:
+    for parent, folders, names in os.walk(model, followlinks=True):
+        folders[:] = filter(_counts, folders)
+        for name in filter(_counts, names):
+            with contextlib.suppress(OSError):  # it has just gone, or is a link to nothing
+                status = (file := Path(parent, name)).stat()
+                yield file.relative_to(model), (status.st_size, status.st_mtime_ns)
+
+
+def _counts(name: str) -> bool:
+    """Editors, rsync and Kubernetes keep their drafts in hidden files."""
+    return name[0] != "." and name != "__pycache__"
