@@ -41,6 +41,15 @@ def role(process):
     return "other"
 
 
+def pss(processes):
+    """Their memory in bytes, with each shared page divided among its users."""
+    total = 0
+    for process in processes:
+        with contextlib.suppress(psutil.NoSuchProcess):
+            total += process.memory_full_info().pss
+    return total
+
+
 def send_signal(processes, signal):
     for process in processes:
         with contextlib.suppress(psutil.NoSuchProcess):

@@ -97,7 +97,7 @@ class Server(Endpoints):
                 stderr=log,
                 env=os.environ | self.env,
             )
-        self._launcher = psutil.Process(self.process.pid)
+        self.launcher = psutil.Process(self.process.pid)
 
         def is_ready():
             if self.process.poll() is not None:
@@ -137,7 +137,7 @@ class Server(Endpoints):
     def processes(self):
         """The launcher and its descendants, with any seen earlier that are now orphans."""
         if self.process is not None:
-            self._seen.update(tree(self._launcher))
+            self._seen.update(tree(self.launcher))
         self._seen = set(filter(is_alive, self._seen))
         return sorted(self._seen, key=lambda process: process.pid)
 

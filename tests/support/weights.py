@@ -24,13 +24,13 @@ _ADAPTERS = {
 }
 
 
-def tiny_weights():
+def tiny_weights(seed=0):
     """The folder of a random one-layer Llama: 512 tokens, hidden size 64, context 2048.
 
     Its tokenizer adds BOS, and its chat template writes one too. Its text is printable, with
     characters that span two tokens. It runs to `max_tokens` unless `logit_bias` favours EOS.
     """
-    return _made("tiny", seed=0)
+    return _made("tiny", seed=seed)
 
 
 def adapter(name):
