@@ -2,6 +2,8 @@
 
 throughput  The one-layer model at 256 streams. Each side's SDK and gateway call its own server.
 start       SmolLM2, untuned: from llm-server to an answer, and from an engine's kill to the next.
+sleep       Ten sleeping SmolLM2s: their server's memory, and from a request to one to its answer.
+            The release cannot sleep: its figures are one model's memory and time to start.
 
 Each side keeps its best turn, so a first start that fills caches does not count.
 """
@@ -26,7 +28,7 @@ from benchmarks.common import (
 from benchmarks.serving import suites
 from benchmarks.serving.arena import MODEL_NAME, Arena
 from benchmarks.serving.tournament import compare_texts
-from tests.support.processes import is_alive
+from tests.support.processes import is_alive, pss
 from tests.support.release import COMMIT, ReleasedServer, release_root
 from tests.support.server import Model, Server
 from tests.support.waiting import wait_until
@@ -40,6 +42,7 @@ QUESTION = {
     "exclude_input_in_output": True,
     "parameters": {"max_tokens": 5, "temperature": 0},
 }
+SLEEPERS = 10
 ANSWER = " five, six, seven"
 
 
@@ -52,7 +55,7 @@ def parse_options():
     add, count = parser.add_argument, positive(int)
     add("--parts", nargs="+", choices=PARTS, default=list(PARTS))
     add("--clients", nargs="+", choices=CLIENTS, default=list(CLIENTS))
-    add("--repeats", type=count, metavar="N", help="turns a side: 4 for throughput, 2 for start")
+    add("--repeats", type=count, metavar="N", help="turns a side: 4 for throughput, else 2")
     add("--streams", type=count, default=suites.HEADLINE.streams, metavar="N")
     return parser.parse_args()
 
@@ -100,18 +103,43 @@ def start(options):
             yield "From an engine's kill to the next answer, s", side, seconds
 
 
-def wait_for_an_answer(server):
+def sleep(options):
+    wake, memory = "From a request to a sleeping model to its answer, s", "Ten asleep, PSS in MiB"
+    for turn, side in enumerate(turns(options.repeats or 2)):
+        names = [f"model{number}" for number in range(SLEEPERS if side == OURS else 1)]
+        flags = ["--on-demand", "--idle-timeout=1"] * (side == OURS)
+        models = dict.fromkeys(names, Model({"model": SMOLLM}))
+        server = SIDES[side](models, flags=flags, verbose=False)
+        began = time.perf_counter()
+        with server:
+            if side == OURS:
+                began = time.perf_counter()
+            wait_for_an_answer(server, names[turn % len(names)])
+            yield wake, side, time.perf_counter() - began
+            if side == OURS:
+                wait_until_all_sleep(server)
+            yield memory, side, pss(server.processes()) / 2**20
+
+
+def wait_until_all_sleep(server):
+    def holds_memory():
+        return any(server.status(name).memory_bytes for name in server.model_names)
+
+    wait_until(lambda: not holds_memory(), "the models to sleep")
+
+
+def wait_for_an_answer(server, model=MODEL_NAME):
     with httpx.Client(base_url=server.http, trust_env=False, verify=False, timeout=300) as http:
 
         def ask():
-            reply = http.post(f"/v2/models/{MODEL_NAME}/generate", json=QUESTION)
+            reply = http.post(f"/v2/models/{model}/generate", json=QUESTION)
             return reply.json().get("text_output")
 
         text = wait_until(ask, "an answer", 600)
     assert text == ANSWER, text
 
 
-PARTS = {"throughput": (throughput, max), "start": (start, min)}
+PARTS = {"throughput": (throughput, max), "start": (start, min), "sleep": (sleep, min)}
 
 
 def rows(measurements, best):

@@ -1,0 +1,1 @@
+"""Ten models on demand within one budget, under random traffic and kills."""
