@@ -109,6 +109,21 @@ async def test_a_model_comes_drains_goes_and_returns_beside_an_idle_stream(serve
     await eventually(lambda: server.stub("guest") is None, "its processes to end")
 
 
+def test_a_removal_does_not_wait_for_another_models_load(server):
+    folder = add(server, "leaver", scripted())
+    slow = server.repository / "slow"
+    dataclasses.replace(scripted(), files={"hang_build": "downloading"}).write(slow)
+    wait_until(lambda: server.stub("slow") and "leaver" in listed(server), "the load", 180)
+    shutil.rmtree(folder)
+    wait_until(lambda: listed(server) == {"steady"}, "the listing")
+    assert check(server) == (0, "steady: serving\n")
+    assert get(f"{server.gateway}/health").status_code == 200
+    (slow / "1" / "hang_build").unlink()
+    server.wait_until_serving("slow")
+    shutil.rmtree(slow)
+    wait_until(lambda: listed(server) == {"steady"}, "the listing")
+
+
 def test_settings_and_adapters_change_in_place_and_the_rest_by_a_reload(server):
     folder = add(server, "edited", scripted())
     stub = server.stub("edited")

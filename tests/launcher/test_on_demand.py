@@ -23,7 +23,7 @@ from tests.support.endpoints import Endpoints
 from tests.support.models import Model, embedder, tiny, vision
 from tests.support.plain import PlainClient
 from tests.support.processes import is_alive, role, send_signal, tree
-from tests.support.runtime import runtime_python
+from tests.support.runtime import ROOT, runtime_python
 from tests.support.server import Server
 from tests.support.waiting import wait_until
 from triton_vllm_client import Client
@@ -121,7 +121,9 @@ def test_nothing_outlives_a_sigkill_of_triton(server):
 def test_under_plain_tritonserver(tmp_path, expected):
     ports = Endpoints(["napper"])
     line = [Path(runtime_python()).with_name("tritonserver"), "--model-repository"]
-    line.append(repository(tmp_path, napper=tiny(idle_timeout=5)))
+    for part in ("server", "protocol"):  # model.py looks for a checkout above itself
+        (tmp_path / part).symlink_to(ROOT / part)
+    line.append(repository(tmp_path / "models", napper=tiny(idle_timeout=5)))
     regions = f"triton-vllm-test-{ports.grpc_port}_"  # a killed Triton leaves its own
     line.append(f"--backend-config=python,shm-region-prefix-name={regions}")
     for name, port in zip(("grpc", "http", "metrics"), ports.ports, strict=True):

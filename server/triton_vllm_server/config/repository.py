@@ -106,7 +106,7 @@ def _parse(text: str) -> TritonConfig:
     text = re.sub(r"(\w)(\s*(#.*\n\s*)*\[)", r"\1:\2", text)
     try:
         message = text_format.Parse(text, _Message(), allow_unknown_field=True)
-    except text_format.ParseError:
+    except (text_format.ParseError, RecursionError):
         return TritonConfig()
     fields = json_format.MessageToDict(message, preserving_proto_field_name=True)
     return msgspec.convert(fields, TritonConfig)

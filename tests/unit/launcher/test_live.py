@@ -1,5 +1,6 @@
 """What Triton is shown of a repository that changes. Here the test plays Triton's part."""
 
+import os
 import shutil
 
 import pytest
@@ -67,11 +68,11 @@ def test_which_changes_reload_a_model_of_ours(followed, file, reloads):
 
 
 def test_another_backends_model_is_shown_whole_without_copying_its_weights(followed):
-    files = {"labels.txt": "cat", "model.onnx": "0" * (2 << 20)}
+    files = {"labels.txt": "cat", ".env": "A=1", "model.onnx": "0" * (2 << 20)}
     Model(None, None, None, 'backend: "onnxruntime"', files).write(followed.source / "other")
     version = followed.shown()["other"] / "1"
     assert {name: (version / name).read_text() for name in files} == files
-    assert [(version / name).is_symlink() for name in files] == [False, True]
+    assert [(version / name).is_symlink() for name in files] == [False, False, True]
 
 
 def test_a_failed_change_is_taken_back_until_the_files_change(followed, capsys):
@@ -103,6 +104,13 @@ def test_a_model_that_has_served_is_tried_again_though_no_file_changes(followed,
     assert "old" in followed.shown()
     followed.live.load_ended("old", "")
     assert not followed.faults()
+
+
+def test_odd_files_do_not_harm_the_launcher(followed):
+    os.mkfifo(followed.source / "old" / "pipe")
+    (followed.source / "old" / "link.py").symlink_to("nowhere")
+    (followed.source / "old" / "config.pbtxt").write_text("a{" * 5000)
+    assert {file.name for file in followed.shown()["old"].iterdir()} == {"1", "config.pbtxt"}
 
 
 def test_a_repository_that_cannot_be_read_changes_nothing(followed, capsys):

@@ -2,12 +2,15 @@
 
 import contextlib
 import os
+import stat
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Self
 
 from triton_vllm_server.config.repository import read_config
+
+_IGNORED = {".git", "__pycache__"}
 
 Files = Mapping[Path, tuple[int, int]]
 """Each file's size and time of change, by its path in the model's folder."""
@@ -55,18 +58,15 @@ def _imports_our_backend(file: Path) -> bool:
 
 
 def _is_config_or_code(file: Path) -> bool:
-    return len(file.parts) == 1 or file.suffix in (".pbtxt", ".py")
+    is_hidden = any(part[0] == "." for part in file.parts)  # as the drafts of editors and rsync are
+    return not is_hidden and (len(file.parts) == 1 or file.suffix in (".pbtxt", ".py"))
 
 
 def _walk(model: Path) -> Iterator[tuple[Path, tuple[int, int]]]:
     for parent, folders, names in os.walk(model, followlinks=True):
-        folders[:] = filter(_counts, folders)
-        for name in filter(_counts, names):
+        folders[:] = set(folders) - _IGNORED
+        for name in names:
             with contextlib.suppress(OSError):  # it has just gone, or is a link to nothing
                 status = (file := Path(parent, name)).stat()
-                yield file.relative_to(model), (status.st_size, status.st_mtime_ns)
-
-
-def _counts(name: str) -> bool:
-    """Editors, rsync and Kubernetes keep their drafts in hidden files."""
-    return name[0] != "." and name != "__pycache__"
+                if stat.S_ISREG(status.st_mode):
+                    yield file.relative_to(model), (status.st_size, status.st_mtime_ns)

@@ -45,18 +45,13 @@ class Mirror:
         self._numbers = itertools.count()
 
     def snapshot(self, source: ModelFolder) -> Snapshot:
-        path = self._folder / str(next(self._numbers)) / source.path.name
-        path.mkdir(parents=True)
-        for version in source.versions:
-            (path / version).mkdir()
-            (path / version / ORIGIN_FILE).write_bytes(os.fsencode(source.path / version))
-        for file, (size, _) in source.tritons_files().items():
-            (path / file).parent.mkdir(parents=True, exist_ok=True)
-            place = shutil.copy if size <= _MAX_COPIED_BYTES else os.symlink
-            place(source.path / file, path / file)
-            if file.suffix == ".py":  # Triton would take Python's cache for a change
-                (path / file).with_name("__pycache__").touch()
-        return Snapshot(source, path)
+        snapshot = Snapshot(source, self._folder / str(next(self._numbers)) / source.path.name)
+        try:
+            _copy(source, snapshot.path)
+        except OSError:
+            snapshot.delete()
+            raise
+        return snapshot
 
     def show(self, name: str, snapshot: Snapshot | None) -> None:
         if snapshot is None:
@@ -66,11 +61,24 @@ class Mirror:
             link.replace(self.repository / name)
 
 
+def _copy(source: ModelFolder, target: Path) -> None:
+    target.mkdir(parents=True)
+    for version in source.versions:
+        (target / version).mkdir()
+        (target / version / ORIGIN_FILE).write_bytes(os.fsencode(source.path / version))
+    for file, (size, _) in source.tritons_files().items():
+        (target / file).parent.mkdir(parents=True, exist_ok=True)
+        is_copied = size <= _MAX_COPIED_BYTES and os.access(source.path / file, os.R_OK)
+        (shutil.copy if is_copied else os.symlink)(source.path / file, target / file)
+        if file.suffix == ".py":  # Triton would take Python's cache for a change
+            (target / file).with_name("__pycache__").touch()
+
+
 def try_config(snapshot: Snapshot, triton: Path, environment: Mapping[str, str]) -> str:
     """The log of a Triton that has no backends, so that it only reads the config, and exits."""
     alone = snapshot.path.parent
     flags = [f"--model-repository={alone}", f"--backend-directory={alone}"]
-    with contextlib.suppress(subprocess.TimeoutExpired):
+    with contextlib.suppress(OSError, subprocess.TimeoutExpired):
         return subprocess.run(
             [triton, *flags, *_TRIAL_FLAGS],
             env=environment,
