@@ -172,8 +172,8 @@ async def test_a_vision_model_and_an_embedder_wake(reference):
             seen = await client.generate(
                 question, model="vision", images=[picture.getvalue()], **GREEDY
             )
-            vector = await client.embed(PROMPT, model="embedder")
+            embedding = await client.embed(PROMPT, model="embedder")
         for name in server.model_names:
             assert server.front_end(name).parent() == server.warm_parent()
     assert "red" in seen.text.lower()
-    assert vector.values == pytest.approx(reference.embedding(PROMPT), abs=1e-4)
+    assert embedding.vector == pytest.approx(reference.embedding(PROMPT), abs=1e-4)
