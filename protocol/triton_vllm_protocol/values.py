@@ -19,6 +19,7 @@ _T = TypeVar("_T")
 Reader = Callable[[str, Any], _T]
 """Takes a field's name and its value."""
 
+_ALWAYS_JSON = frozenset({str, int, bool, type(None)})
 _INTEGER = re.compile(r"[+-]?[0-9]{1,20}")
 _NUMBER = re.compile(r"[+-]?([0-9]{1,40}(\.[0-9]{0,40})?|\.[0-9]{1,40})([eE][+-]?[0-9]{1,3})?")
 _BRIEF = reprlib.Repr()
@@ -152,6 +153,8 @@ def check_json(name: str, value: Any) -> None:
     level = [value]
     for _ in range(MAX_JSON_DEPTH + 1):
         deeper: list[Any] = []
+        if _ALWAYS_JSON.issuperset(map(type, level)):  # such as a million token ids
+            return
         for node in level:
             if type(node) is dict and all(type(key) is str for key in node):
                 deeper += node.values()
@@ -168,7 +171,7 @@ def check_json(name: str, value: Any) -> None:
 def _is_json_scalar(value: Any) -> bool:
     if type(value) is float:
         return math.isfinite(value)
-    return value is None or type(value) in (str, int, bool)
+    return type(value) in _ALWAYS_JSON
 
 
 def _too_deep(name: str) -> InvalidArgumentError:

@@ -41,7 +41,9 @@ class Settings:
     max_num_queued_reqs: int = _setting(10_000, integer(0, 1 << 31))  # 0 is no limit
     max_prompt_bytes: int = _setting(16 * _MIB, _size)
     max_json_bytes: int = _setting(32 * _MIB, _size)
+    max_json_items: int = _setting(1 << 20, _size)
     max_n: int = _setting(128, integer(1, 16_384))
+    max_reply_logprobs: int = _setting(1 << 20, _size)
     max_images: int = _setting(32, _size)
     max_image_bytes: int = _setting(20 * _MIB, _size)
     max_image_pixels: int = _setting(50_000_000, _size)

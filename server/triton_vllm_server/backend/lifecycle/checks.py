@@ -1,5 +1,6 @@
 """What every request passes before the engine sees it, however it arrived."""
 
+import contextlib
 from typing import Any
 
 import msgspec
@@ -8,6 +9,7 @@ from triton_vllm_protocol.errors import InvalidArgumentError
 from triton_vllm_protocol.requests import Embed, Generate, Http, Message, Request, Resume, Tokenize
 from triton_vllm_protocol.sampling import FIELDS, check_sampling
 from triton_vllm_protocol.values import check_json, refusal
+from triton_vllm_server.backend.wire.json_size import check_json_size
 from triton_vllm_server.config.settings import Settings
 from triton_vllm_server.engine.interface import EngineFacts
 
@@ -24,7 +26,7 @@ def check_request(request: Request, settings: Settings, facts: EngineFacts) -> N
     elif isinstance(request, Tokenize):
         _check_prompt(settings, facts, request.text, None, request.messages)
     else:
-        settings.check_size("the body", len(request.body), "max_json_bytes")
+        check_json_size("the body", request.body, settings)
         if len(request.resume) > (limit := _RESUME_TO_JSON * settings.max_json_bytes):
             raise InvalidArgumentError(f"resume has {len(request.resume)} bytes of at most {limit}")
 
@@ -44,11 +46,10 @@ def _check_generate(request: Generate, settings: Settings, facts: EngineFacts) -
     _check_prompt(settings, facts, request.text, request.token_ids, request.messages)
     if request.images:
         _require_vision(facts)
+    if structure := request.sampling.get("structured_outputs"):
+        _check_size_as_json("structured_outputs", structure, settings)
     sampling = request.sampling = check_sampling(request.sampling)
     settings.check_size("n", sampling.get("n", 1), "max_n")
-    if structure := sampling.get("structured_outputs"):
-        size = len(msgspec.json.encode(structure))
-        settings.check_size("structured_outputs", size, "max_json_bytes")
     if request.resume is not None:
         _check_resume(request.resume, sampling, facts)
 
@@ -97,9 +98,15 @@ def _check_prompt(
     elif token_ids is not None:
         size = len(token_ids) * _BYTES_PER_TOKEN_ID
     else:
+        _check_size_as_json("messages", messages, settings)
         size = _check_messages(messages, facts)
-        settings.check_size("messages", len(msgspec.json.encode(messages)), "max_json_bytes")
     settings.check_size("the prompt", size, "max_prompt_bytes")
+
+
+def _check_size_as_json(name: str, value: Any, settings: Settings) -> None:
+    """Before any walk over it, which then names what is not JSON."""
+    with contextlib.suppress(TypeError, RecursionError):
+        check_json_size(name, msgspec.json.encode(value), settings)
 
 
 def _check_messages(messages: Any, facts: EngineFacts) -> int:

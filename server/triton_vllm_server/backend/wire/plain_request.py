@@ -19,6 +19,7 @@ from triton_vllm_protocol.values import (
     refusal,
     string,
 )
+from triton_vllm_server.backend.wire.json_size import check_json_size
 from triton_vllm_server.config.settings import Settings
 
 Inputs = Mapping[str, list[Any]]
@@ -174,5 +175,5 @@ def _text(inputs: Inputs, name: str) -> str | None:
 
 
 def _json(name: str, text: bytes | str, settings: Settings) -> Any:
-    settings.check_size(name, len(text), "max_json_bytes")
+    check_json_size(name, text.encode() if isinstance(text, str) else text, settings)
     return parse_json(name, text)
