@@ -24,7 +24,8 @@ INTERNALS: Listing = {
         "ModelConfig: max_model_len quantization runner_type get_vocab_size get_hidden_size",
         "ModelConfig: embedding_size get_total_num_hidden_layers",
         "ModelConfig: architectures convert_type get_head_size get_num_experts registry",
-        "ModelConfig: get_total_num_kv_heads",
+        "ModelConfig: get_total_num_kv_heads renderer_num_workers",
+        "VllmConfig: structured_outputs_config",
         "CacheConfig: gpu_memory_utilization kv_cache_memory_bytes",
         "ParallelConfig: data_parallel_size distributed_executor_backend numa_bind worker_cls",
         "ParallelConfig: world_size",
@@ -129,7 +130,9 @@ INTERNALS: Listing = {
     "renderers": [
         "ChatParams(chat_template=, chat_template_content_format=, chat_template_kwargs=)",
         "TokenizeParams: add_special_tokens max_total_tokens truncate_prompt_tokens",
-        "TokenizeParams: truncation_side",
+        "TokenizeParams: return_token_offsets truncation_side",
+        "BaseRenderer._tokenize_prompt(prompt, params)",  # patched
+        "BaseRenderer: _executor",  # patched
         "BaseRenderer.render_chat_async(conversations, chat_params, tok_params)",
         "BaseRenderer.render_cmpl_async(prompts, tok_params)",
         "BaseRenderer: default_chat_tok_params default_cmpl_tok_params get_tokenizer tokenizer",
@@ -149,6 +152,9 @@ INTERNALS: Listing = {
         "SamplingParams: all_stop_token_ids bad_words_token_ids thinking_token_budget",
         "SamplingParams.update_from_generation_config(generation_config, eos_token_id)",
         "SamplingParams.update_from_tokenizer(tokenizer)",
+        "SamplingParams: num_logprobs prompt_logprobs",
+        "SamplingParams._validate_structured_outputs(model_config, structured_outputs_config,"
+        " tokenizer)",  # patched
         "SamplingType.RANDOM_SEED",
         "StructuredOutputsParams",
     ],
@@ -168,7 +174,15 @@ INTERNALS: Listing = {
         "IncrementalDetokenizer.get_next_output_text(finished, delta=)",
         "IncrementalDetokenizer.update(new_token_ids, stop_terminated)",
     ],
-    "utils.async_utils": ["merge_async_iterators"],
+    "v1.engine.logprobs": [
+        "LogprobsProcessor._update_prompt_logprobs(prompt_logprobs_tensors)",  # patched
+        "LogprobsProcessor.from_new_request(tokenizer, request)",  # patched
+        "LogprobsProcessor(tokenizer, logprobs, prompt_logprobs, cumulative_logprob, num_logprobs,"
+        " num_prompt_logprobs)",
+        "LogprobsProcessor._verify_tokens(decoded_tokens_list, tokens, context_token_ids)",
+    ],
+    "tokenizers.detokenizer_utils": ["convert_ids_list_to_tokens(tokenizer, token_ids)"],
+    "utils.async_utils": ["make_async(func, executor=)", "merge_async_iterators"],
     # The HTTP app
     "entrypoints.launchers.api_server.app_state": [
         "init_app_state(engine_client, state, args, supported_tasks)"
@@ -180,9 +194,14 @@ INTERNALS: Listing = {
     "entrypoints.pooling.embed.api_router": ["router"],
     "entrypoints.serve.tokenize.api_router": ["router"],
     "entrypoints.anthropic.serving": ["AnthropicServingMessages.create_chat_completion"],  # patched
-    "entrypoints.openai.responses.protocol": [  # patched
-        "ResponsesRequest.build_tok_params(model_config)"
+    "entrypoints.openai.responses.protocol": [
+        "ResponsesResponse: output model_dump",  # patched
+        "ResponsesRequest.build_tok_params(model_config)",
     ],
+    # The replies' `model_dump` is patched.
+    "entrypoints.openai.chat_completion.protocol": ["ChatCompletionResponse: choices model_dump"],
+    "entrypoints.openai.completion.protocol": ["CompletionResponse: choices model_dump"],
+    "entrypoints.serve.tokenize.protocol": ["TokenizeResponse: tokens model_dump"],
     "entrypoints.openai.completion.serving": [
         "OpenAIServingCompletion: default_sampling_params override_max_tokens"
     ],

@@ -1,12 +1,14 @@
 """The `Engine` seam on vLLM's `AsyncLLM`."""
 
 import asyncio
+import gc
 import importlib
 import logging
 import os
 from collections.abc import Iterable
 from typing import TYPE_CHECKING, Any
 
+import msgspec
 from vllm.engine.arg_utils import AsyncEngineArgs
 from vllm.lora.request import LoRARequest
 from vllm.usage.usage_lib import UsageContext
@@ -14,7 +16,7 @@ from vllm.v1.engine.async_llm import AsyncLLM
 
 from triton_vllm_protocol.errors import InternalError
 from triton_vllm_protocol.events import Tokens
-from triton_vllm_protocol.requests import Embed, Generate, Http, Request
+from triton_vllm_protocol.requests import Embed, Generate, Http, Request, Tokenize
 from triton_vllm_server.config.placement import Placement
 from triton_vllm_server.config.settings import Settings, SettingsError
 from triton_vllm_server.engine.adapter_shapes import check_shapes
@@ -22,10 +24,13 @@ from triton_vllm_server.engine.arguments import build_arguments, spans_machines
 from triton_vllm_server.engine.errors import translate
 from triton_vllm_server.engine.forking import choose_core_start
 from triton_vllm_server.engine.generation.embed import embed
+from triton_vllm_server.engine.generation.front_end import unburden
 from triton_vllm_server.engine.generation.generate import generate
 from triton_vllm_server.engine.generation.prompts import Prompts
 from triton_vllm_server.engine.interface import PROCESS_DIED, Adapter, EngineFacts, Job
 from triton_vllm_server.engine.memory import plan_memory
+from triton_vllm_server.engine.offload.turns import LoopTurns
+from triton_vllm_server.engine.offload.work import HEAVY_BYTES, aside, mark_heavy, working_for
 from triton_vllm_server.engine.scheduling.scheduler import install_scheduler
 from triton_vllm_server.engine.stat_logger import StatLogger
 from triton_vllm_server.engine.stats import Stats
@@ -45,6 +50,7 @@ class VllmEngine:
         self._placement = placement
         self._stats = stats
         self._llm: Any = None
+        self._turns = LoopTurns()
         self._http: asyncio.Task[HttpApp] | None = None
 
     async def describe(self) -> EngineFacts:
@@ -60,27 +66,37 @@ class VllmEngine:
         self._is_forked = choose_core_start(self._config)
         self._llm = AsyncLLM.from_vllm_config(self._config, usage_context=_CONTEXT)
         self._llm.logger_manager.stat_loggers = [StatLogger(self._stats)]
+        unburden(self._llm)
         self._prompts = Prompts(self._llm, self._args, self._settings)
         facts = self._facts()  # again, since vLLM may have fitted the context to the memory
         if facts.task not in (tasks := await self._llm.get_supported_tasks()):
             raise _unserved(tasks)
         await self._llm.reset_mm_cache()  # of the profiling run's pictures
+        gc.freeze()  # or every full collection would walk the tokenizer and the configuration
         return facts
 
     async def run(self, job: Job, request: Request, adapter: Adapter | None) -> None:
         lora = self._lora_request(adapter) if adapter else None
         try:
-            if isinstance(request, Generate):
-                await generate(self._llm, self._prompts, job, request, lora)
-            elif isinstance(request, Http):
-                await (await self._http_app()).call(job, request, lora)
-            elif isinstance(request, Embed):
-                await embed(self._llm, self._prompts, job, request, lora)
-            else:
-                prompt = await self._prompts.render_unbounded(request)
-                job.emit(Tokens(job.id, prompt["prompt_token_ids"], self._prompts.text_of(prompt)))
+            with working_for(job.caller):
+                await self._answer(job, request, lora)
         except Exception as error:
             raise translate(error, self._args, engine_died=self._llm.errored) from None
+
+    async def _answer(self, job: Job, request: Request, lora: Any) -> None:
+        app = await self._http_app() if isinstance(request, Http) else None
+        await self._turns.take(job.caller)
+        if isinstance(request, Http):
+            assert app
+            return await app.call(job, request, lora)
+        if _prompt_size(request) > HEAVY_BYTES:
+            mark_heavy()
+        if isinstance(request, Generate):
+            return await generate(self._llm, self._prompts, self._settings, job, request, lora)
+        if isinstance(request, Embed):
+            return await embed(self._llm, self._prompts, job, request, lora)
+        prompt = await aside(self._prompts.render_unbounded(request))
+        return job.emit(Tokens(job.id, prompt["prompt_token_ids"], self._prompts.text_of(prompt)))
 
     async def load_adapter(self, adapter: Adapter) -> None:
         await asyncio.to_thread(check_shapes, adapter.folder, self._llm.model_config)
@@ -140,6 +156,12 @@ class VllmEngine:
             _log.exception("the HTTP routes could not be set up")
             raise InternalError(f"the HTTP routes could not be set up: {error}") from None
         return app
+
+
+def _prompt_size(request: Generate | Embed | Tokenize) -> int:
+    if isinstance(request, Embed):
+        return len(request.input)
+    return len(request.text or msgspec.msgpack.encode(request.messages))
 
 
 def _other_task(model: Any) -> str:

@@ -15,11 +15,15 @@ from vllm.sampling_params import (
 from triton_vllm_protocol.errors import InvalidArgumentError
 from triton_vllm_protocol.events import Delta, Logprob, Started, TokenLogprobs
 from triton_vllm_protocol.requests import Generate, Resume
+from triton_vllm_server.config.settings import Settings
 from triton_vllm_server.engine.generation.beam_search import beam_search, check_beam_search
+from triton_vllm_server.engine.generation.logprobs import has_logprobs
 from triton_vllm_server.engine.generation.prompts import Prompts
+from triton_vllm_server.engine.generation.reply_size import fit_reply
 from triton_vllm_server.engine.generation.resume import resume
 from triton_vllm_server.engine.generation.submit import submit
 from triton_vllm_server.engine.interface import Job
+from triton_vllm_server.engine.offload.work import aside, in_thread, mark_heavy
 
 _NOT_FOR_THE_SAMPLER = frozenset(
     {
@@ -34,6 +38,7 @@ _NOT_FOR_THE_SAMPLER = frozenset(
 )
 _KNOWN_TO_THIS_VLLM = frozenset(SamplingParams.__struct_fields__)
 _LOWEST_LOGPROB = -9999.0  # for minus infinity, which JSON lacks; OpenAI's API does the same
+_POSITIONS_INLINE = 16
 
 _numbers = itertools.count()
 
@@ -43,9 +48,11 @@ def new_request_id() -> str:
     return f"triton-{next(_numbers)}"
 
 
-async def generate(llm: Any, prompts: Prompts, job: Job, request: Generate, lora: Any) -> None:
+async def generate(
+    llm: Any, prompts: Prompts, settings: Settings, job: Job, request: Generate, lora: Any
+) -> None:
     check_beam_search(request.sampling, llm.model_config)
-    prompt = await prompts.render(request)
+    prompt = await aside(prompts.render(request))
     started = Started(job.id, len(prompt["prompt_token_ids"]))
     if job.echo:
         started.prompt_text = request.text or prompts.text_of(prompt)
@@ -54,6 +61,10 @@ async def generate(llm: Any, prompts: Prompts, job: Job, request: Generate, lora
         outputs = beam_search(llm, job, prompt, request.sampling, request_id, lora)
     else:
         params = _sampling_params(request)
+        if has_logprobs(params):
+            asked = [(started.prompt_tokens, params)]
+            fit_reply(settings, llm.model_config, asked, is_open_ended=params.max_tokens is None)
+            mark_heavy()
         options = {
             "lora_request": lora,
             "trace_headers": job.trace,
@@ -75,15 +86,22 @@ async def _emit_all(job: Job, started: Started, outputs: AsyncGenerator[Any, Non
                 is_first = False
                 started.cached_tokens = output.num_cached_tokens or 0
                 if (scores := output.prompt_logprobs) is not None:
-                    started.prompt_logprobs = [each and _candidates(each) for each in scores]
+                    started.prompt_logprobs = await _converted(scores)
                 job.emit(started)
             for choice in output.outputs:
                 tokens = list(choice.token_ids)
                 delta = Delta(job.id, choice.index, choice.text, tokens, choice.finish_reason)
                 if choice.logprobs is not None:
-                    delta.logprobs = [_candidates(each) for each in choice.logprobs]
+                    delta.logprobs = await _converted(choice.logprobs)
                     delta.cumulative_logprob = choice.cumulative_logprob
                 job.emit(delta)
+
+
+async def _converted(positions: list[Any]) -> list[Any]:
+    def convert() -> list[TokenLogprobs | None]:
+        return [each and _candidates(each) for each in positions]
+
+    return convert() if len(positions) <= _POSITIONS_INLINE else await in_thread(convert)
 
 
 def _candidates(position: dict[int, Any]) -> TokenLogprobs:

@@ -3,27 +3,37 @@
 import time
 from collections.abc import AsyncGenerator
 from contextlib import aclosing
-from typing import Any
+from typing import Any, Final
 
 from vllm.sampling_params import RequestOutputKind
 
 from triton_vllm_protocol.errors import InternalError, InvalidArgumentError
 from triton_vllm_server.engine.generation import limits
+from triton_vllm_server.engine.generation.front_end import check_grammar
+from triton_vllm_server.engine.generation.logprobs import LogprobTexts, has_logprobs
 from triton_vllm_server.engine.generation.prompts import EngineInput
 from triton_vllm_server.engine.interface import Job, engine_stopped
+from triton_vllm_server.engine.offload.turns import LoopTurns
 from triton_vllm_server.engine.scheduling.fair_queue import ticket
 from triton_vllm_server.engine.scheduling.scheduler import is_fair
+
+_turns: Final = LoopTurns()
 
 
 async def submit(
     llm: Any, job: Job, prompt: EngineInput, params: Any, request_id: str, **options: Any
 ) -> AsyncGenerator[Any, None]:
     """Yield the engine's outputs. Closing the generator frees the work."""
-    limits.check_prompt(llm, prompt.get("prompt_token_ids"))
+    if params.structured_outputs:
+        await check_grammar(llm, params)
+    await _await_turn(llm, job, prompt)
     options["priority"] = _priority(llm, job, options.get("priority", 0))
     limits.check_sampling_params(llm, params)
     if params.output_kind == RequestOutputKind.DELTA and params.stream_interval is None:
         params.stream_interval = job.stream_interval
+    texts = None
+    if has_logprobs(params):
+        texts = LogprobTexts(llm.renderer.tokenizer if params.detokenize else None)
     async with aclosing(llm.generate(prompt, params, request_id, **options)) as outputs:
         usage, is_first = job.usage, True
         async for output in outputs:
@@ -40,15 +50,23 @@ async def submit(
                     raise engine_stopped("it aborted the request")
                 if choice.finish_reason == "error":
                     raise InternalError("the engine failed on this request; see the server's log")
+            if texts:
+                await texts.fill_in(output)
             yield output
 
 
 async def submit_embedding(llm: Any, job: Job, prompt: EngineInput, **options: Any) -> Any:
-    limits.check_prompt(llm, prompt.get("prompt_token_ids"))
+    await _await_turn(llm, job, prompt)
     options["priority"] = _priority(llm, job, options["priority"])
     (output,) = [each async for each in llm.encode(prompt=prompt, **options)]
     _count_start(job, output, None, None)  # vLLM does not say when its one step began
     return output
+
+
+async def _await_turn(llm: Any, job: Job, prompt: EngineInput) -> None:
+    if "mm_hashes" not in prompt:  # the core's cache expects pictures in the order of rendering
+        await _turns.take(job.caller)
+    limits.check_prompt(llm, prompt.get("prompt_token_ids"))
 
 
 def _priority(llm: Any, job: Job, own: int) -> int:

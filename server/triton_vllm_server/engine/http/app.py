@@ -16,13 +16,20 @@ from triton_vllm_server.engine.generation.pictures import decode_pictures
 from triton_vllm_server.engine.http.body import ROUTES, check_route, plan_request
 from triton_vllm_server.engine.http.call import CURRENT_CALL, Call
 from triton_vllm_server.engine.http.engine_client import RelayEngine
+from triton_vllm_server.engine.http.large_replies import write_in_pieces
 from triton_vllm_server.engine.interface import Job
+from triton_vllm_server.engine.offload.work import (
+    HEAVY_BYTES,
+    aside,
+    from_any_thread,
+    in_thread,
+    mark_heavy,
+)
 
 _ROUTERS: Final = {
     "generate": ("openai.completion", "openai.chat_completion", "openai.responses", "anthropic"),
     "embed": ("pooling.embed",),
 }
-_CHECK_INLINE_BYTES: Final = 64 << 10
 _WIND_DOWN_SECONDS: Final = 5
 # A handler's own reckoning for a full context, since a caller's 0 never gets this far.
 _NO_ROOM: Final = "max_tokens must be at least 1, got 0"
@@ -41,7 +48,8 @@ class HttpApp:
     async def create(cls, llm: Any, args: Namespace, limits: Settings) -> "HttpApp":
         task = "embed" if llm.model_config.runner_type == "pooling" else "generate"
         app, init_app_state = await asyncio.to_thread(build_app, task)
-        engine = RelayEngine(llm)
+        engine = RelayEngine(llm, limits)
+        write_in_pieces()
         await init_app_state(engine, app.state, args, (task,))
         engine.completions = getattr(app.state, "openai_serving_completion", None)
         app.state.server = SimpleNamespace(should_exit=False)  # set when the engine dies
@@ -58,13 +66,18 @@ class HttpApp:
         check_route(request.path, self._task)
         args, model = self._app.state.args, self._llm.model_config
         inputs = (request, self._limits, args, model, self._fields[request.path])
-        if len(request.body) <= _CHECK_INLINE_BYTES:
+        if len(request.body) <= HEAVY_BYTES:
             plan = plan_request(*inputs)
         else:
-            plan = await asyncio.to_thread(plan_request, *inputs)
+            plan = await in_thread(plan_request, *inputs)
         if plan.pictures:  # vLLM's own decoder takes any format and far larger sizes
             await asyncio.to_thread(decode_pictures, plan.pictures, self._limits)
-        call = Call(job, request, plan, lora)
+        if plan.is_heavy:
+            mark_heavy()
+            job.emit = from_any_thread(job.emit)
+        await aside(self._answer(Call(job, request, plan, lora)))
+
+    async def _answer(self, call: Call) -> None:
         # Cancelling the app would leave a whole request running in the engine. Hanging up ends it.
         running = asyncio.create_task(self._run(call))
         self._running.add(running)
@@ -76,7 +89,7 @@ class HttpApp:
             await asyncio.wait([running], timeout=_WIND_DOWN_SECONDS)
             raise
         call.reword_refusal(self._in_our_terms)
-        call.finish(engine_dead=self._llm.errored)
+        await call.finish(engine_dead=self._llm.errored)
 
     def _in_our_terms(self, refusal: str) -> str:
         if _NO_ROOM in refusal:

@@ -16,6 +16,7 @@ from triton_vllm_server.engine.generation.beam_search import check_beam_search
 from triton_vllm_server.engine.generation.embed import shortened_to
 from triton_vllm_server.engine.http.media import read_media
 from triton_vllm_server.engine.http.tools import hold_forced_calls_to_their_schemas
+from triton_vllm_server.engine.offload.work import HEAVY_BYTES
 
 COMPLETIONS: Final = "/v1/completions"
 CHAT: Final = "/v1/chat/completions"
@@ -36,6 +37,7 @@ ROUTES: Final = {
 
 MAX_SEQUENCES: Final = 4096
 """Of one request: its prompts times its choices."""
+_MANY_SEQUENCES: Final = 16
 
 _ENGINE_INTERNALS: Final = "it reaches into the engine"
 _NO_STORE: Final = "responses are not stored, so send the whole conversation"
@@ -89,6 +91,8 @@ class Plan:
     stream: bool
     priority: int
     chat_fields: dict[str, Any]  # for the chat request that an Anthropic message becomes
+    is_heavy: bool
+    is_open_ended: bool = False  # it names no length
     scoring: bool = False  # the one token that vLLM must generate is no part of the answer
     fill_context: bool = False
     default_max_tokens: int | None = None  # unlike `max_tokens`, it yields to a full context
@@ -111,7 +115,8 @@ def plan_request(
     media = read_media(body, limits, args)
     text_size = len(request.body) - media.inline_characters
     limits.check_size("the body without its pictures", text_size, "max_prompt_bytes")
-    _check_sequences(request.path, body, limits)
+    sequences = _count_sequences(request.path, body, limits)
+    is_large = text_size > HEAVY_BYTES or sequences > _MANY_SEQUENCES or _gathers_logprobs(body)
     body["model"] = request.reply_model
     if request.path == RESPONSES:
         body["store"] = False
@@ -132,8 +137,16 @@ def plan_request(
     if request.resume and not stream:
         raise InvalidArgumentError("resume needs a body that asks for a stream")
     encoded = msgspec.json.encode(body)
+    is_heavy = is_large and not media.must_be_fetched  # vLLM's HTTP client belongs to one loop
     return Plan(
-        encoded, media.pictures, stream, priority, chat_fields, keep_best=keep_best, **wishes
+        encoded,
+        media.pictures,
+        stream,
+        priority,
+        chat_fields,
+        is_heavy,
+        keep_best=keep_best,
+        **wishes,
     )
 
 
@@ -156,8 +169,16 @@ def _read_body(request: Http) -> dict[str, Any]:
     return body
 
 
-def _check_sequences(path: str, body: dict[str, Any], limits: Settings) -> None:
-    choices = 1
+def _gathers_logprobs(body: dict[str, Any]) -> bool:
+    """Whether one piece of the reply holds those of many tokens."""
+    in_answer = body.get("logprobs") is not None and body["logprobs"] is not False
+    in_answer |= bool(body.get("top_logprobs") or body.get("logprob_token_ids"))
+    in_prompt = body.get("prompt_logprobs") is not None or (in_answer and body.get("echo"))
+    return bool(in_prompt or (in_answer and not body.get("stream")))
+
+
+def _count_sequences(path: str, body: dict[str, Any], limits: Settings) -> int:
+    choices = sequences = 1
     for name in ("n", "best_of"):
         choices = max(choices, body.get(name) or 1)
         limits.check_size(name, choices, "max_n")
@@ -167,11 +188,11 @@ def _check_sequences(path: str, body: dict[str, Any], limits: Settings) -> None:
         if prompts == []:
             raise InvalidArgumentError(f"{name} must not be empty")
         is_batch = type(prompts) is list and type(prompts[0]) in (str, list)
-        if is_batch and len(body[name]) * choices > MAX_SEQUENCES:
+        if is_batch and (sequences := len(body[name]) * choices) > MAX_SEQUENCES:
             raise InvalidArgumentError(
-                f"{name} asks for {len(body[name]) * choices} sequences; "
-                f"the limit is {MAX_SEQUENCES} a request"
+                f"{name} asks for {sequences} sequences; the limit is {MAX_SEQUENCES} a request"
             )
+    return max(sequences, choices)
 
 
 def _check_encoding(body: dict[str, Any]) -> None:
@@ -211,8 +232,9 @@ def _take_length_wishes(path: str, body: dict[str, Any]) -> dict[str, Any]:
         return {}
     if path == COMPLETIONS and (asks_for_all or default):
         body["max_tokens"] = body.get("min_tokens") or 1  # the app would read null as 16
-        return {"fill_context": True, "default_max_tokens": None if asks_for_all else default}
-    return {"default_max_tokens": default}
+        default = None if asks_for_all else default
+        return {"is_open_ended": True, "fill_context": True, "default_max_tokens": default}
+    return {"is_open_ended": True, "default_max_tokens": default}
 
 
 def _take_best_of(path: str, body: dict[str, Any]) -> int | None:

@@ -23,6 +23,9 @@ CURRENT_CALL: Final[ContextVar["Call"]] = ContextVar("current_call")
 
 _ERROR_EVENTS: Final = (b'data: {"error"', b"event: error\n", b"event: response.failed\n")
 _LONGEST_ID: Final = 256  # every chunk of a stream repeats it
+# Other callers' pieces share the way out, and must find gaps in a large reply.
+_PIECE_BYTES: Final = 256 << 10
+_PIECE_SECONDS: Final = 0.005
 _TRACE_HEADERS: Final = ("traceparent", "tracestate")
 
 
@@ -36,6 +39,7 @@ class Call:
         self.lora = lora
         self.journal = Journal(request.resume)
         self.prompts = 0  # that the handler has submitted
+        self.unmeasured: list[tuple[Any, Any]] = []  # prompts, with their parameters
         self.engine_answered = False
         self.dropped_tokens = 0  # of `best_of` candidates that the caller does not get
         self._status = 500
@@ -107,15 +111,18 @@ class Call:
             self._error = error
             self.hang_up()
 
+    def raise_if_broken_off(self) -> None:
+        if self._error is not None:
+            raise self._error
+
     def crashed(self, error: Exception) -> None:
         """The app raises an unexpected error even when it has already answered it."""
         if self._status == 200:
             self.break_off(InternalError(f"{type(error).__name__}: {error}"))
 
-    def finish(self, *, engine_dead: bool) -> None:
+    async def finish(self, *, engine_dead: bool) -> None:
         """Send what is still held. Raises where the caller may retry, or a stream broke off."""
-        if self._error is not None:
-            raise self._error
+        self.raise_if_broken_off()
         if self._status >= 500 or (self._flowing and self._status != 200):
             raise self._server_error(engine_dead)
         if self._flowing:
@@ -125,7 +132,10 @@ class Call:
         if self.dropped_tokens and self._status == 200:
             body = _charge_for(self.dropped_tokens, body)
         self._send_head()
-        self.job.emit(HttpBody(self.job.id, body))
+        for start in range(0, len(body), _PIECE_BYTES):
+            if start:
+                await asyncio.sleep(_PIECE_SECONDS)
+            self.job.emit(HttpBody(self.job.id, body[start : start + _PIECE_BYTES]))
 
     def _send_head(self) -> None:
         self._flowing = True
@@ -169,7 +179,8 @@ def _read_error_event(event: bytes) -> tuple[int, bytes]:
 
 
 def _charge_for(tokens: int, body: bytes) -> bytes:
-    reply = msgspec.json.decode(body)
-    reply["usage"]["completion_tokens"] += tokens
-    reply["usage"]["total_tokens"] += tokens
-    return msgspec.json.encode(reply)
+    reply = msgspec.json.decode(body, type=dict[str, msgspec.Raw])
+    usage = msgspec.json.decode(reply["usage"])
+    usage["completion_tokens"] += tokens
+    usage["total_tokens"] += tokens
+    return msgspec.json.encode({**reply, "usage": usage})

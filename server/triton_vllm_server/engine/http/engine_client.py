@@ -11,14 +11,18 @@ from typing import Any
 
 from vllm.entrypoints.serve.utils.api_utils import get_max_tokens
 
+from triton_vllm_server.config.settings import Settings
+from triton_vllm_server.engine.generation.reply_size import fit_reply
 from triton_vllm_server.engine.generation.submit import submit, submit_embedding
 from triton_vllm_server.engine.http.call import CURRENT_CALL, Call
 from triton_vllm_server.engine.http.stream import journalled
+from triton_vllm_server.engine.offload.work import from_the_engine
 
 
 class RelayEngine:
-    def __init__(self, llm: Any) -> None:
+    def __init__(self, llm: Any, settings: Settings) -> None:
         self._llm = llm
+        self._settings = settings
         self.completions: Any = None  # the app's handler, which knows the model's own length cap
 
     def __getattr__(self, name: str) -> Any:
@@ -30,6 +34,7 @@ class RelayEngine:
         """A handler calls this for all its prompts, in their order, before it reads any."""
         call = CURRENT_CALL.get()
         call.prompts += 1
+        call.unmeasured.append((prompt, params))
         return self._generate(call, call.prompts - 1, prompt, params, request_id, options)
 
     async def _generate(
@@ -37,11 +42,14 @@ class RelayEngine:
     ) -> AsyncGenerator[Any, None]:
         options |= {"lora_request": call.lora, "priority": call.plan.priority}
         try:
-            self._adjust(params, prompt, call)
+            self._measure(call)
+            call.raise_if_broken_off()
             if call.plan.stream:
                 outputs = journalled(self._llm, call, place, prompt, params, request_id, **options)
             else:
-                outputs = submit(self._llm, call.job, prompt, params, request_id, **options)
+                outputs = from_the_engine(
+                    submit(self._llm, call.job, prompt, params, request_id, **options)
+                )
             async with aclosing(outputs):
                 async for output in outputs:
                     call.engine_answered = True
@@ -53,10 +61,28 @@ class RelayEngine:
     async def encode(self, **arguments: Any) -> AsyncIterator[Any]:
         call = CURRENT_CALL.get()
         arguments |= {"lora_request": call.lora, "priority": call.plan.priority}
-        try:
+
+        async def outputs() -> AsyncGenerator[Any, None]:
             yield await submit_embedding(self._llm, call.job, **arguments)
+
+        try:
+            async with aclosing(from_the_engine(outputs())) as vectors:
+                async for vector in vectors:
+                    yield vector
         except Exception as error:
             await _abandon(call, error)
+
+    def _measure(self, call: Call) -> None:
+        """The first prompt to start does this for all, so that a refusal comes before any work."""
+        for prompt, params in call.unmeasured:
+            self._adjust(params, prompt, call)
+        asked = [
+            (len(each.get("prompt_token_ids", ())), params) for each, params in call.unmeasured
+        ]
+        call.unmeasured = []
+        fit_reply(
+            self._settings, self._llm.model_config, asked, is_open_ended=call.plan.is_open_ended
+        )
 
     def _adjust(self, params: Any, prompt: Any, call: Call) -> None:
         plan = call.plan

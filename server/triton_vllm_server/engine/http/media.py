@@ -18,6 +18,7 @@ class Media:
     def __init__(self) -> None:
         self.pictures: list[bytes] = []  # those that came inline
         self.inline_characters = 0
+        self.must_be_fetched = False
 
 
 def read_media(body: dict[str, Any], limits: Settings, args: Namespace) -> Media:
@@ -29,6 +30,7 @@ def read_media(body: dict[str, Any], limits: Settings, args: Namespace) -> Media
             limits.check_size("the number of images", pictures, "max_images")
             if url[:5].lower() != "data:":
                 _check_address(name, url, args)
+                media.must_be_fetched = True
                 continue
             media.inline_characters += len(url)
             if kind == _PICTURE:

@@ -11,6 +11,7 @@ from triton_vllm_server.engine.generation.resume import resume
 from triton_vllm_server.engine.generation.submit import submit
 from triton_vllm_server.engine.http.call import Call
 from triton_vllm_server.engine.http.journal import ChoiceOutput, Output
+from triton_vllm_server.engine.offload.work import from_the_engine
 
 
 async def journalled(
@@ -32,7 +33,7 @@ async def journalled(
     async with aclosing(journal.replay(place)) as recorded:
         async for entry in recorded:
             yield _from_journal(entry, prompt, request_id)
-    async with aclosing(outputs):
+    async with aclosing(from_the_engine(outputs)) as outputs:
         async for output in outputs:
             if earlier:
                 _copy_cache_counts(earlier, output)
