@@ -2,6 +2,7 @@
 
 import asyncio
 import functools
+import secrets
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import AbstractAsyncContextManager
 from typing import Any, Self, TypeVar
@@ -13,7 +14,7 @@ from triton_vllm_client._calls.relay import Checkpoints, HttpReply, open_reply
 from triton_vllm_client._calls.stream import Stream
 from triton_vllm_client._replicas.group import Group
 from triton_vllm_client._replicas.pool import Pool
-from triton_vllm_client._request import PreparedRequest, Prompt
+from triton_vllm_client._request import PreparedRequest, Prompt, Turn
 from triton_vllm_client._results import Completion, Embedding, RetryReport, Tokenized
 from triton_vllm_client._settings import TLS, Retry, check_metadata
 from triton_vllm_client._transport.addresses import parse_addresses
@@ -57,6 +58,7 @@ class Client:
         from triton_vllm_client._transport.grpc_transport import GrpcTransport
 
         self._transport = functools.partial(GrpcTransport, addresses, tls, pairs, retry.max_silence)
+        self._caller = f"client-{secrets.token_hex(6)}"
         self._retry = retry
         self._on_retry = on_retry or (lambda _: None)
         self._pool: Pool | None = None
@@ -84,6 +86,8 @@ class Client:
         timeout: float | None = None,
         request_id: str | None = None,
         trace: Mapping[str, str] | None = None,
+        caller: str | None = None,
+        background: bool = False,
         sampling: Mapping[str, Any] | None = None,
         **fields: Any,
     ) -> Completion:
@@ -92,9 +96,13 @@ class Client:
         `fields` are sampling fields, such as `temperature`. Pass fields that come from outside
         as `sampling`, where a key such as "model" is refused instead of obeyed. `lora=None` is
         the model's default adapter and `lora=""` the base model. `timeout` covers all tries.
+
+        A server takes turns among callers. This client is one, unless `caller` names another on
+        whose behalf it asks. `background` work yields to all other work.
         """
         payload = _request.generate_request(prompt, images, lora, sampling, fields, stream=False)
-        request = PreparedRequest(payload, self._name(model), timeout, request_id, trace)
+        turn = self._turn(caller, background)
+        request = PreparedRequest(payload, self._name(model), timeout, request_id, trace, turn)
         answer = Answer(payload.sampling)
         for event in await Call(self._open_pool(), request, answer).run():
             answer.add(event)
@@ -110,12 +118,15 @@ class Client:
         timeout: float | None = None,
         request_id: str | None = None,
         trace: Mapping[str, str] | None = None,
+        caller: str | None = None,
+        background: bool = False,
         sampling: Mapping[str, Any] | None = None,
         **fields: Any,
     ) -> Stream:
         """Like `generate`, but the answer comes in chunks as it is made."""
         payload = _request.generate_request(prompt, images, lora, sampling, fields, stream=True)
-        request = PreparedRequest(payload, self._name(model), timeout, request_id, trace)
+        turn = self._turn(caller, background)
+        request = PreparedRequest(payload, self._name(model), timeout, request_id, trace, turn)
         answer = Answer(payload.sampling)
         return Stream(answer, lambda: Call(self._open_pool(), request, answer))
 
@@ -127,13 +138,17 @@ class Client:
         lora: str | None = None,
         dimensions: int | None = None,
         truncate_prompt_tokens: int | None = None,
+        priority: int = 0,
         timeout: float | None = None,
         request_id: str | None = None,
         trace: Mapping[str, str] | None = None,
+        caller: str | None = None,
+        background: bool = False,
     ) -> Embedding:
         """Embed one text, or one list of token ids. Concurrent calls are batched."""
-        payload = _request.embed_request(input, dimensions, lora, truncate_prompt_tokens)
-        request = PreparedRequest(payload, self._name(model), timeout, request_id, trace)
+        payload = _request.embed_request(input, dimensions, lora, truncate_prompt_tokens, priority)
+        turn = self._turn(caller, background)
+        request = PreparedRequest(payload, self._name(model), timeout, request_id, trace, turn)
         vector = _only(Vector, await Call(self._open_pool(), request).run())
         return Embedding(vector.values, vector.prompt_tokens)
 
@@ -144,10 +159,13 @@ class Client:
         model: str | None = None,
         add_generation_prompt: bool = True,
         timeout: float | None = None,
+        caller: str | None = None,
+        background: bool = False,
     ) -> Tokenized:
         """The tokens that `generate` would give the model for this prompt."""
         payload = _request.tokenize_request(prompt, add_generation_prompt)
-        request = PreparedRequest(payload, self._name(model), timeout)
+        turn = self._turn(caller, background)
+        request = PreparedRequest(payload, self._name(model), timeout, turn=turn)
         tokens = _only(Tokens, await Call(self._open_pool(), request).run())
         return Tokenized(tokens.token_ids, tokens.text)
 
@@ -162,6 +180,8 @@ class Client:
         timeout: float | None = None,
         request_id: str | None = None,
         trace: Mapping[str, str] | None = None,
+        caller: str | None = None,
+        background: bool = False,
     ) -> AbstractAsyncContextManager[HttpReply]:
         """POST `body` to one of vLLM's HTTP routes, such as `/v1/chat/completions`.
 
@@ -170,9 +190,9 @@ class Client:
         """
         name = self._name(model)
         shown = (lora or name) if reply_model is None else reply_model
-        request = PreparedRequest(
-            _request.http_request(path, body, shown, lora), name, timeout, request_id, trace
-        )
+        payload = _request.http_request(path, body, shown, lora)
+        turn = self._turn(caller, background)
+        request = PreparedRequest(payload, name, timeout, request_id, trace, turn)
         checkpoints = Checkpoints()
         return open_reply(Call(self._open_pool(), request, checkpoints), checkpoints)
 
@@ -197,6 +217,9 @@ class Client:
 
     def _name(self, model: str | None) -> str:
         return self._model if model is None else model
+
+    def _turn(self, caller: str | None, background: bool) -> Turn:
+        return _request.check_turn(self._caller if caller is None else caller, background)
 
     def _group(self, model: str | None) -> Group:
         return self._open_pool().group(_request.check_model(self._name(model)))

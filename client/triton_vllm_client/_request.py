@@ -14,7 +14,7 @@ import msgspec
 from triton_vllm_protocol.errors import InvalidArgumentError, TritonVLLMError
 from triton_vllm_protocol.requests import Embed, Generate, Http, Message, Request, Resume, Tokenize
 from triton_vllm_protocol.sampling import FIELDS, check_sampling
-from triton_vllm_protocol.values import boolean, check_json, integer, refusal
+from triton_vllm_protocol.values import boolean, check_json, integer, refusal, string
 
 Prompt = str | Sequence[int] | Sequence[Message]
 """Text, token ids, or chat messages in OpenAI's form."""
@@ -26,6 +26,7 @@ _UNENCODABLE: Final = (TypeError, ValueError, OverflowError, RecursionError)
 
 _encode: Final = msgspec.msgpack.Encoder().encode
 _positive: Final = integer(1, _INT32)
+_caller: Final = string(1, 256)
 
 
 class ResumePoint(NamedTuple):
@@ -35,6 +36,13 @@ class ResumePoint(NamedTuple):
     complete: bool = False
     resume: list[Resume] | bytes | None = None  # None if no server can
     version: int = 2  # the oldest protocol that can
+
+
+class Turn(NamedTuple):
+    """Whose work a request is, and whether it yields to others."""
+
+    caller: str = ""
+    background: bool = False
 
 
 class PreparedRequest:
@@ -47,6 +55,7 @@ class PreparedRequest:
         timeout: float | None,
         request_id: str | None = None,
         trace: Mapping[str, str] | None = None,
+        turn: Turn = Turn(),  # noqa: B008 (frozen)
     ) -> None:
         self.payload = payload
         self.encoded = self._original = _encode_request(payload)
@@ -54,14 +63,18 @@ class PreparedRequest:
         self.timeout = _seconds(timeout)
         self.label = "" if request_id is None else _name("request_id", request_id)
         self.trace = _trace_headers(trace)
+        self.turn = turn
+        self.server_version = 1
         self.start_over()
 
     def start_over(self) -> None:
         self.broken_by: TritonVLLMError | None = None  # set while it continues a stream
         self._resume: list[Resume] | bytes | None = None
         self.version, self.needs = 1, ""  # the oldest protocol that honours it, and for what
-        if isinstance(self.payload, Embed) and self.payload.truncate_prompt_tokens:
-            self.version, self.needs = 2, "truncate_prompt_tokens"
+        if isinstance(self.payload, Embed):
+            for field in ("priority", "truncate_prompt_tokens"):
+                if getattr(self.payload, field):
+                    self.version, self.needs = 2, field
 
     @property
     def adapter(self) -> str | None:
@@ -74,7 +87,7 @@ class PreparedRequest:
         self.version, self.needs = point.version, "continuing it"
 
     def encode_for(self, version: int) -> None:
-        self.encoded = self._original
+        self.encoded, self.server_version = self._original, version
         if self._resume:
             # From the bytes, since the caller may have changed its messages meanwhile.
             payload: Any = msgspec.msgpack.decode(self._original, type=Request)
@@ -109,7 +122,11 @@ def generate_request(
 
 
 def embed_request(
-    source: str | Sequence[int], dimensions: int | None, lora: str | None, truncate: int | None
+    source: str | Sequence[int],
+    dimensions: int | None,
+    lora: str | None,
+    truncate: int | None,
+    priority: int,
 ) -> Embed:
     return Embed(
         str.__str__(source)
@@ -118,6 +135,7 @@ def embed_request(
         None if dimensions is None else _positive("dimensions", dimensions),
         _adapter(lora),
         None if truncate is None else _positive("truncate_prompt_tokens", truncate),
+        FIELDS["priority"]("priority", priority),
     )
 
 
@@ -151,6 +169,10 @@ def check_model(model: str) -> str:
     if model == "":
         raise refusal("model", "a model's name", model)
     return _name("model", model)
+
+
+def check_turn(caller: str, background: bool) -> Turn:
+    return Turn(_caller("caller", _name("caller", caller)), boolean("background", background))
 
 
 def _blame_field(request: Request) -> InvalidArgumentError:

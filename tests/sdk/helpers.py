@@ -1,7 +1,11 @@
 import asyncio
 import contextlib
+import json
 import math
+import re
 from concurrent.futures import ThreadPoolExecutor
+
+from tests.support.waiting import wait_until
 
 
 async def read_all(stream):
@@ -10,6 +14,17 @@ async def read_all(stream):
 
 def joined(chunks):
     return "".join(chunk.text for chunk in chunks)
+
+
+def logged_requests(server, ids):
+    """The line of each in a JSON request log. A plain request's id has a prefix."""
+
+    def find():
+        lines = [json.loads(line) for line in re.findall(r'{"id": .*}', server.log)]
+        found = [next((line for line in lines if line["id"].endswith(id)), None) for id in ids]
+        return all(found) and found
+
+    return wait_until(find, f"{ids} in the log")
 
 
 async def until_idle(server, model=None):

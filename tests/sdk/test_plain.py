@@ -4,7 +4,7 @@ import asyncio
 
 import pytest
 
-from tests.sdk.helpers import Cable, joined, read_all, until_idle
+from tests.sdk.helpers import Cable, joined, logged_requests, read_all, until_idle
 from tests.support.scripted_engine import answer
 from tests.support.server import Model, Server, scripted
 from triton_vllm_client import (
@@ -15,6 +15,7 @@ from triton_vllm_client import (
 )
 from triton_vllm_protocol import tensors
 
+LOGGED = {"enable_log_requests": True, "log_format": "json"}
 CONTRACT_OUTPUTS = [
     *("finish_reason", "cumulative_logprob", "logprobs", "num_input_tokens", "num_output_tokens")
 ]
@@ -56,8 +57,8 @@ def all_but_the_carrier():
 @pytest.fixture(scope="module")
 def server():
     models = {
-        "vllm_model": scripted(["gamma"]),
-        "embedder": scripted(runner="pooling"),
+        "vllm_model": scripted(["gamma"], **LOGGED),
+        "embedder": scripted(runner="pooling", **LOGGED),
         "contract": ensemble(CONTRACT_INPUTS, CONTRACT_OUTPUTS),
         "contract_embedder": ensemble(CONTRACT_INPUTS, CONTRACT_OUTPUTS, "embedder"),
         "bare": ensemble(["text_input"]),
@@ -86,6 +87,29 @@ async def test_whole_and_streamed_choices(client, model):
             (answer(prompt, 30, "gamma", index), "length") for index in (0, 1)
         ]
         assert (result.usage.prompt_tokens, result.usage.completion_tokens) == (3, 60)
+
+
+@pytest.mark.parametrize("model", ["vllm_model", "wide"])
+async def test_a_client_is_one_caller_unless_a_call_names_another(server, model, monkeypatch):
+    monkeypatch.setattr("triton_vllm_client._replicas.replica.LINK_LIFETIME", -1)
+    async with Client(server.grpc, model=model) as one, Client(server.grpc, model=model) as other:
+        await one.generate("p", request_id=f"{model} 0")
+        await one.status()  # which renews its link
+        await read_all(one.stream("p", request_id=f"{model} 1", background=True))
+        await other.generate("p", request_id=f"{model} 2")
+        await one.generate("p", request_id=f"{model} 3", caller="alice")
+    lines = await asyncio.to_thread(logged_requests, server, [f"{model} {n}" for n in range(4)])
+    first, renewed, another, named = (line["caller"] for line in lines)
+    assert first == renewed != another and named == "alice"
+    assert [line["class"] == "background" for line in lines] == [False, True, False, False]
+
+
+async def test_embedding_names_its_caller_and_takes_a_priority(server, client):
+    turn = {"caller": "bob", "background": True}
+    await client.embed("p", model="embedder", request_id="embedding", priority=3, **turn)
+    [line] = await asyncio.to_thread(logged_requests, server, ["embedding"])
+    assert (line["caller"], line["class"]) == ("bob", "background")
+    assert await client.embed("p", model="contract_embedder", priority=3)
 
 
 async def test_there_is_no_hidden_cap(client):

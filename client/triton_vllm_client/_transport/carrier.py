@@ -81,9 +81,9 @@ class CarrierLink(GrpcLink):
             size += len(request.encoded)
             if submissions and (size > MAX_BATCH_BYTES or len(submissions) == MAX_BATCH_REQUESTS):
                 break
-            encoded = msgspec.Raw(request.encoded)
+            encoded, timeout = msgspec.Raw(request.encoded), self._time_left(call)
             submissions.append(
-                Submission(number, encoded, self._time_left(call), request.label, request.trace)
+                Submission(number, encoded, timeout, request.label, request.trace, *request.turn)
             )
         for submission in submissions:
             del self._unsent[submission.id]

@@ -112,6 +112,8 @@ def _running(parser: argparse.ArgumentParser) -> None:
     add("-s", "--streaming-mode", action="store_true",
         help="receive every token at once, and show live text on a terminal")
     add("-v", "--verbose", action="store_true", help="print each result as it completes")
+    add("--interactive", action="store_true",
+        help="take equal turns with other callers (default: yield to them, as background work)")
     add("--concurrency", metavar="N", type=_integer(1, 65_536),
         help=f"rows open at a time (default: {CONCURRENCY_PER_ADDRESS} for each address)")
     add("-t", "--stream-timeout", metavar="SECONDS", type=_seconds,

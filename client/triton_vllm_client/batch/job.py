@@ -139,7 +139,15 @@ class BatchJob:
         async with connect(args, settings, retry, display.retrying) as (client, status):
             self._begin(ServedModel(status.source, status.default_adapter) if status else None)
             large_pieces = status is not None and not args.streaming_mode
-            runner = RowRunner(client, self.requests, validator, journal, display, large_pieces)
+            runner = RowRunner(
+                client,
+                self.requests,
+                validator,
+                journal,
+                display,
+                large_pieces,
+                not args.interactive,
+            )
             workers = min(concurrency, self._stats.due)
             try:
                 with display, ExitStack() as stack:

@@ -38,6 +38,7 @@ class RowRunner:
     journal: ResultsJournal
     display: Display
     large_pieces: bool
+    background: bool
 
     async def run(self, rows: Iterator[Row], workers: int, timeout: float | None) -> None:
         try:
@@ -106,7 +107,11 @@ class RowRunner:
 
     async def _embed(self, row: Row, request: RowRequest, result: RowResult) -> None:
         embedding = await self.client.embed(
-            request.text, lora=request.adapter, request_id=str(row.number), **request.parameters
+            request.text,
+            lora=request.adapter,
+            request_id=str(row.number),
+            background=self.background,
+            **request.parameters,
         )
         result.embedding, result.usage = embedding.vector, Usage(embedding.prompt_tokens)
 
@@ -119,6 +124,7 @@ class RowRunner:
             lora=request.adapter,
             images=request.images,
             request_id=str(row.number),
+            background=self.background,
             sampling=sampling,
         ) as stream:
             self.display.open_rows[row.position] = row, stream

@@ -18,6 +18,7 @@ EMBEDDING_FIELDS: Final = {
     "dimensions": integer(1, 2**31 - 1),
     "truncate_prompt_tokens": FIELDS["truncate_prompt_tokens"],
     "lora_name": FIELDS["lora_name"],
+    "priority": FIELDS["priority"],
 }
 
 

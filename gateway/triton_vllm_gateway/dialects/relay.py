@@ -8,7 +8,7 @@ import msgspec
 from starlette.responses import Response
 
 from triton_vllm_client import HttpReply
-from triton_vllm_gateway.api import Api
+from triton_vllm_gateway.api import BACKGROUND_TIER, Api
 from triton_vllm_gateway.http.errors import HttpRefusal
 from triton_vllm_gateway.http.request import ApiRequest
 from triton_vllm_gateway.http.responses import HeldStream
@@ -27,6 +27,7 @@ class _Envelope(msgspec.Struct):
 
     model: str | None = None
     stream: Any = False
+    service_tier: Any = None
 
 
 _ENVELOPE: Final = msgspec.json.Decoder(_Envelope)
@@ -42,9 +43,9 @@ async def relay(
         raise InvalidArgumentError("model must be a string") from None
     target = await api.catalog.resolve(envelope.model, task)
     body = _with_default_length(request.content, api.settings.default_max_tokens)
-    call = api.client.relay(
-        request.scope["path"], body, reply_model=target.name, **target.address, **request.labels
-    )
+    options = target.address | request.labels
+    options["background"] = envelope.service_tier == BACKGROUND_TIER
+    call = api.client.relay(request.scope["path"], body, reply_model=target.name, **options)
     if streams and str(envelope.stream).lower() in ("true", "1"):
         return HeldStream(_events(call), "text/event-stream", filler=b": keep-alive\n\n")
     async with call as reply:

@@ -6,7 +6,7 @@ from typing import Any, Final
 from starlette.responses import Response
 
 from triton_vllm_client import Stream
-from triton_vllm_gateway.api import Api
+from triton_vllm_gateway.api import BACKGROUND_TIER, Api
 from triton_vllm_gateway.http.request import ApiRequest
 from triton_vllm_gateway.http.responses import HeldStream, json_response
 from triton_vllm_gateway.http.routing import Operation
@@ -47,12 +47,13 @@ class TensorRTApi(Api):
     async def _generate(self, request: ApiRequest) -> Response:
         body = request.fields()
         name, prompt = body.pop("model", None), _read_prompt(body.pop("prompt", None))
+        background = body.pop("service_tier", None) == BACKGROUND_TIER
         streaming, sampling = _read_options(body)
         sampling.setdefault("max_tokens", self.settings.default_max_tokens or DEFAULT_MAX_TOKENS)
         target = await self.catalog.resolve(name)
         if target.lora is not None and "lora_name" in sampling:
             raise InvalidArgumentError("lora_name cannot be used when model names an adapter")
-        call = {"sampling": sampling, **target.address, **request.labels}
+        call = {"sampling": sampling, "background": background, **target.address, **request.labels}
         if streaming:
             return HeldStream(_texts(self.client.stream(prompt, **call)), "text/plain")
         return json_response({"text": (await self.client.generate(prompt, **call)).text})
@@ -77,7 +78,7 @@ def _read_options(body: Mapping[str, Any]) -> tuple[bool, dict[str, Any]]:
     for given, value in body.items():
         name = _OTHER_NAMES.get(given, given)
         if name not in _READERS:
-            hint = suggest(given, [*_READERS, *_OTHER_NAMES, "model", "prompt"])
+            hint = suggest(given, [*_READERS, *_OTHER_NAMES, "model", "prompt", "service_tier"])
             raise InvalidArgumentError(f"/generate has no field {brief(given)}{hint}")
         if value is None and name != "max_tokens":
             continue

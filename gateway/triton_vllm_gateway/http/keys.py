@@ -1,5 +1,6 @@
-"""API keys: where they come from, and whether a request shows one."""
+"""API keys: where they come from, and whose a request shows."""
 
+import asyncio
 import base64
 import hashlib
 import os
@@ -32,13 +33,27 @@ class KeyRing:
 
     def __init__(self, keys: Iterable[str]) -> None:
         self._digests = {_digest(key.encode()) for key in keys}
+        self._names: dict[bytes, asyncio.Future[str]] = {}
 
-    def check(self, headers: Mapping[str, str]) -> None:
-        if self._digests and self._digests.isdisjoint(map(_digest, _offered_keys(headers))):
+    async def identify(self, headers: Mapping[str, str]) -> str | None:
+        """A name for the request's key that is fit for a log, or None if no key is needed."""
+        if not self._digests:
+            return None
+        offered = map(_digest, _offered_keys(headers))
+        if (digest := next((each for each in offered if each in self._digests), None)) is None:
             # Asked for Basic, a browser prompts for the key: right for a page, not for a script.
             scheme = "Basic" if "text/html" in headers.get("accept", "") else "Bearer"
             challenge = {"www-authenticate": f'{scheme} realm="llm-gateway"'}
             raise HttpRefusal(401, "send a valid API key as `Authorization: Bearer KEY`", challenge)
+        if digest not in self._names:
+            self._names[digest] = asyncio.get_running_loop().run_in_executor(None, _name, digest)
+        return await asyncio.shield(self._names[digest])
+
+
+def _name(digest: bytes) -> str:
+    """The same in every gateway. A password hash, so that each guess at a weak key is costly."""
+    slow = hashlib.scrypt(digest, salt=b"triton-vllm caller", n=1 << 14, r=8, p=1, dklen=6)
+    return f"key-{slow.hex()}"
 
 
 def _digest(key: bytes) -> bytes:

@@ -19,6 +19,7 @@ _REQUEST_ID: Final = re.compile(r"[ -~]{1,200}")
 
 class ApiRequest(Request):
     content = b""  # the body, which is read before any handler runs
+    key_name: str | None = None
 
     @cached_property
     def id(self) -> str:
@@ -26,9 +27,15 @@ class ApiRequest(Request):
         return offered if _REQUEST_ID.fullmatch(offered) else secrets.token_hex(16)
 
     @property
+    def caller(self) -> str | None:
+        """Whose turn its work takes: its API key's, or else its connection's."""
+        peer = self.client
+        return self.key_name or (f"{peer.host}:{peer.port}" if peer else None)
+
+    @property
     def labels(self) -> dict[str, Any]:
-        """The SDK arguments that tie a call to this request in logs and traces."""
-        return {"request_id": self.id, "trace": self.headers}
+        """The SDK arguments that tie a call to this request in queues, logs and traces."""
+        return {"request_id": self.id, "trace": self.headers, "caller": self.caller}
 
     def fields(self) -> dict[str, Any]:
         fields = parse_json("the body", self.content)

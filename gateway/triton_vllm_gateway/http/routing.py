@@ -62,7 +62,7 @@ class _GuardedRoute(Route):
         request = ApiRequest(scope, receive)
         response = None
         try:
-            self._admit(request)
+            await self._admit(request)
             request.content = await read_body(request, self._max_body_bytes)
             with request.cancelled_on_disconnect():
                 response = await self._operation.handler(request)
@@ -81,10 +81,10 @@ class _GuardedRoute(Route):
             return await response.break_off(self._operation.errors.event(error), send)
         return await request.respond(self._operation.errors.response(error), send)
 
-    def _admit(self, request: ApiRequest) -> None:
+    async def _admit(self, request: ApiRequest) -> None:
         method, headers = self._operation.method, request.headers
         if self._operation.needs_key:
-            self._keys.check(headers)
+            request.key_name = await self._keys.identify(headers)
         if self.methods and request.method not in self.methods:
             raise HttpRefusal(405, f"{self.path_format} takes {method}", {"allow": method})
         # Any web page may post a form here without asking CORS first. It cannot post JSON.

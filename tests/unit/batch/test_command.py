@@ -177,9 +177,10 @@ def test_embedding_settings_are_sent_or_refused_by_name(job, client):
     own = [None, {"dimensions": 2, "lora_name": "gamma"}, {"temperature": 0}]
     job.jsonl({"prompt": "a", "sampling_parameters": each} for each in own)
     job.run(*EMBED, "--sampling-parameters", '{"truncate_prompt_tokens": "256"}', status=1)
+    both = {"background": True, "truncate_prompt_tokens": 256}
     assert [options for _, options in client.calls] == [
-        {"request_id": "0", "lora": None, "truncate_prompt_tokens": 256},
-        {"request_id": "1", "lora": "gamma", "truncate_prompt_tokens": 256, "dimensions": 2},
+        {"request_id": "0", "lora": None, **both},
+        {"request_id": "1", "lora": "gamma", "dimensions": 2, **both},
     ]
     assert "no field 'temperature'" in job.rows()[2]["error"]
     assert "no field 'max_tokens'" in job.run(*EMBED, "--max-tokens=3", status=1).stderr

@@ -215,3 +215,15 @@ def test_a_kill_at_any_point_of_a_retry_leaves_the_old_file_or_the_new(job):
     pairs = kill_at_every_point(job, "out.txt", "--retry-failed", "--max-tokens=9")
     assert {left for left, _ in pairs} == {old, new}
     assert {ended for _, ended in pairs} == {new}
+
+
+@pytest.mark.parametrize(("first", "then"), [([], ["--interactive"]), (["--interactive"], [])])
+def test_a_job_is_background_work_unless_this_run_says_otherwise(job, client, first, then):
+    job.jsonl({"prompt": prompt} for prompt in "abc")
+    flags = ("--input-prompts=in.jsonl", "--resume", "--concurrency=1", *OUT)
+    client.script = {"b": send(signal.SIGINT)}
+    job.run(*flags, *first, status=130)
+    client.script = {}
+    job.run(*flags, *then)
+    asked = [(prompt, options["background"]) for prompt, options in client.calls]
+    assert asked == [("a", not first), ("b", not first), ("b", not then), ("c", not then)]

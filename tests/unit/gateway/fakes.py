@@ -6,7 +6,7 @@ from contextlib import asynccontextmanager
 
 import httpx
 
-from triton_vllm_client import Choice, Chunk, Completion, ModelStatus, Tokenized, Usage
+from triton_vllm_client import Choice, Chunk, Completion, Embedding, ModelStatus, Tokenized, Usage
 from triton_vllm_gateway.app import create_app
 from triton_vllm_gateway.cli import build_parser, read_settings
 
@@ -48,9 +48,14 @@ class FakeClient:
     async def replicas(self, name):
         return {"replica:1": await self.status(name)}
 
-    async def tokenize(self, prompt, **_):
+    async def tokenize(self, prompt, **options):
+        self.calls.append({"prompt": prompt, **options})
         text = prompt if isinstance(prompt, str) else "".join(m["content"] + "\n" for m in prompt)
         return Tokenized(list(text.encode()), text)
+
+    async def embed(self, text, **options):
+        self.calls.append({"prompt": text, **options})
+        return Embedding([1.0], 1)
 
     async def generate(self, prompt, **options):
         async with self.stream(prompt, **options) as stream:

@@ -61,7 +61,7 @@ async def test_requests_beyond_the_limit_wait_and_are_counted():
     waiting = asyncio.create_task(gateway.ask("/worker_generate"))
     while (await gateway.worker.status())["queue_length"] < 2:
         assert not waiting.done()
-    assert len(gateway.sdk.calls) == 1
+    assert gateway.sdk.open_calls == 1
 
     gateway.sdk.script = ["done"]
     caller.put_nowait({"type": "http.disconnect"})

@@ -8,6 +8,7 @@ import pytest
 from tests.unit.sdk.cluster import Node, answer, connect, later, now, read, relay, simulated
 from triton_vllm_client import (
     DeadlineExceededError,
+    InvalidArgumentError,
     Reason,
     RequestCancelledError,
     ResourceExhaustedError,
@@ -186,3 +187,20 @@ async def test_any_schedule_of_faults_gives_exact_answers_and_leaves_nothing_hel
         assert not (pool.waiting or pool.policy.isolated or any(pool.policy.running.values()))
         assert not any(node.open for node in nodes)
     assert asyncio.all_tasks() == {asyncio.current_task()}
+
+
+@pytest.mark.parametrize(
+    "options", [{"caller": ""}, {"caller": "x" * 257}, {"background": "no"}, {"priority": 0.5}]
+)
+@simulated
+async def test_a_bad_turn_is_refused_by_name(options):
+    async with connect(Node()) as client:
+        with pytest.raises(InvalidArgumentError, match=f"{min(options)} must be"):
+            await client.embed("p", **options)
+
+
+@simulated
+async def test_an_embeddings_priority_goes_only_to_a_server_that_knows_it():
+    async with connect(old := Node(protocol=1), new := Node()) as client:
+        await asyncio.gather(*(client.embed("p", priority=3) for _ in range(4)))
+    assert not old.requests and [each.priority for each in new.requests] == [3] * 4

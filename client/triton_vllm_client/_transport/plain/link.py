@@ -59,9 +59,12 @@ class PlainLink(GrpcLink):
         if call.deadline is not None and tensors.TIMEOUT_SECONDS in self._signature.inputs:
             inputs[tensors.TIMEOUT_SECONDS] = [self._time_left(call)]
         # NVIDIA's backend gives this id to vLLM, so it must differ from other clients' too.
-        return self._signature.build(
-            f"{number}-{secrets.token_hex(4)}-{call.request.label}", inputs
-        )
+        id = f"{number}-{secrets.token_hex(4)}-{call.request.label}"
+        request = self._signature.build(id, inputs)
+        if call.request.server_version >= 2:  # any other would take these for sampling fields
+            request.parameters[tensors.CALLER].string_param = call.request.turn.caller
+            request.parameters[tensors.BACKGROUND].bool_param = call.request.turn.background
+        return request
 
     def _take_response(self, response: Any) -> None:
         number = _number(response.id)

@@ -94,8 +94,12 @@ class Signature:
         inputs: Inputs = {}
         pooling = {} if request.dimensions is None else {"dimensions": [request.dimensions]}
         body = {"input": request.input, "pooling_params": pooling}
-        for field in ("lora_name", "truncate_prompt_tokens"):
-            value = getattr(request, field)
+        ours = {
+            "lora_name": request.lora_name,
+            "truncate_prompt_tokens": request.truncate_prompt_tokens,
+            "priority": request.priority or None,
+        }
+        for field, value in ours.items():
             if value is not None and self.is_ensemble:
                 body[field] = value
             elif value:  # NVIDIA's backend would skip the key

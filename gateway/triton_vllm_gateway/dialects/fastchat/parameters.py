@@ -32,6 +32,7 @@ class PromptBody(ModelBody):
 class EmbeddingBody(ModelBody):
     input: list[str] | str = []
     encoding_format: Literal["float", "base64"] = "float"
+    priority: int = 0
 
 
 class GenerationBody(ModelBody):
@@ -48,6 +49,7 @@ class GenerationBody(ModelBody):
     logprobs: int | None = None
     echo: bool = True
     seed: int | None = None
+    priority: int | None = None
     best_of: int = 1
     use_beam_search: bool = False
     images: list[Any] = []
@@ -71,6 +73,7 @@ class GenerationBody(ModelBody):
             "logprobs": self.logprobs,
             "prompt_logprobs": self.logprobs if self.echo else None,
             "seed": self.seed,
+            "priority": self.priority,
         }
         if self.top_p == 0 or 0 <= self.temperature < _GREEDY_BELOW:
             fields |= {"temperature": 0.0, "top_p": self.top_p or 1.0}

@@ -107,6 +107,7 @@ class FastChatWorker(Api):
         if not 1 <= len(texts) <= MAX_EMBEDDING_TEXTS:
             raise InvalidArgumentError(f"input must hold 1 to {MAX_EMBEDDING_TEXTS} texts")
         call = (await self.catalog.resolve(body.model, "embed")).address | request.labels
+        call["priority"] = body.priority
         async with self._slot():
             tasks = [asyncio.create_task(self.client.embed(text, **call)) for text in texts]
             try:
@@ -124,7 +125,7 @@ class FastChatWorker(Api):
         target = await self.catalog.resolve(body.model)
         layout = await self._templates.derived(target)
         prompt = (layout and layout.read(body.prompt)) or body.prompt
-        tokens = await self.client.tokenize(prompt, model=target.status.name)
+        tokens = await self.client.tokenize(prompt, model=target.status.name, caller=request.caller)
         return json_response({"count": len(tokens.token_ids), "error_code": 0})
 
     async def _details(self, request: ApiRequest) -> Response:
