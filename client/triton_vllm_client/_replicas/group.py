@@ -71,7 +71,9 @@ class Group:
         if adapter := request.adapter:
             holders = [r for r in candidates if r.status and adapter in r.status.adapters]
             candidates = holders or candidates
-        name = self._affinity.choose(request, {r.name: r.load for r in candidates})
+        best = min(r.state_rank for r in candidates)
+        loads = {r.name: r.load for r in candidates if r.state_rank == best}
+        name = self._affinity.choose(request, loads)
         return next(r for r in candidates if r.name == name)
 
     async def status(self) -> ModelStatus:

@@ -11,7 +11,7 @@ from triton_vllm_protocol.errors import TritonVLLMError
 
 STRAGGLER_WAIT: Final = 1.0
 _MAX_REASONS: Final = 4
-_STATE_RANKS: Final = {"serving": 0, "recovering": 1, "draining": 2}
+_STATES: Final = ("serving", "waking", "sleeping", "recovering", "draining")  # best first
 _COUNTS: Final = (
     "open_requests",
     "open_responses",
@@ -22,6 +22,7 @@ _COUNTS: Final = (
     "prefix_cache_queries",
     "prefix_cache_hits",
     "engine_restarts",
+    "memory_bytes",
 )
 
 _T = TypeVar("_T")
@@ -61,18 +62,23 @@ def merge_errors(errors: Sequence[TritonVLLMError]) -> TritonVLLMError:
     return errors[0].copy("; ".join(reasons))
 
 
+def rank_state(state: str) -> int:
+    return _STATES.index(state) if state in _STATES else len(_STATES)
+
+
 def merge_statuses(statuses: Sequence[ModelStatus]) -> ModelStatus:
     """Describe the model as the replicas in the best state do, and add up the counts of all."""
     if len(statuses) == 1:
         return statuses[0]
-    best = min(statuses, key=lambda status: _STATE_RANKS.get(status.state, len(_STATE_RANKS)))
+    best = min(statuses, key=lambda status: rank_state(status.state))
     peers = [status for status in statuses if status.state == best.state]
-    adapters = {name for status in peers for name in status.adapters}
-    broken = {name for status in peers for name in status.broken_adapters} - adapters
+    able = [status for status in statuses if status.healthy] or peers
+    adapters = {name for status in able for name in status.adapters}
+    broken = {name for status in able for name in status.broken_adapters} - adapters
     return msgspec.structs.replace(
         best,
-        context_length=min(status.context_length for status in peers),
-        protocol=min(status.protocol for status in peers),
+        context_length=min(status.context_length for status in able),
+        protocol=min(status.protocol for status in able),
         adapters=tuple(sorted(adapters)),
         broken_adapters=tuple(sorted(broken)),
         kv_cache_usage=sum(status.kv_cache_usage for status in peers) / len(peers),

@@ -6,6 +6,7 @@ import random
 from collections.abc import Callable
 from typing import Final
 
+from triton_vllm_client._replicas.merge import rank_state
 from triton_vllm_client._request import PreparedRequest
 from triton_vllm_client._transport.addresses import Endpoint
 from triton_vllm_client._transport.base import Link, Receiver, Transport
@@ -59,6 +60,12 @@ class Replica:
     def suspect(self) -> bool:
         """Late with its probes: used only if no other replica is left."""
         return self.link is not None and self.link.silent_for >= _SUSPECT_AFTER
+
+    @property
+    def state_rank(self) -> int:
+        """Lower is sooner ready. A request of ours wakes it before any probe can tell."""
+        state = self.status.state if self.status else ""
+        return rank_state("waking" if state == "sleeping" and self.own_requests else state)
 
     @property
     def own_requests(self) -> int:

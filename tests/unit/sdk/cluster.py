@@ -80,9 +80,9 @@ def _word(prompt, index, place):
 class Node:
     """One server."""
 
-    def __init__(self, protocol=2, capacity=10_000, recovery=1.0):
+    def __init__(self, protocol=2, capacity=10_000, recovery=1.0, state="serving"):
         self.protocol, self.capacity, self.recovery = protocol, capacity, recovery
-        self.up, self.state, self.restarts = True, "serving", 0
+        self.up, self.state, self.restarts = True, state, 0
         self.http_status, self.refuses_resumes, self.checkpoints = 200, False, True
         self.links = []
         self.requests = []  # all that it was sent
@@ -118,6 +118,9 @@ class Node:
 
     async def serve(self, request, emit):
         self.requests.append(request)
+        if self.state in ("sleeping", "waking"):
+            await asyncio.sleep(self.recovery)
+            self.state = "serving"
         if self.state != "serving":
             raise UnavailableError("it is recovering")
         if isinstance(request, Embed):
@@ -203,6 +206,7 @@ class ScriptedLink:
             raise self.error
         node = self._node
         facts = {"engine_restarts": node.restarts, "protocol": node.protocol, "state": node.state}
+        facts["memory_bytes"] = 100 * (node.state == "serving")
         return ModelStatus(name="m", task="generate", source="", context_length=9, **facts)
 
     def retire(self):
