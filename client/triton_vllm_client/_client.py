@@ -10,7 +10,7 @@ from typing import Any, Self, TypeVar
 from triton_vllm_client import _request
 from triton_vllm_client._calls.answer import Answer
 from triton_vllm_client._calls.call import Call
-from triton_vllm_client._calls.relay import Checkpoints, HttpReply, open_reply
+from triton_vllm_client._calls.relay import HttpReply, RelayCall, open_reply
 from triton_vllm_client._calls.stream import Stream
 from triton_vllm_client._replicas.group import Group
 from triton_vllm_client._replicas.pool import Pool
@@ -193,8 +193,7 @@ class Client:
         payload = _request.http_request(path, body, shown, lora)
         turn = self._turn(caller, background)
         request = PreparedRequest(payload, name, timeout, request_id, trace, turn)
-        checkpoints = Checkpoints()
-        return open_reply(Call(self._open_pool(), request, checkpoints), checkpoints)
+        return open_reply(RelayCall(self._open_pool(), request))
 
     async def status(self, model: str | None = None) -> ModelStatus:
         """Ask what a model is and how it is doing. Counts are summed over the replicas."""

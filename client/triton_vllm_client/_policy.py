@@ -19,6 +19,10 @@ QUARANTINE_SLOTS: Final = {2: 16, 3: 1}
 After two crashes such requests run 16 at a time, and after three, one at a time. So the one that
 is given up after a fourth takes no other with it."""
 
+REBUILD_WAIT: Final = 600.0
+"""A request that was open as an engine stalled may stall any engine. So it stays with that replica
+while the replica rebuilds, for up to as long as a load may take by default."""
+
 _LAST_TRY: Final = MAX_CRASHES - 1
 _MIN_BACKOFF: Final = 0.05
 _MAX_BACKOFF: Final = 2.0
@@ -30,6 +34,9 @@ class Target(Protocol):
     engine_restarts: int
     outages: int  # how often it has stopped answering probes
 
+    @property
+    def stays_in_service(self) -> bool: ...
+
 
 _T = TypeVar("_T", bound=Target)
 Choose = Callable[[Container[Target]], _T | TritonVLLMError | None]
@@ -40,6 +47,13 @@ class Wait(NamedTuple):
     """Ask again after this long, or as soon as a replica or the quarantine changes."""
 
     seconds: float
+
+
+class _AllBut(NamedTuple):
+    spared: Target
+
+    def __contains__(self, replica: object) -> bool:
+        return replica is not self.spared
 
 
 class FailurePolicy:
@@ -89,8 +103,9 @@ class Attempts:
         self._running = self._resuming = self._restarted = self._in_outage = False
         self._report_due = False
         self._tried: set[Target] = set()
+        self._stalled: Target | None = None
         self._backoff = _MIN_BACKOFF
-        self._backoff_until = 0.0
+        self._backoff_until = self._stalled_at = 0.0
         self._waited = 0.0
         self._waiting_since = policy.clock()
         self._crashes = self._crashes_when_sent = 0
@@ -114,10 +129,12 @@ class Attempts:
         self.error, self._resuming, self._report_due = error, resuming, True
         self._tried.add(replica)
         # Sets, since a quick retry can meet the same dead engine before its server has noticed.
-        if error.reason == Reason.ENGINE_STOPPED:
+        if error.reason in (Reason.ENGINE_STOPPED, Reason.ENGINE_STALLED):
             self._dead_engines.add((replica, replica.outages, replica.engine_restarts))
         elif error.reason == Reason.CONNECTION_LOST and self._policy.retry.batch_job:
             self._lost_servers.add((replica, replica.outages))
+        if error.reason == Reason.ENGINE_STALLED:
+            self._stalled, self._stalled_at = replica, self._policy.clock()
         verdict = self._count_crashes()
         if progressed:
             self._backoff = _MIN_BACKOFF
@@ -149,7 +166,13 @@ class Attempts:
                 return Wait(math.inf)
             note = "no turn came in the quarantine for requests under which engines stop"
             return self._wait_or_give_up(self.error.copy(f"{self.error.message} ({note})"))
-        choice = choose(self._tried)
+        if (stalled := self._stalled_replica(now)) is None:
+            choice = choose(self._tried)
+        elif self._tried:
+            choice = None
+        elif (choice := choose(_AllBut(stalled))) is None:  # others serve, so this is no outage
+            self._waiting_since = now
+            return Wait(_MAX_BACKOFF)
         if choice is None:  # it is backing off, or a first probe has yet to end
             return Wait(self._backoff_until - now if self._tried else math.inf)
         if isinstance(choice, TritonVLLMError):
@@ -161,6 +184,12 @@ class Attempts:
         self._running, self._in_outage, self._crashes_when_sent = True, False, self._crashes
         self._policy.running[self._crashes] += 1
         return choice
+
+    def _stalled_replica(self, now: float) -> Target | None:
+        """The one replica that may have this call, if there is such."""
+        replica = self._stalled
+        is_due = replica and replica.stays_in_service and now < self._stalled_at + REBUILD_WAIT
+        return replica if is_due else None
 
     def _count_crashes(self) -> TritonVLLMError | None:
         if self.error is None:

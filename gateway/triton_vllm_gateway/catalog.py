@@ -67,6 +67,18 @@ def name_targets(models: Sequence[ModelStatus], aliases: Mapping[str, str]) -> d
     }
 
 
+async def _within(seconds: int, task: asyncio.Task[None]) -> None:
+    """Counts ticks, not the clock: a gateway that was itself held up must not blame the server."""
+    try:
+        for _ in range(seconds):
+            await asyncio.wait([task], timeout=1)
+            if task.done():
+                return task.result()
+        raise TimeoutError
+    finally:
+        task.cancel()
+
+
 class Catalog:
     """Asks the server when a name is new, and in the background when its knowledge is old."""
 
@@ -142,8 +154,7 @@ class Catalog:
     async def _run_survey(self) -> None:
         """What cannot be asked now keeps its names, so that its requests wait for the server."""
         try:
-            async with asyncio.timeout(_ANSWER_SECONDS):
-                await self._learn()
+            await _within(_ANSWER_SECONDS, asyncio.create_task(self._learn()))
             self._fault = None
         except TimeoutError:
             self._fault = UnavailableError(f"Triton gave no answer in {_ANSWER_SECONDS} seconds")

@@ -7,7 +7,8 @@ from typing import ClassVar, Self
 class Reason(StrEnum):
     """What a program may need to know of a failure, beyond its code."""
 
-    ENGINE_STOPPED = "engine_stopped"  # it died or stalled while it held this request
+    ENGINE_STOPPED = "engine_stopped"  # it died while it held this request
+    ENGINE_STALLED = "engine_stalled"  # it was replaced for making no progress, likewise
     CONTEXT_LENGTH = "context_length"  # the prompt and its answer do not fit the model
     CONNECTION_LOST = "connection_lost"  # the server, or the way to it, went while it was open
     KEEPS_CRASHING = "keeps_crashing"  # given up: too many engines or servers died under it

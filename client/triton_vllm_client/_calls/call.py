@@ -15,6 +15,7 @@ from triton_vllm_client._transport.base import Link
 from triton_vllm_protocol.errors import (
     DeadlineExceededError,
     FailedPreconditionError,
+    InvalidArgumentError,
     RequestCancelledError,
     TritonVLLMError,
 )
@@ -81,8 +82,11 @@ class Call:
 
     def abort(self) -> None:
         if not self.ended and not self._pool.loop.is_closed():
-            self.events.clear()
-            self._end(RequestCancelledError("the request was aborted"))
+            self.drop(RequestCancelledError("the request was aborted"))
+
+    def drop(self, error: TritonVLLMError) -> None:
+        self.events.clear()
+        self._end(error)
 
     def abort_soon(self) -> None:
         """For the garbage collector, which may run on any thread and between any two lines."""
@@ -131,7 +135,9 @@ class Call:
         return self._advance()
 
     def _conclude(self, error: TritonVLLMError | None) -> None:
-        if isinstance(error, FailedPreconditionError) and (broke := self.request.broken_by):
+        # The request itself was taken before, so what is invalid is its resume: too large, say.
+        refusals = (FailedPreconditionError, InvalidArgumentError)
+        if isinstance(error, refusals) and (broke := self.request.broken_by):
             cause = f"the stream cannot go on: {error.message}"
             return self._start_over(broke.copy(f"{broke.message} ({cause})"))
         return self._end(error)

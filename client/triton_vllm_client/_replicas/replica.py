@@ -62,6 +62,13 @@ class Replica:
         return self.link is not None and self.link.silent_for >= _SUSPECT_AFTER
 
     @property
+    def stays_in_service(self) -> bool:
+        """It takes requests, or will once its engine is rebuilt."""
+        if self._retired or not self._answering or self.status is None:
+            return False
+        return self.status.healthy or self.status.state == "recovering"
+
+    @property
     def state_rank(self) -> int:
         """Lower is sooner ready. A request of ours wakes it before any probe can tell."""
         state = self.status.state if self.status else ""
@@ -102,7 +109,9 @@ class Replica:
         loop = asyncio.get_running_loop()
         self._status_waiters.append(result := loop.create_future())
         late = UnavailableError(f"{self._endpoint} gave no status within {STATUS_TIMEOUT:g} s")
+        busy = loop.call_later(STATUS_TIMEOUT / 2, self._answer_if_only_busy, result)
         timer = loop.call_later(STATUS_TIMEOUT, self._answer, [result], late)
+        result.add_done_callback(lambda _: busy.cancel())
         result.add_done_callback(lambda _: timer.cancel())
         self._probe_now.set()
         return result
@@ -115,6 +124,11 @@ class Replica:
     def close(self, error: TritonVLLMError) -> None:
         self.watcher.cancel()
         self._disconnect(error)
+
+    def _answer_if_only_busy(self, waiter: asyncio.Future[ProbeResult]) -> None:
+        """A probe waits behind a large reply, or for our own loop. The link is not silent then."""
+        if self.status is not None and self.serving and not self.suspect:
+            self._answer([waiter], self.status)
 
     def _mark_down(self, error: TritonVLLMError) -> None:
         if self.serving:

@@ -44,6 +44,8 @@ def from_backend(text: str, reason: str = "") -> TritonVLLMError:
         reason = Reason.ENGINE_STOPPED
     elif not reason and _TOO_LONG.match(text):
         reason = Reason.CONTEXT_LENGTH
+    if reason == Reason.ENGINE_STOPPED and "(stall_timeout)" in text:
+        reason = Reason.ENGINE_STALLED
     return parse_error(text, reason)
 
 

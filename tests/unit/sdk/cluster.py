@@ -1,7 +1,7 @@
 """Scripted servers behind the SDK's transport seam, on a clock that jumps to the next timer.
 
 A token takes `STEP` seconds. A prompt with "die" in it stops the engine at its third token, and
-one with "crash" the whole server.
+one with "crash" the whole server. One with "stall" has the engine replaced for a stall.
 """
 
 import asyncio
@@ -84,6 +84,7 @@ class Node:
         self.protocol, self.capacity, self.recovery = protocol, capacity, recovery
         self.up, self.state, self.restarts = True, state, 0
         self.http_status, self.refuses_resumes, self.checkpoints = 200, False, True
+        self.body, self.probe_seconds = BODY, LATENCY
         self.links = []
         self.requests = []  # all that it was sent
         self.open_at_crashes = []
@@ -104,13 +105,13 @@ class Node:
             self.cut()
             later(self.recovery, setattr, self, "up", True)
 
-    def stop_engine(self):
+    def stop_engine(self, reason=Reason.ENGINE_STOPPED):
         if self.state == "serving":
             self.state = "recovering"
             self.open_at_crashes.append(self.open)
             for link in self.links:
                 for number in list(link.calls):
-                    link.end(number, UnavailableError("any words", Reason.ENGINE_STOPPED))
+                    link.end(number, UnavailableError("any words", reason))
             later(self.recovery, self._recover)
 
     def _recover(self):
@@ -132,7 +133,7 @@ class Node:
     async def _relay(self, request, emit):
         if not request.resume:
             emit(HttpHead(0, self.http_status, "text/event-stream"))
-        for piece in BODY[len(request.resume) :]:
+        for piece in self.body[len(request.resume) :]:
             await asyncio.sleep(STEP)
             emit(HttpBody(0, piece, piece.upper() if self.checkpoints else b""))
         await asyncio.sleep(STEP)
@@ -159,6 +160,8 @@ class Node:
             if min(places) == length:
                 await asyncio.sleep(LATENCY)
                 return
+            if step == 2 and "stall" in prompt:
+                later(0, self.stop_engine, "engine_stalled")
             if step == 2 and ("die" in prompt or "crash" in prompt):
                 later(0, self.stop_engine if "die" in prompt else self.kill)
 
@@ -201,7 +204,7 @@ class ScriptedLink:
         self._tasks.pop(number).cancel()
 
     async def status(self):
-        await asyncio.sleep(LATENCY)
+        await asyncio.sleep(self._node.probe_seconds)
         if self.error:
             raise self.error
         node = self._node

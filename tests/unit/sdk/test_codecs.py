@@ -56,6 +56,7 @@ def test_an_error_that_is_not_utf8_still_reaches_its_request(text, id):
     ("text", "reason"),
     [
         ("UNAVAILABLE: the engine stopped: it died", Reason.ENGINE_STOPPED),
+        ("UNAVAILABLE: the engine stopped: no progress (stall_timeout)", Reason.ENGINE_STALLED),
         ("in ensemble 'a', UNAVAILABLE: the engine stopped: it died", Reason.ENGINE_STOPPED),
         ("INVALID_ARGUMENT: This model's maximum context length is 8", Reason.CONTEXT_LENGTH),
         ("INVALID_ARGUMENT: no field 'the engine stopped'", ""),
