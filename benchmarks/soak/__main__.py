@@ -1,7 +1,7 @@
 """Mixed load, bad input, cancels and kills against the one-layer model under llm-server.
 
 Exits with 1 unless every request gets exactly one ending and only its own text (by transformers),
-no stream on the OpenAI and Anthropic routes sees a kill,
+no stream on the OpenAI and Anthropic routes sees a kill, only the flooding caller is refused,
 the server holds nothing afterwards, nothing restarts unasked, and memory levels off.
 """
 
@@ -15,6 +15,7 @@ import uvloop
 from benchmarks.common import describe_machine, markdown_table, positive, prepare_process, say
 from benchmarks.soak.ledger import ADAPTERS, ANSWERED, Ledger, make_cases
 from benchmarks.soak.memory import is_level
+from benchmarks.soak.rude_load import FLOOD, OVERLOADED, queue_limit
 from benchmarks.soak.run import Soak
 from tests.support.endpoints import free_port
 from tests.support.reference import Reference
@@ -33,8 +34,8 @@ def parse_options():
     add(
         "--kills",
         nargs="*",
-        choices=["engine", "stub", "triton"],
-        default=["triton", "engine", "stub", "triton", "engine", "engine"],
+        choices=["engine", "front-end", "stub", "triton"],
+        default=["triton", "engine", "stub", "triton", "front-end", "engine"],
         help="what to kill, in this order, during the first 45%% of the time",
     )
     add("--seed", type=int, default=0, help="for the choice of requests")
@@ -48,11 +49,13 @@ def audit(soak):
         server.assert_idle()
     except (AssertionError, httpx.HTTPError) as error:
         ledger.violate("the server still holds requests", str(error))
-    planned = sum(victim != "engine" for victim, _ in soak.recoveries)
+    planned = sum(victim in ("stub", "triton") for victim, _ in soak.recoveries)
     if len(server.restarts()) != planned:
         ledger.violate(f"restarts other than the {planned} planned", str(server.restarts()))
     if not any(endings[ANSWERED] for endings in ledger.ended.values()):
         ledger.violate("no request was answered")
+    if not ledger.ended[FLOOD][OVERLOADED]:
+        ledger.violate("the flood never filled the queue")
     if soak.recoveries and not ledger.caught_midway:
         ledger.violate("no kill met an OpenAI stream midway, so none has shown its hand-over")
     for name, thirds in soak.memory.thirds().items():
@@ -94,6 +97,7 @@ def main():
     port, ledger = free_port(), Ledger()
     # The KV cache's pages count as growth when first used, so it is small enough to fill early.
     model = tiny(ADAPTERS, max_loras=len(ADAPTERS), kv_cache_memory_bytes=16 << 20)
+    model.settings["max_num_queued_reqs"] = queue_limit(options.callers)
     # One engine thread leaves a core for the serving layer, which is what the soak is to strain.
     env = {"OMP_NUM_THREADS": "1"}
     # With these waits even a stream that arrives during an outage must be answered.

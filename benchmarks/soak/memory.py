@@ -21,6 +21,7 @@ class MemoryWatch:
         self._processes = {
             "Triton": server.triton(),
             "Stub": self._stub,
+            "Front end": server.front_end(),
             "Engine": server.engine(),
             "Gateway": next(each for each in gateways if each.pid != server.process.pid),
         }

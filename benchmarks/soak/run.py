@@ -10,11 +10,11 @@ import aiohttp
 
 from benchmarks import careless
 from benchmarks.common import say
-from benchmarks.soak import http_load, openai_load, plain_load, sdk_load
+from benchmarks.soak import http_load, openai_load, plain_load, rude_load, sdk_load
 from benchmarks.soak.memory import MemoryWatch
 from tests.support.processes import is_alive
 from tests.support.waiting import eventually
-from triton_vllm_client import Client
+from triton_vllm_client import Client, Retry
 
 _KILLING_SHARE = 0.45
 _PATIENCE = 280  # for a request's ending, well above the SDK's own wait for a server
@@ -34,7 +34,9 @@ class Soak:
     async def run(self):
         connector = aiohttp.TCPConnector(limit=0, keepalive_timeout=2)
         session = aiohttp.ClientSession(connector=connector)
-        async with Client(self.server.grpc) as client, session, asyncio.TaskGroup() as tasks:
+        client = Client(self.server.grpc, on_retry=self._note_retry)
+        rude = Client(self.server.grpc, retry=Retry(max_wait=0))
+        async with client, rude, session, asyncio.TaskGroup() as tasks:
             sdk = functools.partial(sdk_load.one_request, client)
             plain = functools.partial(plain_load.one_burst, self.server.grpc)
             gateway = functools.partial(
@@ -44,10 +46,18 @@ class Soak:
             mix = [sdk, plain, gateway, generate, sdk, plain, gateway, sdk, gateway]
             for index in range(self.options.callers):
                 tasks.create_task(self._keep_calling(mix[index % len(mix)]))
+            size = rude_load.queue_limit(self.options.callers) * 3 // 2
+            flood = functools.partial(rude_load.one_flood, rude, size)
+            for send in (flood, functools.partial(rude_load.one_heavy_request, rude)):
+                tasks.create_task(self._keep_calling(send))
             tasks.create_task(self._keep_killing_clients())
             await self._kill_in_turn(self.options.seconds * _KILLING_SHARE)
             await self._watch_memory(self.options.seconds * (1 - _KILLING_SHARE))
             self._is_over = True
+
+    def _note_retry(self, report):
+        if report.error.code == rude_load.OVERLOADED:
+            self.ledger.violate("a modest caller was refused, and tried again", str(report.error))
 
     async def _keep_calling(self, send):
         while not self._is_over:
@@ -85,7 +95,10 @@ class Soak:
     async def _kill(self, victim):
         self.ledger.begin_outage()
         began, engine = time.monotonic(), self.server.engine()
-        getattr(self.server, f"kill_{victim}")()
+        if victim == "front-end":
+            self.server.front_end().kill()
+        else:
+            getattr(self.server, f"kill_{victim}")()
 
         def has_recovered():
             time.sleep(0.5)

@@ -38,7 +38,7 @@ async def one_request(client, ledger, cases, dice):
     if way == "bad input":
         prompt, sampling = bad_input(case, dice)
     timeout = dice.uniform(0.01, 0.5) if way == "deadline" else None
-    with ledger.request(f"SDK, {way}", case, *allowed.get(way, ())) as entry, _noting_error(entry):
+    with ledger.request(f"SDK, {way}", case, *allowed.get(way, ())) as entry, noting_error(entry):
         if way == "whole":
             entry.text = (await client.generate(prompt, sampling=sampling)).text
             entry.endings.append(ANSWERED)
@@ -54,7 +54,7 @@ async def one_request(client, ledger, cases, dice):
 
 
 @contextlib.contextmanager
-def _noting_error(entry):
+def noting_error(entry):
     try:
         yield
     except TritonVLLMError as error:
