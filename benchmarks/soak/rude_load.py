@@ -16,7 +16,7 @@ _NO_TEXT = Case("", None, "")
 
 
 def queue_limit(callers):
-    """Twice the most that the modest callers hold, so that a full queue is a rude caller's doing."""
+    """Twice the most that the modest callers hold, so that only rude ones can fill it."""
     return 8 * max(callers, 16)
 
 

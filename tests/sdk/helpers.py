@@ -1,6 +1,5 @@
 import asyncio
 import contextlib
-import json
 import math
 import re
 from concurrent.futures import ThreadPoolExecutor
@@ -17,10 +16,11 @@ def joined(chunks):
 
 
 def logged_requests(server, ids):
-    """The line of each in a JSON request log. A plain request's id has a prefix."""
+    """The caller and class of each in the request log. A plain request's id has a prefix."""
 
     def find():
-        lines = [json.loads(line) for line in re.findall(r'{"id": .*}', server.log)]
+        fields = r"id='(?P<id>.*?)' caller='(?P<caller>.*?)' class='(?P<class>\w+)'"
+        lines = list(re.finditer(fields, server.log))
         found = [next((line for line in lines if line["id"].endswith(id)), None) for id in ids]
         return all(found) and found
 

@@ -15,7 +15,6 @@ from triton_vllm_client import (
 )
 from triton_vllm_protocol import tensors
 
-LOGGED = {"enable_log_requests": True, "log_format": "json"}
 CONTRACT_OUTPUTS = [
     *("finish_reason", "cumulative_logprob", "logprobs", "num_input_tokens", "num_output_tokens")
 ]
@@ -57,8 +56,8 @@ def all_but_the_carrier():
 @pytest.fixture(scope="module")
 def server():
     models = {
-        "vllm_model": scripted(["gamma"], **LOGGED),
-        "embedder": scripted(runner="pooling", **LOGGED),
+        "vllm_model": scripted(["gamma"], enable_log_requests=True),
+        "embedder": scripted(runner="pooling", enable_log_requests=True),
         "contract": ensemble(CONTRACT_INPUTS, CONTRACT_OUTPUTS),
         "contract_embedder": ensemble(CONTRACT_INPUTS, CONTRACT_OUTPUTS, "embedder"),
         "bare": ensemble(["text_input"]),
