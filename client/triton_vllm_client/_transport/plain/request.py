@@ -93,7 +93,7 @@ class Signature:
     def _embedding(self, request: Embed) -> Inputs:
         inputs: Inputs = {}
         pooling = {} if request.dimensions is None else {"dimensions": [request.dimensions]}
-        body = {"input": request.input, "pooling_params": pooling}
+        body: dict[str, Any] = {"input": request.input, "pooling_params": pooling}
         ours = {
             "lora_name": request.lora_name,
             "truncate_prompt_tokens": request.truncate_prompt_tokens,
