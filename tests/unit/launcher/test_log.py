@@ -28,9 +28,12 @@ def test_a_rebuild_shows_errors_and_new_warnings_but_not_those_of_every_start(ca
     assert shown_after_a_start(capsys, rebuild, verbose=True) == rebuild
 
 
-def test_a_model_that_wakes_and_sleeps_does_not_repeat_its_warnings(capsys):
-    sleep = (
-        "(MainProcess pid=23250) WARNING 12-26 11:39:46 [utils.py:648] [shutdown] "
-        "Process manager: force killing remaining processes count=1"
-    )
-    assert shown_after_a_start(capsys, [NEW, sleep, NEW.replace("59", "60"), sleep]) == [NEW]
+def test_a_model_that_wakes_and_sleeps_shows_only_errors_meanwhile(capsys):
+    def ours(words):
+        return f'I1226 11:39:41.000000 1 model.py:1] "[triton-vllm] napper: {words}"'
+
+    error = START.splitlines()[-1].format(n=59)
+    sleep = "WARNING 12-26 11:39:46 [utils.py:648] [shutdown] Process manager: force killing ..."
+    lines = [ours("it wakes"), NEW, "  its second line", error, ours("it is awake"), sleep, NEW]
+    shown = shown_after_a_start(capsys, lines)
+    assert [line for line in shown if "[triton-vllm]" not in line] == [error, NEW]

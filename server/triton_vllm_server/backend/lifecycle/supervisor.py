@@ -185,6 +185,8 @@ class Supervisor:
             watching.cancel()
 
     async def _rebuild(self, *, after_failure: bool) -> None:
+        if self.settings.on_demand:
+            _log.info("it wakes")  # `llm-server` keeps vLLM's warnings back until the outcome
         await self._describe()
         await self._load()
         if after_failure:

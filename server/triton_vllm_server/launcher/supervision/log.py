@@ -32,6 +32,10 @@ _LOAD_FAILURE = re.compile(
 )
 _ECHO_OF_FAILURE = re.compile(r"Failed to create instance|failed to load '")
 _STUBS_TRACE = re.compile(r"At:$|  .*\(\d+\): \S+$")
+_WAKE = re.compile(
+    r"\[triton-vllm\] (?P<model>\S+): "
+    r"(?:(?P<begins>it wakes)|it is awake|a new engine is serving|the engine failed)"
+)
 _LOADED = re.compile(r"successfully loaded '(?P<model>[^']+)'")
 _PYDANTIC_FRAME = re.compile(r"^ValidationError: .*? Value error, | \[type=value_error, .*")
 _ENGINE_ERROR = re.compile(r"\(\w+ pid=\d+\) ERROR .*?\] ([\w.]*(?:Error|Exception): .+)")
@@ -58,7 +62,8 @@ class TritonLog:
         # Each model whose load has ended, with the cause if it failed.
         self.loads: queue.SimpleQueue[tuple[str, str]] = queue.SimpleQueue()
         self._serving = False  # until then, all but our own lines are held back
-        self._known_warnings: set[str] = set()
+        self._start_up_lines: set[str] = set()
+        self._waking: set[str] = set()
         self._verbose = verbose
         self._lines: deque[str] = deque(maxlen=_KEPT_LINES)
         self._failures: dict[str, str] = {}
@@ -69,7 +74,7 @@ class TritonLog:
     def start_serving(self) -> None:
         """Show warnings from now on, but not those of the start: each new engine repeats them."""
         harmless = [line for line in list(self._lines) if not _FAILURE.search(line)]
-        self._known_warnings = {_VARYING.sub("", line) for line in harmless}
+        self._start_up_lines = {_VARYING.sub("", line) for line in harmless}
         self._serving = True
 
     def add(self, line: str) -> None:
@@ -89,7 +94,7 @@ class TritonLog:
         if parts:
             self._is_echoing = bool(_ECHO_OF_FAILURE.search(line))
         notable = notable and not (self._is_echoing and (parts or _STUBS_TRACE.match(line)))
-        notable = notable and self._is_news(line, is_tritons=bool(parts))
+        notable = self._is_news(line, is_tritons=bool(parts)) and notable
         # The traceback of a failed load belongs in the saved log; its cause is told afterwards.
         ours = _OURS in line and (self._serving or "Traceback (most recent" not in line)
         if ours and parts and not self._verbose:
@@ -115,13 +120,12 @@ class TritonLog:
         return "\n".join([report, *remedies, *([f"The log is in {saved}"] if saved else [])])
 
     def _is_news(self, line: str, *, is_tritons: bool) -> bool:
-        """A model on demand gives the warnings of a start later, and at each wake."""
-        if (gist := _VARYING.sub("", line)) in self._known_warnings:
+        """A model on demand gives the warnings of its start only as it wakes."""
+        if wake := _WAKE.search(line):
+            (self._waking.add if wake["begins"] else self._waking.discard)(wake["model"])
+        if self._waking and not is_tritons and not _FAILURE.search(line):
             return False
-        is_warning = not is_tritons and "warning" in line.lower()
-        if self._serving and is_warning and len(self._known_warnings) < 2 * _KEPT_LINES:
-            self._known_warnings.add(gist)
-        return True
+        return _VARYING.sub("", line) not in self._start_up_lines
 
     def _note_load(self, message: str) -> bool:
         if loaded := _LOADED.match(message):
