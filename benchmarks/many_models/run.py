@@ -92,7 +92,7 @@ class Run:
 
     async def _kill(self):
         dice = random.Random(self._options.seed)
-        while True:
+        while time.monotonic() < self._end:
             await asyncio.sleep(self._options.kill_every * dice.uniform(0.5, 1.5))
             [kind] = dice.choices(VICTIMS, weights=[2, 2, 1])
             if found := [each for each in self._server.processes() if role(each) == kind]:
