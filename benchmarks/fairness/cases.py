@@ -12,6 +12,8 @@ JOB = "job"
 _MIB = 1 << 20
 _NEAR_PROMPT_LIMIT = Settings.max_prompt_bytes - 1024
 _NEAR_JSON_LIMIT = Settings.max_json_bytes - 1024
+_NEAR_ITEMS_LIMIT = Settings.max_json_items // 36  # in messages
+_NEAR_REPLY_LIMIT = Settings.max_reply_logprobs // (128 * 20)  # in tokens
 _SENTENCE = "The quick brown fox jumps over the lazy dog. "
 
 
@@ -46,8 +48,10 @@ def _truncated(size):
 
 
 def _messages(size):
-    count = size // len('{"role":"user","content":"Hi"},')
-    return lambda: {"messages": [{"role": "user", "content": "Hi"}] * count, "max_tokens": 4}
+    """As many as a request may hold."""
+    length = size // _NEAR_ITEMS_LIMIT - len('{"role":"user","content":""},')
+    message = {"role": "user", "content": _text(length)}
+    return lambda: {"messages": [message] * _NEAR_ITEMS_LIMIT, "max_tokens": 4}
 
 
 def _schema():
@@ -84,12 +88,17 @@ CASES = {
     "truncate": Case("A prompt of 4 MiB, truncated", COMPLETIONS, _truncated(4 * _MIB)),
     "schema": Case("A JSON schema of 20,000 fields", COMPLETIONS, _schema),
     "regex": Case("A regex of 20,000 alternatives", COMPLETIONS, _regex),
-    "reply-limit": Case("A reply near its limit", CHAT, _logprobs(128, 380)),
+    "reply-limit": Case(
+        "A reply near `max_reply_logprobs`", CHAT, _logprobs(128, _NEAR_REPLY_LIMIT)
+    ),
     "truncate-limit": Case(
         "A prompt near `max_prompt_bytes`, truncated", COMPLETIONS, _truncated(_NEAR_PROMPT_LIMIT)
     ),
     "prompt-limit": Case("The same, not truncated", COMPLETIONS, _prompt(_NEAR_PROMPT_LIMIT)),
     "tokenize-limit": Case("The same to `/tokenize`", "/tokenize", _prompt(_NEAR_PROMPT_LIMIT)),
-    "json-limit": Case("Short messages near `max_json_bytes`", CHAT, _messages(_NEAR_JSON_LIMIT)),
-    "sdk-json-limit": Case("The same by the SDK", CHAT, _messages(_NEAR_JSON_LIMIT), "sdk"),
+    "items-limit": Case("Short messages near `max_json_items`", CHAT, _messages(_MIB)),
+    "json-limit": Case("Longer ones near `max_json_bytes`", CHAT, _messages(_NEAR_JSON_LIMIT)),
+    "sdk-limit": Case(
+        "Messages near `max_prompt_bytes`, by the SDK", CHAT, _messages(_NEAR_PROMPT_LIMIT), "sdk"
+    ),
 }

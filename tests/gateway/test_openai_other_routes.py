@@ -166,3 +166,16 @@ def test_a_packed_body_that_names_the_hugging_face_id_is_answered(gateway):
     packed = {"content": gzip.compress(json.dumps(body).encode())}
     reply = gateway.http.post("/v1/completions", **packed, headers={"Content-Encoding": "gzip"})
     assert (reply.json()["model"], reply.json()["choices"][0]["text"]) == (SMOLLM, COUNTED)
+
+
+@pytest.mark.parametrize("tier", ["flex", "auto", "default", "priority"])
+def test_every_service_tier_is_answered(gateway, tier):
+    chat = {"messages": [{"role": "user", "content": "Hi"}], "max_tokens": 1}
+    bodies = {
+        "/v1/completions": {"prompt": "Hi", "max_tokens": 1},
+        "/v1/chat/completions": chat,
+        "/v1/responses": {"input": "Hi", "max_output_tokens": 1},
+        "/v1/messages": chat | {"service_tier": "standard_only" if tier == "default" else tier},
+    }
+    for path, body in bodies.items():
+        assert gateway.json(path, **{"model": "tiny", "service_tier": tier} | body)["usage"]
