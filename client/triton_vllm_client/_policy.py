@@ -28,7 +28,7 @@ _MIN_BACKOFF: Final = 0.05
 _MAX_BACKOFF: Final = 2.0
 
 
-class Target(Protocol):
+class Destination(Protocol):
     """A replica, as the policy sees it."""
 
     engine_restarts: int
@@ -38,8 +38,8 @@ class Target(Protocol):
     def stays_in_service(self) -> bool: ...
 
 
-_T = TypeVar("_T", bound=Target)
-Choose = Callable[[Container[Target]], _T | TritonVLLMError | None]
+_T = TypeVar("_T", bound=Destination)
+Choose = Callable[[Container[Destination]], _T | TritonVLLMError | None]
 """Gives a replica other than those named, or why all are out, or else None."""
 
 
@@ -50,7 +50,7 @@ class Wait(NamedTuple):
 
 
 class _AllBut(NamedTuple):
-    spared: Target
+    spared: Destination
 
     def __contains__(self, replica: object) -> bool:
         return replica is not self.spared
@@ -102,15 +102,15 @@ class Attempts:
         self._request_id = request_id
         self._running = self._resuming = self._restarted = self._in_outage = False
         self._report_due = False
-        self._tried: set[Target] = set()
-        self._stalled: Target | None = None
+        self._tried: set[Destination] = set()
+        self._stalled: Destination | None = None
         self._backoff = _MIN_BACKOFF
         self._backoff_until = self._stalled_at = 0.0
         self._waited = 0.0
         self._waiting_since = policy.clock()
         self._crashes = self._crashes_when_sent = 0
-        self._dead_engines: set[tuple[Target, int, int]] = set()
-        self._lost_servers: set[tuple[Target, int]] = set()
+        self._dead_engines: set[tuple[Destination, int, int]] = set()
+        self._lost_servers: set[tuple[Destination, int]] = set()
 
     def next_step(self, choose: Choose[_T]) -> _T | Wait | TritonVLLMError:
         step = self._count_crashes() or self._decide(choose)
@@ -122,7 +122,7 @@ class Attempts:
         return step
 
     def failed(
-        self, replica: Target, error: TritonVLLMError, *, resuming: bool, progressed: bool
+        self, replica: Destination, error: TritonVLLMError, *, resuming: bool, progressed: bool
     ) -> TritonVLLMError | None:
         """An attempt ended with a retryable error. It `progressed` if the answer has grown."""
         self._release(progressed)
@@ -185,7 +185,7 @@ class Attempts:
         self._policy.running[self._crashes] += 1
         return choice
 
-    def _stalled_replica(self, now: float) -> Target | None:
+    def _stalled_replica(self, now: float) -> Destination | None:
         """The one replica that may have this call, if there is such."""
         replica = self._stalled
         is_due = replica and replica.stays_in_service and now < self._stalled_at + REBUILD_WAIT

@@ -41,11 +41,9 @@ def lost(message: str) -> UnavailableError:
 def from_backend(text: str, reason: str = "") -> TritonVLLMError:
     """Version 1 servers and plain tensors give no reason, so here alone their words are read."""
     if not reason and text.startswith("UNAVAILABLE: the engine stopped"):
-        reason = Reason.ENGINE_STOPPED
+        reason = Reason.ENGINE_STALLED if "(stall_timeout)" in text else Reason.ENGINE_STOPPED
     elif not reason and _TOO_LONG.match(text):
         reason = Reason.CONTEXT_LENGTH
-    if reason == Reason.ENGINE_STOPPED and "(stall_timeout)" in text:
-        reason = Reason.ENGINE_STALLED
     return parse_error(text, reason)
 
 

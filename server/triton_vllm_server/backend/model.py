@@ -107,6 +107,6 @@ class TritonPythonModel:
             # Not while loading: Triton may be about to start the next model's stub.
             if (is_embedded if pins is None else pins) and instance.service.stats.healthy:
                 tritons_threads.pin_new()
-            await asyncio.to_thread(link_to_parent(server).revive)
+            await link_to_parent(server).revive()
             await asyncio.sleep(_WATCH_SECONDS)
         os._exit(1)  # Triton is gone, and the engine follows the stub

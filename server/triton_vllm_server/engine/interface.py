@@ -21,9 +21,9 @@ MAIN_MEMORY: Final = "main memory"
 PROCESS_DIED: Final = "its process died"
 
 
-def engine_stopped(cause: str) -> UnavailableError:
+def engine_stopped(cause: str, reason: Reason = Reason.ENGINE_STOPPED) -> UnavailableError:
     """Clients of protocol version 1 know this failure by its first words."""
-    return UnavailableError(f"the engine stopped: {cause}", Reason.ENGINE_STOPPED)
+    return UnavailableError(f"the engine stopped: {cause}", reason)
 
 
 def discard(event: Event) -> None:

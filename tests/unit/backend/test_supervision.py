@@ -25,9 +25,11 @@ async def test_a_death_ends_every_kind_of_request_alike(load):
 
 async def test_a_first_compile_is_no_stall_but_a_freeze_is(load):
     compiles, freezes = [await load(name, stall_timeout=1) for name in "ab"]
-    slow, stuck = compiles.send(text_input="!compile=1.8"), freezes.send(text_input="!stall")
+    slow, stuck = compiles.send(text_input="!compile=1.8"), freezes.carry(Generate(text="!stall"))
     assert (await slow).error is None
-    assert "no progress for 1 s (stall_timeout)" in (await stuck).error
+    ending = (await stuck).events[-1]
+    assert "no progress for 1 s (stall_timeout)" in ending.error
+    assert ending.reason == Reason.ENGINE_STALLED
 
 
 async def test_a_crash_loop_backs_off_and_says_why(load):

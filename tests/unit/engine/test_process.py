@@ -21,7 +21,7 @@ from triton_vllm_server.config.settings import Settings
 from triton_vllm_server.engine.cpu.cores import CoreShare
 from triton_vllm_server.engine.interface import EngineSpec, Job
 from triton_vllm_server.engine.process import proxy
-from triton_vllm_server.engine.process.channel import Channel
+from triton_vllm_server.engine.process.channel import MessagePipe
 from triton_vllm_server.engine.process.host import EngineHost
 from triton_vllm_server.engine.process.tree import ProcessTree
 from triton_vllm_server.engine.stats import Stats
@@ -84,7 +84,7 @@ async def test_a_death_fails_the_open_calls_and_later_ones(linked):
 @given(st.lists(st.binary(max_size=40), max_size=6), st.integers(1, 70))
 def test_messages_survive_any_cutting_of_the_stream(messages, size):
     written, received = bytearray(), []
-    channel = Channel(received.append, None)
+    channel = MessagePipe(received.append, None)
     channel.connection_made(SimpleNamespace(write=written.extend, is_closing=lambda: False))
     for message in messages:
         channel.send(message)

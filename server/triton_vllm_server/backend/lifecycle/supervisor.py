@@ -229,7 +229,7 @@ class Supervisor:
 
     async def _until_time_to_sleep(self) -> None:
         while not (reason := self._reason_to_sleep()):
-            await asyncio.sleep(watchdog.TICK)
+            await asyncio.sleep(2 * watchdog.TICK)
         self._is_open = False
         self._reservation.leaving()
         while self._jobs:
@@ -257,8 +257,11 @@ class Supervisor:
 
     async def _recover(self, error: Exception, failures: int) -> None:
         cause = explain(error) if self._is_open or self._jobs else _unbuilt(error)
+        reason = (
+            error.reason if isinstance(error, watchdog.EngineFailure) else Reason.ENGINE_STOPPED
+        )
         for job in list(self._jobs):
-            self._end_job(job, engine_stopped(cause))
+            self._end_job(job, engine_stopped(cause, reason))
         delay = 0.0
         if self.settings.on_demand and isinstance(error, SettingsError):
             self.release_waiters(FailedPreconditionError(f"the model cannot wake: {error}"))

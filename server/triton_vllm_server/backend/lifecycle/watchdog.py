@@ -7,6 +7,7 @@ import asyncio
 from collections.abc import Coroutine
 from typing import Any, Final, TypeVar
 
+from triton_vllm_protocol.errors import Reason
 from triton_vllm_server.config.settings import Settings
 from triton_vllm_server.engine.interface import WatchedEngine
 
@@ -18,11 +19,13 @@ _T = TypeVar("_T")
 
 
 class EngineFailure(Exception):
-    pass
+    def __init__(self, cause: str, reason: Reason = Reason.ENGINE_STOPPED) -> None:
+        super().__init__(cause)
+        self.reason = reason
 
 
 async def watched(
-    engine: WatchedEngine, work: Coroutine[Any, Any, _T], watch: Coroutine[Any, Any, str]
+    engine: WatchedEngine, work: Coroutine[Any, Any, _T], watch: Coroutine[Any, Any, EngineFailure]
 ) -> _T:
     """The work's result, unless the engine dies or `watch` finds a fault first."""
     working = asyncio.create_task(work)
@@ -31,23 +34,23 @@ async def watched(
         await asyncio.wait([working, *watches], return_when=asyncio.FIRST_COMPLETED)
         for each in watches:
             if each.done() and not working.done():
-                raise EngineFailure(each.result())
+                raise each.result()
         return working.result()
     finally:
         for task in (working, *watches):
             task.cancel()
 
 
-async def until_load_hangs(engine: WatchedEngine, settings: Settings) -> str:
+async def until_load_hangs(engine: WatchedEngine, settings: Settings) -> EngineFailure:
     limit, effort, still = settings.load_timeout, None, 0.0
     while not limit or still < limit:
         await asyncio.sleep(pause := min(limit / 4 or _LOAD_LOOK_SECONDS, _LOAD_LOOK_SECONDS))
         before, effort = effort, await engine.effort()
         still = still + pause if effort == before else 0.0
-    return f"loading made no progress for {limit:g} s (load_timeout)"
+    return EngineFailure(f"loading made no progress for {limit:g} s (load_timeout)")
 
 
-async def until_stalled(engine: WatchedEngine, settings: Settings) -> str:
+async def until_stalled(engine: WatchedEngine, settings: Settings) -> EngineFailure:
     """Progress is a step or, with no work waiting, an answered ping.
 
     A GPU compiles each kernel at its first use, in the midst of a step. That counts too, for as
@@ -74,10 +77,11 @@ async def until_stalled(engine: WatchedEngine, settings: Settings) -> str:
     finally:
         if ping:
             ping.cancel()
-    return f"it made no progress for {settings.stall_timeout:g} s (stall_timeout)"
+    cause = f"it made no progress for {settings.stall_timeout:g} s (stall_timeout)"
+    return EngineFailure(cause, Reason.ENGINE_STALLED)
 
 
-async def _until_dead(engine: WatchedEngine) -> str:
+async def _until_dead(engine: WatchedEngine) -> EngineFailure:
     while not (cause := engine.cause_of_death()):
         await asyncio.sleep(TICK)
-    return cause
+    return EngineFailure(cause)

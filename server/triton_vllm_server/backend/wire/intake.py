@@ -14,7 +14,7 @@ from triton_vllm_protocol.errors import InvalidArgumentError
 from triton_vllm_protocol.events import Event, Failed
 from triton_vllm_server.backend.lifecycle.service import Service
 from triton_vllm_server.backend.wire.outbox import Outbox, Sender
-from triton_vllm_server.backend.wire.plain_reply import PlainReply
+from triton_vllm_server.backend.wire.plain_reply import PlainResponder
 from triton_vllm_server.backend.wire.plain_request import Inputs, PlainRequest, read_plain_request
 from triton_vllm_server.backend.wire.sessions import Session
 from triton_vllm_server.backend.wire.siblings import Siblings
@@ -88,7 +88,7 @@ class Intake:
         def client_left() -> None:
             self._loop.call_soon_threadsafe(self._service.abort, job)
 
-        reply = PlainReply(self._outbox, key, plain, on_end=forget)
+        reply = PlainResponder(self._outbox, key, plain, on_end=forget)
         job = Job(key, reply.emit, label, plain.trace, plain.echo)
         job.caller, job.background = plain.caller, plain.background
         if token:

@@ -17,7 +17,7 @@ _QUIET_BACKLOG = 16
 
 
 @dataclass(slots=True)
-class _Choice:
+class _UnsentChoice:
     """What has not been sent yet, and what holds so far."""
 
     text: str = ""
@@ -27,7 +27,7 @@ class _Choice:
     cumulative_logprob: float = 0.0
 
 
-class PlainReply:
+class PlainResponder:
     """Events come in on the event loop. The outbox's thread makes each response when its turn
     comes. When it is behind, it takes all that has piled up, and so sends fewer messages."""
 
@@ -43,7 +43,7 @@ class PlainReply:
         self._streams = isinstance(plain.request, Generate) and plain.request.stream
         self._events: deque[Started | Delta] = deque()
         self._queued = False
-        self._choices: list[_Choice] = []
+        self._choices: list[_UnsentChoice] = []
         self._prompt_tokens = 0
         self._prompt_logprobs: object = None
 
@@ -103,7 +103,9 @@ class PlainReply:
         sampling = self._request.sampling
         if isinstance(event, Started):
             self._prompt_tokens, self._prompt_logprobs = event.prompt_tokens, event.prompt_logprobs
-            self._choices = [_Choice(event.prompt_text or "") for _ in range(self._choice_count())]
+            self._choices = [
+                _UnsentChoice(event.prompt_text or "") for _ in range(self._choice_count())
+            ]
             return bool(event.prompt_text)
         choice = self._choices[event.index]
         choice.text += event.text

@@ -14,7 +14,7 @@ from triton_vllm_server.engine.errors import name_settings
 from triton_vllm_server.engine.generation.limits import no_room_to_answer
 from triton_vllm_server.engine.generation.pictures import decode_pictures
 from triton_vllm_server.engine.http.body import ROUTES, check_route, plan_request
-from triton_vllm_server.engine.http.call import CURRENT_CALL, Call
+from triton_vllm_server.engine.http.call import CURRENT_CALL, HttpCall
 from triton_vllm_server.engine.http.engine_client import RelayEngine
 from triton_vllm_server.engine.http.large_replies import write_in_pieces
 from triton_vllm_server.engine.interface import Job
@@ -75,9 +75,9 @@ class HttpApp:
         if plan.is_heavy:
             mark_heavy()
             job.emit = from_any_thread(job.emit)
-        await aside(self._answer(Call(job, request, plan, lora)))
+        await aside(self._answer(HttpCall(job, request, plan, lora)))
 
-    async def _answer(self, call: Call) -> None:
+    async def _answer(self, call: HttpCall) -> None:
         # Cancelling the app would leave a whole request running in the engine. Hanging up ends it.
         running = asyncio.create_task(self._run(call))
         self._running.add(running)
@@ -96,7 +96,7 @@ class HttpApp:
             raise no_room_to_answer(self._llm.model_config.max_model_len)
         return name_settings(refusal, self._app.state.args)
 
-    async def _run(self, call: Call) -> None:
+    async def _run(self, call: HttpCall) -> None:
         CURRENT_CALL.set(call)
         try:
             await self._app(call.scope(), call.receive, call.send)

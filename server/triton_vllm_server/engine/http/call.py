@@ -18,7 +18,7 @@ from triton_vllm_server.engine.http.body import Plan
 from triton_vllm_server.engine.http.journal import Journal, cannot_continue
 from triton_vllm_server.engine.interface import Job, engine_stopped
 
-CURRENT_CALL: Final[ContextVar["Call"]] = ContextVar("current_call")
+CURRENT_CALL: Final[ContextVar["HttpCall"]] = ContextVar("current_call")
 """Set for the app's task, and so for every task that the app starts for this call."""
 
 _ERROR_EVENTS: Final = (b'data: {"error"', b"event: error\n", b"event: response.failed\n")
@@ -29,7 +29,7 @@ _PIECE_SECONDS: Final = 0.005
 _TRACE_HEADERS: Final = ("traceparent", "tracestate")
 
 
-class Call:
+class HttpCall:
     """Holds the reply back until the engine has answered, so that its status is the true one."""
 
     def __init__(self, job: Job, request: Http, plan: Plan, lora: Any) -> None:

@@ -14,7 +14,7 @@ from vllm.entrypoints.serve.utils.api_utils import get_max_tokens
 from triton_vllm_server.config.settings import Settings
 from triton_vllm_server.engine.generation.reply_size import fit_reply
 from triton_vllm_server.engine.generation.submit import submit, submit_embedding
-from triton_vllm_server.engine.http.call import CURRENT_CALL, Call
+from triton_vllm_server.engine.http.call import CURRENT_CALL, HttpCall
 from triton_vllm_server.engine.http.stream import journalled
 from triton_vllm_server.engine.offload.work import from_the_engine
 
@@ -38,7 +38,7 @@ class RelayEngine:
         return self._generate(call, call.prompts - 1, prompt, params, request_id, options)
 
     async def _generate(
-        self, call: Call, place: int, prompt: Any, params: Any, request_id: str, options: Any
+        self, call: HttpCall, place: int, prompt: Any, params: Any, request_id: str, options: Any
     ) -> AsyncGenerator[Any, None]:
         options |= {"lora_request": call.lora, "priority": call.plan.priority}
         try:
@@ -72,7 +72,7 @@ class RelayEngine:
         except Exception as error:
             await _abandon(call, error)
 
-    def _measure(self, call: Call) -> None:
+    def _measure(self, call: HttpCall) -> None:
         """The first prompt to start does this for all, so that a refusal comes before any work."""
         for prompt, params in call.unmeasured:
             self._adjust(params, prompt, call)
@@ -84,7 +84,7 @@ class RelayEngine:
             self._settings, self._llm.model_config, asked, is_open_ended=call.plan.is_open_ended
         )
 
-    def _adjust(self, params: Any, prompt: Any, call: Call) -> None:
+    def _adjust(self, params: Any, prompt: Any, call: HttpCall) -> None:
         plan = call.plan
         if plan.fill_context:
             params.max_tokens = get_max_tokens(
@@ -101,7 +101,7 @@ class RelayEngine:
             params.logprobs = 0  # or the engine does not add them up
 
 
-def _review(output: Any, call: Call) -> None:
+def _review(output: Any, call: HttpCall) -> None:
     for choice in output.outputs:
         if call.plan.scoring:
             choice.text, choice.token_ids, choice.stop_reason = "", [], None
@@ -116,7 +116,7 @@ def _logprob_per_token(choice: Any) -> float:
     return float(choice.cumulative_logprob or 0) / max(1, len(choice.token_ids))
 
 
-async def _abandon(call: Call, error: Exception) -> None:
+async def _abandon(call: HttpCall, error: Exception) -> None:
     """Fail the call, and wait for the app to cancel this task, as after any hang-up.
 
     Raised into the app, a streamed request's error would be logged as a crash and dressed up as

@@ -9,14 +9,14 @@ from vllm.outputs import CompletionOutput, RequestOutput
 from triton_vllm_server.engine.generation.prompts import EngineInput
 from triton_vllm_server.engine.generation.resume import resume
 from triton_vllm_server.engine.generation.submit import submit
-from triton_vllm_server.engine.http.call import Call
+from triton_vllm_server.engine.http.call import HttpCall
 from triton_vllm_server.engine.http.journal import ChoiceOutput, Output
 from triton_vllm_server.engine.offload.work import from_the_engine
 
 
 async def journalled(
     llm: Any,
-    call: Call,
+    call: HttpCall,
     place: int,
     prompt: EngineInput,
     params: Any,

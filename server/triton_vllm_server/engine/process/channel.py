@@ -36,7 +36,7 @@ class LogLine(NamedTuple):
     text: str
 
 
-class Channel(asyncio.Protocol):
+class MessagePipe(asyncio.Protocol):
     def __init__(self, on_message: Callable[[Any], None], on_close: Callable[[], None]) -> None:
         self._on_message = on_message
         self._on_close = on_close

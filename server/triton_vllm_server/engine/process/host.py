@@ -13,7 +13,7 @@ from triton_vllm_protocol.errors import InternalError, TritonVLLMError
 from triton_vllm_protocol.events import Event
 from triton_vllm_server.config.settings import SettingsError
 from triton_vllm_server.engine.interface import Engine, EngineSpec, Job, JobUsage
-from triton_vllm_server.engine.process.channel import Channel, LogLine, Order, Report
+from triton_vllm_server.engine.process.channel import LogLine, MessagePipe, Order, Report
 from triton_vllm_server.engine.stats import Stats
 
 _log = logging.getLogger(__name__)
@@ -28,7 +28,7 @@ class EngineHost:
         self._factory = factory
         self._loop = asyncio.get_running_loop()
         self._closed = asyncio.Event()
-        self._channel = Channel(self._take, self._closed.set)
+        self._channel = MessagePipe(self._take, self._closed.set)
         self._stats = Stats()
         self._tasks: dict[int, asyncio.Task[None]] = {}
         self._usage: dict[int, JobUsage] = {}

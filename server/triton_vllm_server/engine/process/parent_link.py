@@ -1,5 +1,6 @@
 """The stub's side of the warm parent: starts it where none runs, and asks it for a process."""
 
+import asyncio
 import contextlib
 import fcntl
 import functools
@@ -35,12 +36,14 @@ class ParentLink:
         self._lock = server.path / f"{name}.pid"
         self._next_look = 0.0
 
-    def revive(self) -> None:
+    async def revive(self) -> None:
         """Replace a parent that has died, before an engine has to wait for that."""
-        if time.monotonic() >= self._next_look and self._lock.exists():
-            self._next_look = time.monotonic() + _REVIVE_SECONDS
+        if time.monotonic() < self._next_look:
+            return
+        self._next_look = time.monotonic() + _REVIVE_SECONDS
+        if self._lock.exists():
             with contextlib.suppress(OSError, subprocess.CalledProcessError):
-                self._start_unless_running()
+                await asyncio.to_thread(self._start_unless_running)
 
     def _start_unless_running(self) -> None:
         """The parent holds the lock for life. It listens from the start, so callers just wait."""

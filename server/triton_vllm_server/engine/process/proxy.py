@@ -20,7 +20,7 @@ from triton_vllm_server.engine.interface import (
     discard,
     engine_stopped,
 )
-from triton_vllm_server.engine.process.channel import Channel, LogLine, Order, Report
+from triton_vllm_server.engine.process.channel import LogLine, MessagePipe, Order, Report
 from triton_vllm_server.engine.process.parent_link import link_to_parent
 from triton_vllm_server.engine.process.tree import ProcessTree
 from triton_vllm_server.engine.stats import Stats
@@ -36,7 +36,7 @@ class EngineProxy:
         self._stats = stats
         self._parent = link_to_parent(server)
         self._loop = asyncio.get_running_loop()
-        self._channel: Channel | None = None
+        self._channel: MessagePipe | None = None
         self._processes: ProcessTree | None = None
         self._keys = itertools.count()
         self._calls: dict[int, asyncio.Future[Any]] = {}
@@ -47,7 +47,7 @@ class EngineProxy:
     async def describe(self) -> EngineFacts:
         connection = await asyncio.to_thread(self._parent.connect)
         _, self._channel = await self._loop.create_unix_connection(
-            lambda: Channel(self._receive, self._die), sock=connection
+            lambda: MessagePipe(self._receive, self._die), sock=connection
         )
         self._processes = ProcessTree(await self._call("attach", self._spec))
         facts: EngineFacts = await self._call("describe")

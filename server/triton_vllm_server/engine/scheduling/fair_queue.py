@@ -5,7 +5,6 @@ request's priority only carries its *lane*, a caller's work of one class, and it
 """
 
 import heapq
-import itertools
 from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Any, Final
@@ -40,6 +39,8 @@ class FairQueue:
         """No caller counts as further ahead than `longest_lead` tokens, so old use is forgiven."""
         self._longest_lead = longest_lead
         self._waiting: dict[int, list[Any]] = {}  # a heap for each lane
+        self._members: set[Any] = set()
+        self._interactive = 0
         self._used: dict[int, float] = {}
         self._promised = Counter[int]()  # to the requests admitted in the step being planned
         self._clocks = [0.0, 0.0]  # by class: what a caller who had always been there has used
@@ -51,6 +52,8 @@ class FairQueue:
         if lane not in self._waiting:  # nobody saves up turns by staying away
             self._used[lane] = max(self._used.get(lane, 0.0), self._clocks[is_background(lane)])
         heapq.heappush(self._waiting.setdefault(lane, []), request)
+        self._members.add(request)
+        self._interactive += not is_background(lane)
 
     prepend_request = add_request  # its age keeps its place
 
@@ -63,9 +66,7 @@ class FairQueue:
 
     def pop_request(self) -> Any:
         lane = self._next_lane()
-        request = heapq.heappop(self._waiting[lane])
-        if not self._waiting[lane]:
-            del self._waiting[lane]
+        self.remove_request(request := self._waiting[lane][0])
         self._promised[lane] += request.num_tokens
         if is_background(lane) and self._is_backgrounds_turn():
             self._protected.add(request)
@@ -73,24 +74,30 @@ class FairQueue:
         return request
 
     def remove_request(self, request: Any) -> None:
-        self.remove_requests([request])
+        """It stays in its heap until it is on top, so that a thousand aborts cost little."""
+        if request not in self._members:
+            return
+        self._members.remove(request)
+        lane = lane_of(request)
+        self._interactive -= not is_background(lane)
+        heap = self._waiting[lane]
+        while heap and heap[0] not in self._members:
+            heapq.heappop(heap)
+        if not heap:
+            del self._waiting[lane]
 
     def remove_requests(self, requests: Iterable[Any]) -> None:
-        leaving = set(requests)
-        for lane in self._waiting.keys() & set(map(lane_of, leaving)):
-            self._waiting[lane] = [each for each in self._waiting[lane] if each not in leaving]
-            heapq.heapify(self._waiting[lane])
-            if not self._waiting[lane]:
-                del self._waiting[lane]
+        for request in requests:
+            self.remove_request(request)
 
     def __len__(self) -> int:
-        return sum(map(len, self._waiting.values()))
+        return len(self._members)
 
     def __bool__(self) -> bool:
         return bool(self._waiting)
 
     def __iter__(self) -> Iterator[Any]:
-        return itertools.chain.from_iterable(self._waiting.values())
+        return iter(self._members)
 
     def lanes(self, running: Iterable[Any]) -> set[int]:
         return {*map(lane_of, running), *self._waiting}
@@ -143,7 +150,7 @@ class FairQueue:
         return [richest] if self._used.get(rich, 0) > self._used[lane] else []
 
     def interactive_count(self) -> int:
-        return sum(len(each) for lane, each in self._waiting.items() if not is_background(lane))
+        return self._interactive
 
     def _note_background(self, interactive: int, background: int) -> None:
         self._protected = {each for each in self._protected if not each.is_finished()}
