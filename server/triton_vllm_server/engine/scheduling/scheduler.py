@@ -50,6 +50,8 @@ class Scheduler(scheduler.Scheduler):  # type: ignore[misc]
 
 
 class FairScheduler(Scheduler):
+    max_num_scheduled_tokens: int
+
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)
         config, context = self.scheduler_config, self.vllm_config.model_config.max_model_len
