@@ -8,13 +8,13 @@ from msgspec.json import encode
 from starlette.responses import Response
 
 from triton_vllm_gateway.api import Api
-from triton_vllm_gateway.catalog import Target
 from triton_vllm_gateway.dialects.relay import CHAT_EXAMPLE, relay
 from triton_vllm_gateway.http.errors import ErrorFormat, openai_error
 from triton_vllm_gateway.http.request import ApiRequest
 from triton_vllm_gateway.http.responses import json_response
 from triton_vllm_gateway.http.routing import Operation
 from triton_vllm_protocol.errors import TritonVLLMError
+from triton_vllm_protocol.model_names import Target
 
 _STARTED_AT: Final = int(time.time())
 

@@ -11,9 +11,9 @@ from typing import Any, Final
 import msgspec
 
 from triton_vllm_client import Client
-from triton_vllm_gateway.catalog import Target
 from triton_vllm_gateway.dialects.fastchat.layout import ChatLayout, derive_layout
 from triton_vllm_protocol.errors import InvalidArgumentError
+from triton_vllm_protocol.model_names import Target
 from triton_vllm_protocol.requests import Message
 
 _KEEP_SECONDS: Final = 60  # Triton may come back with another model under the same name
