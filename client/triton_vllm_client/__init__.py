@@ -3,7 +3,7 @@
 from triton_vllm_client._calls.relay import HttpReply
 from triton_vllm_client._calls.stream import Stream
 from triton_vllm_client._client import Client
-from triton_vllm_client._request import Prompt
+from triton_vllm_client._request import Caller, Prompt
 from triton_vllm_client._results import (
     Choice,
     Chunk,
@@ -33,6 +33,7 @@ from triton_vllm_protocol.requests import Message
 
 __all__ = [
     "TLS",
+    "Caller",
     "Choice",
     "Chunk",
     "Client",

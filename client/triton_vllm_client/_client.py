@@ -14,7 +14,7 @@ from triton_vllm_client._calls.relay import HttpReply, RelayCall, open_reply
 from triton_vllm_client._calls.stream import Stream
 from triton_vllm_client._replicas.group import Group
 from triton_vllm_client._replicas.pool import Pool
-from triton_vllm_client._request import PreparedRequest, Prompt, Turn
+from triton_vllm_client._request import Caller, PreparedRequest, Prompt, Turn
 from triton_vllm_client._results import Completion, Embedding, RetryReport, Tokenized
 from triton_vllm_client._settings import TLS, Retry, check_metadata
 from triton_vllm_client._transport.addresses import parse_addresses
@@ -86,7 +86,7 @@ class Client:
         timeout: float | None = None,
         request_id: str | None = None,
         trace: Mapping[str, str] | None = None,
-        caller: str | None = None,
+        caller: str | Caller | None = None,
         background: bool = False,
         sampling: Mapping[str, Any] | None = None,
         **fields: Any,
@@ -118,7 +118,7 @@ class Client:
         timeout: float | None = None,
         request_id: str | None = None,
         trace: Mapping[str, str] | None = None,
-        caller: str | None = None,
+        caller: str | Caller | None = None,
         background: bool = False,
         sampling: Mapping[str, Any] | None = None,
         **fields: Any,
@@ -142,7 +142,7 @@ class Client:
         timeout: float | None = None,
         request_id: str | None = None,
         trace: Mapping[str, str] | None = None,
-        caller: str | None = None,
+        caller: str | Caller | None = None,
         background: bool = False,
     ) -> Embedding:
         """Embed one text, or one list of token ids. Concurrent calls are batched."""
@@ -159,7 +159,7 @@ class Client:
         model: str | None = None,
         add_generation_prompt: bool = True,
         timeout: float | None = None,
-        caller: str | None = None,
+        caller: str | Caller | None = None,
         background: bool = False,
     ) -> Tokenized:
         """The tokens that `generate` would give the model for this prompt."""
@@ -180,7 +180,7 @@ class Client:
         timeout: float | None = None,
         request_id: str | None = None,
         trace: Mapping[str, str] | None = None,
-        caller: str | None = None,
+        caller: str | Caller | None = None,
         background: bool = False,
     ) -> AbstractAsyncContextManager[HttpReply]:
         """POST `body` to one of vLLM's HTTP routes, such as `/v1/chat/completions`.
@@ -217,7 +217,7 @@ class Client:
     def _name(self, model: str | None) -> str:
         return self._model if model is None else model
 
-    def _turn(self, caller: str | None, background: bool) -> Turn:
+    def _turn(self, caller: str | Caller | None, background: bool) -> Turn:
         return _request.check_turn(self._caller if caller is None else caller, background)
 
     def _group(self, model: str | None) -> Group:

@@ -6,11 +6,13 @@ Requests travel in shared batches, so whatever cannot be encoded must fail here,
 import functools
 import math
 import operator
-from collections.abc import Iterable, Mapping, Sequence, Set
+from collections.abc import Callable, Iterable, Mapping, Sequence, Set
+from dataclasses import dataclass
 from typing import Any, Final, NamedTuple
 
 import msgspec
 
+from triton_vllm_protocol.carrier import MAX_WEIGHT
 from triton_vllm_protocol.errors import InvalidArgumentError, TritonVLLMError
 from triton_vllm_protocol.requests import Embed, Generate, Http, Message, Request, Resume, Tokenize
 from triton_vllm_protocol.sampling import FIELDS, check_sampling
@@ -27,6 +29,7 @@ _UNENCODABLE: Final = (TypeError, ValueError, OverflowError, RecursionError)
 _encode: Final = msgspec.msgpack.Encoder().encode
 _positive: Final = integer(1, _INT32)
 _caller: Final = string(1, 256)
+_weight: Final = integer(1, MAX_WEIGHT)
 
 
 class ResumePoint(NamedTuple):
@@ -38,11 +41,30 @@ class ResumePoint(NamedTuple):
     version: int = 2  # the oldest protocol that can
 
 
+@dataclass(frozen=True, slots=True)
+class Caller:
+    """Someone on whose behalf a service makes calls."""
+
+    name: str
+    weight: int = 1
+    """Its share of a busy engine, against other callers' weights."""
+
+    cache_scope: str = ""
+    """Cached prefixes are shared only among callers with the same one."""
+
+    on_usage: Callable[[int, int], object] | None = None
+    """Given the prompt and completion tokens of each call as it ends. For an aborted call it may
+    be called once more, with what the engine had made meanwhile."""
+
+
 class Turn(NamedTuple):
     """Whose work a request is, and whether it yields to others."""
 
     caller: str = ""
     background: bool = False
+    weight: int = 1
+    cache_scope: str = ""
+    on_usage: Callable[[int, int], object] | None = None
 
 
 class PreparedRequest:
@@ -171,8 +193,13 @@ def check_model(model: str) -> str:
     return _name("model", model)
 
 
-def check_turn(caller: str, background: bool) -> Turn:
-    return Turn(_caller("caller", _name("caller", caller)), boolean("background", background))
+def check_turn(caller: str | Caller, background: bool) -> Turn:
+    if not isinstance(caller, Caller):
+        return Turn(_caller("caller", _name("caller", caller)), boolean("background", background))
+    if not (caller.on_usage is None or callable(caller.on_usage)):
+        raise refusal("on_usage", "a function", caller.on_usage)
+    weight, scope = _weight("weight", caller.weight), _name("cache_scope", caller.cache_scope)
+    return Turn(*check_turn(caller.name, background)[:2], weight, scope, caller.on_usage)
 
 
 def _blame_field(request: Request) -> InvalidArgumentError:

@@ -9,15 +9,17 @@ requests until the next batch takes over, or until no request is left. So an idl
 holds nothing in the server.
 """
 
-from typing import Final, get_args
+from typing import Annotated, Final, get_args
 
-from msgspec import Raw, Struct, ValidationError, msgpack
+from msgspec import Meta, Raw, Struct, ValidationError, msgpack
 
 from triton_vllm_protocol.events import Event
 
 VERSION: Final = 2
 """Each side skips the events and fields that it does not know. So a client sends what must be
 honoured only to a server of the version that brought it."""
+
+MAX_WEIGHT: Final = 100
 
 RENEW_AFTER_FRAMES: Final = 1024
 RENEW_AFTER_BYTES: Final = 4 << 20
@@ -33,6 +35,9 @@ class Submission(Struct, omit_defaults=True):
     trace: dict[str, str] | None = None  # W3C `traceparent` and `tracestate`
     caller: str = ""  # version 2: whose turn it takes; by default the session's
     background: bool = False  # version 2
+    weight: Annotated[int, Meta(ge=1, le=MAX_WEIGHT)] = 1  # version 2: its caller's share
+    cache_scope: str = ""  # version 2: cached prefixes are shared only within one
+    metered: bool = False  # version 2: it wants `Used`, even if it is aborted
 
 
 class Batch(Struct, omit_defaults=True):

@@ -57,6 +57,15 @@ class HttpBody(_Event, tag=5):
 
     data: bytes
     checkpoint: bytes = b""  # only the server reads it
+    prompt_tokens: int = 0  # in a stream, as `Used` would give them now
+    completion_tokens: int = 0
+
+
+class Used(_Event, tag=8):
+    """Precedes the ending of a metered request. What a resumed one repeats is not counted."""
+
+    prompt_tokens: int
+    completion_tokens: int
 
 
 class Done(_Event, tag=6):
@@ -68,4 +77,4 @@ class Failed(_Event, tag=7):
     reason: str = ""
 
 
-Event = Started | Delta | Vector | Tokens | HttpHead | HttpBody | Done | Failed
+Event = Started | Delta | Vector | Tokens | HttpHead | HttpBody | Used | Done | Failed

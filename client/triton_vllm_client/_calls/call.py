@@ -7,6 +7,7 @@ from collections.abc import Iterable
 from functools import partial
 from typing import Protocol
 
+from triton_vllm_client._calls.meter import UsageMeter
 from triton_vllm_client._policy import Attempts, Wait
 from triton_vllm_client._replicas.pool import Pool
 from triton_vllm_client._replicas.replica import Replica
@@ -19,7 +20,7 @@ from triton_vllm_protocol.errors import (
     RequestCancelledError,
     TritonVLLMError,
 )
-from triton_vllm_protocol.events import Event
+from triton_vllm_protocol.events import Event, Used
 
 
 class Progress(Protocol):
@@ -42,6 +43,7 @@ class Call:
         self.deadline: float | None = None
         self._pool = pool
         self._progress = progress
+        self._meter = UsageMeter(request.turn.on_usage) if request.turn.on_usage else None
         self._furthest = 0
         self._attempts = Attempts(pool.policy, request.label)
         self._attempt: tuple[Replica, Link, int] | None = None
@@ -95,10 +97,18 @@ class Call:
 
     def receive(self, event: Event) -> None:
         self.events.append(event)
+        if self._meter is not None:
+            self._meter.see(event)
         if (reader := self._reader) is not None:
             self._reader = None
             if not reader.done():
                 reader.set_result(None)
+
+    def settle(self, used: Used) -> None:
+        assert self._meter is not None
+        self._meter.see(used)
+        if self.ended:
+            self._meter.report()
 
     def finish(self, error: TritonVLLMError | None) -> None:
         attempt, self._attempt = self._attempt, None
@@ -121,6 +131,8 @@ class Call:
             and self._pool.policy.retry.continue_streams
         ):
             self.request.resume_from(point, error)
+            if self._meter is not None:
+                self._meter.hand_over()
             return self._advance()
         return self._start_over(error)
 
@@ -132,6 +144,8 @@ class Call:
         self.request.start_over()
         if self._progress is not None:
             self._progress.reset()
+        if self._meter is not None:
+            self._meter.start_over()
         return self._advance()
 
     def _conclude(self, error: TritonVLLMError | None) -> None:
@@ -179,3 +193,5 @@ class Call:
             link.abort(number)
         if self._reader is not None and not self._reader.done():
             self._reader.set_result(None)
+        if self._meter is not None:
+            self._meter.report()

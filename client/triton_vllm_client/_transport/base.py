@@ -8,7 +8,7 @@ from triton_vllm_client._request import PreparedRequest
 from triton_vllm_client._transport.addresses import Endpoint
 from triton_vllm_protocol.control import ModelStatus
 from triton_vllm_protocol.errors import TritonVLLMError
-from triton_vllm_protocol.events import Delta, Event
+from triton_vllm_protocol.events import Delta, Event, Used
 
 Spawn = Callable[[Coroutine[Any, Any, None]], asyncio.Task[None]]
 OnFailure = Callable[[TritonVLLMError], None]
@@ -27,6 +27,7 @@ class Receiver(Protocol):
     deadline: float | None
 
     def receive(self, event: Event) -> None: ...
+    def settle(self, used: Used) -> None: ...  # even after an abort
     def finish(self, error: TritonVLLMError | None) -> None: ...
 
 

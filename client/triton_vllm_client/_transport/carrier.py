@@ -5,6 +5,7 @@ from typing import Any, Final
 
 import msgspec
 
+from triton_vllm_client._transport.base import Receiver
 from triton_vllm_client._transport.errors import ModelNotReadyError, from_backend
 from triton_vllm_client._transport.grpc_link import GrpcLink
 from triton_vllm_protocol import tensors
@@ -18,7 +19,7 @@ from triton_vllm_protocol.carrier import (
     decode_frame,
 )
 from triton_vllm_protocol.errors import TritonVLLMError
-from triton_vllm_protocol.events import Done, Failed
+from triton_vllm_protocol.events import Done, Failed, Used
 
 MAX_BATCH_REQUESTS: Final = 256
 MAX_BATCH_BYTES: Final = 1 << 20  # a larger request travels alone
@@ -58,6 +59,11 @@ class CarrierLink(GrpcLink):
         self._carried_frames = 0
         self._carried_bytes = 0
         self._renewal_due = False
+        self._metered: dict[int, Receiver] = {}  # until the server ends them, aborted or not
+
+    def _finish(self, number: int, error: TritonVLLMError | None) -> None:
+        self._metered.pop(number, None)
+        super()._finish(number, error)
 
     def _next_request(self) -> Any | None:
         if not (self._unsent or self._aborted or self._renewal_due):
@@ -82,9 +88,10 @@ class CarrierLink(GrpcLink):
             if submissions and (size > MAX_BATCH_BYTES or len(submissions) == MAX_BATCH_REQUESTS):
                 break
             encoded, timeout = msgspec.Raw(request.encoded), self._time_left(call)
-            submissions.append(
-                Submission(number, encoded, timeout, request.label, request.trace, *request.turn)
-            )
+            if metered := request.turn.on_usage is not None:
+                self._metered[number] = call
+            labels = (request.label, request.trace, *request.turn[:-1])
+            submissions.append(Submission(number, encoded, timeout, *labels, metered))
         for submission in submissions:
             del self._unsent[submission.id]
         return submissions
@@ -105,6 +112,9 @@ class CarrierLink(GrpcLink):
                     self._finish(event.id, None)
                 elif type(event) is Failed:
                     self._finish(event.id, from_backend(event.error, event.reason))
+                elif type(event) is Used:
+                    if (call := self._metered.get(event.id)) is not None:
+                        call.settle(event)
                 elif (call := find_call(event.id)) is not None:
                     call.receive(event)
 

@@ -53,6 +53,9 @@ class Job:
     stream_interval: int = 1
     caller: str = ""
     background: bool = False
+    weight: int = 1
+    cache_scope: str = ""
+    metered: bool = False
     arrived: float = field(default_factory=time.monotonic)
     usage: JobUsage = field(default_factory=JobUsage)
 

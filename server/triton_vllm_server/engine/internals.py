@@ -82,10 +82,13 @@ INTERNALS: Listing = {
         "AsyncLLM.shutdown(timeout=)",
         "AsyncLLM: input_processor",
         "AsyncLLM: errored get_supported_tasks is_sleeping logger_manager model_config",
-        "AsyncLLM: output_handler output_processor renderer reset_mm_cache vllm_config",
+        "AsyncLLM: add_request output_handler output_processor renderer reset_mm_cache vllm_config",
     ],
     "v1.engine.input_processor": ["InputProcessor: generation_config_fields"],
-    "v1.engine.output_processor": ["OutputProcessor.has_unfinished_requests()"],
+    "v1.engine.output_processor": [
+        "OutputProcessor.has_unfinished_requests()",
+        "RequestOutputCollector: output",
+    ],
     "v1.engine.exceptions": ["EngineDeadError", "EngineGenerateError"],
     "exceptions": [
         *("GracefulHTTPError", "MaxQueuedTokensError", "QueueOverflowError", "VLLMClientError"),

@@ -38,8 +38,8 @@ class Engine:
         self.queue, self.slots, self.running = FairQueue(8192), slots, []
         self.steps, self.made, self.open, self.preemptions = 0, Counter(), Counter(), 0
 
-    def add(self, caller, length=100, priority=0, background=False):
-        place = ticket(caller, priority, background=background)
+    def add(self, caller, length=100, priority=0, background=False, weight=1):
+        place = ticket(caller, priority, background=background, weight=weight)
         self.queue.add_request(sequence := Sequence(caller, place, length, self.now))
         self.open[caller] += 1
         return sequence
@@ -148,3 +148,13 @@ def test_removed_requests_leave_the_queue():
     engine.queue.remove_requests([first, third])
     assert (list(engine.queue), len(engine.queue)) == ([second], 1)
     assert engine.queue.pop_request() is second and not engine.queue
+
+
+@pytest.mark.parametrize("weight", [1, 3, 7])
+def test_busy_callers_get_tokens_by_their_weights(weight):
+    engine = Engine()
+    for _ in range(3000):
+        engine.keep_open("heavy", 20, weight=weight)
+        engine.keep_open("light", 20)
+        engine.step()
+    assert engine.made["heavy"] / engine.made["light"] == pytest.approx(weight, rel=0.1)

@@ -18,7 +18,7 @@ def public(thing):
 
 def test_public_names_are_frozen():
     assert set(sdk.__all__) == {
-        *("Client", "Retry", "TLS", "Stream", "HttpReply", "Prompt", "Message"),
+        *("Client", "Caller", "Retry", "TLS", "Stream", "HttpReply", "Prompt", "Message"),
         *("Completion", "Choice", "Chunk", "Usage", "Logprob"),
         *("Embedding", "Tokenized", "ModelStatus", "Reason", "RetryReport"),
         *("TritonVLLMError", "InvalidArgumentError", "NotFoundError", "FailedPreconditionError"),

@@ -15,7 +15,7 @@ from triton_vllm_protocol.errors import (
     TritonVLLMError,
     UnavailableError,
 )
-from triton_vllm_protocol.events import Done, Failed
+from triton_vllm_protocol.events import Done, Failed, Used
 from triton_vllm_protocol.requests import Generate, Request
 from triton_vllm_protocol.values import number
 from triton_vllm_server.backend.lifecycle.admission import Admission, queue_is_full, sequences_of
@@ -186,17 +186,22 @@ class Service:
             running.deadline.cancel()
         if running.task is not asyncio.current_task():
             running.task.cancel()
-        self._announce_end(job, error)
+        if not (job.metered and isinstance(error, RequestCancelledError)):  # nobody waits for that
+            self._announce_end(job, error)
 
     def _announce_end(self, job: Job, error: TritonVLLMError | None) -> None:
         emit, job.emit = job.emit, discard
         if error:
             self.stats.errors[error.code] += 1
+        if job.metered:
+            emit(Used(job.id, job.usage.prompt_tokens, job.usage.output_tokens))
         emit(Failed(job.id, _wire_text(error), error.reason) if error else Done(job.id))
 
     def _release(self, job: Job, request: Request, running: _Running) -> None:
         """The engine has let go of it, and has said what it used."""
         self.stats.open_requests -= 1
+        if running.error and job.emit is not discard:
+            self._announce_end(job, running.error)
         self._account(job, request, running.error)
 
     def _account(self, job: Job, request: Request | None, error: TritonVLLMError | None) -> None:

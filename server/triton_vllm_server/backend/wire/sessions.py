@@ -65,6 +65,8 @@ class Session:
     def _submit(self, submission: Submission) -> None:
         job = Job(submission.id, self._emit, submission.label, submission.trace, carried=True)
         job.caller, job.background = submission.caller or self._caller, submission.background
+        job.weight, job.cache_scope = submission.weight, submission.cache_scope
+        job.metered = submission.metered
         self._jobs[job.id] = job
         try:
             request = _decode_request(submission.request)

@@ -22,7 +22,7 @@ from triton_vllm_protocol.requests import Resume
 from triton_vllm_server.engine.generation.limits import check_token_ids
 from triton_vllm_server.engine.generation.prompts import EngineInput
 from triton_vllm_server.engine.generation.submit import submit
-from triton_vllm_server.engine.interface import Job
+from triton_vllm_server.engine.interface import Job, JobUsage
 from triton_vllm_server.engine.scheduling.scheduler import FORCED_TOKENS, can_force_tokens
 
 
@@ -42,7 +42,7 @@ def resume(
         if not before.finished:
             choice = _Choice(llm, prompt, params, index, before)
             outputs = submit(llm, job, *choice.request(), f"{index}_{request_id}", **options)
-            choices.append(choice.follow(outputs))
+            choices.append(choice.follow(outputs, job.usage))
     return _merged(choices)
 
 
@@ -116,15 +116,23 @@ class _Choice:
             params.max_tokens -= len(self._delivered)
         return {**prompt, "prompt_token_ids": prompt["prompt_token_ids"] + self._delivered}, params
 
-    async def follow(self, outputs: AsyncGenerator[Any, None]) -> AsyncGenerator[Any, None]:
-        """Make the engine's outputs those that the original request would have had."""
+    async def follow(
+        self, outputs: AsyncGenerator[Any, None], usage: JobUsage
+    ) -> AsyncGenerator[Any, None]:
+        """Make the engine's outputs those that the original request would have had. What it
+        repeats was counted the first time, and is taken out of `usage`."""
+        is_first = True
         prompt_ids, scores, skipped = self._prompt["prompt_token_ids"], None, 0
         async with aclosing(outputs):
             async for output in outputs:
                 (choice,) = output.outputs
+                if is_first:
+                    is_first = False
+                    usage.prompt_tokens -= len(output.prompt_token_ids)
                 scores = output.prompt_logprobs or scores
                 if skipped < len(self._forced):
-                    skipped += self._skip_forced(choice, skipped)
+                    skipped += (forced := self._skip_forced(choice, skipped))
+                    usage.output_tokens -= forced
                     if not choice.token_ids:
                         continue
                 self._rewrite(choice)

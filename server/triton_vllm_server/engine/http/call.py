@@ -152,7 +152,8 @@ class HttpCall:
             self.break_off(error)
         else:
             if data:
-                self.job.emit(HttpBody(self.job.id, data, checkpoint))
+                used = (self.job.usage.prompt_tokens, self.job.usage.output_tokens)
+                self.job.emit(HttpBody(self.job.id, data, checkpoint, *used))
 
     def _server_error(self, engine_dead: bool) -> TritonVLLMError:
         if engine_dead:

@@ -11,6 +11,7 @@ from typing import Any, Final
 
 _PLACE_BITS: Final = 32
 _BACKGROUND: Final = 1 << 30
+_WEIGHTS: Final = 1 << 7  # a lane's lowest bits
 
 BACKGROUND_SHARE: Final = 0.1
 """Of the tokens, about what background work gets while interactive work would take them all."""
@@ -19,8 +20,8 @@ PATIENCE: Final = 1.0
 """Seconds until a caller takes a slot from one that has more. Most are freed sooner, at no cost."""
 
 
-def ticket(caller: str, priority: int, *, background: bool) -> int:
-    lane = hash(caller) % _BACKGROUND + background * _BACKGROUND
+def ticket(caller: str, priority: int, *, background: bool, weight: int = 1) -> int:
+    lane = hash(caller) * _WEIGHTS % _BACKGROUND + weight + background * _BACKGROUND
     return (lane << _PLACE_BITS) + priority + (1 << _PLACE_BITS - 1)
 
 
@@ -30,6 +31,11 @@ def lane_of(request: Any) -> int:
 
 def is_background(lane: int) -> bool:
     return lane >= _BACKGROUND
+
+
+def _weight(lane: int) -> int:
+    """A lane of weight 3 is charged a third of what it uses."""
+    return lane % _WEIGHTS
 
 
 class FairQueue:
@@ -108,7 +114,8 @@ class FairQueue:
         by_class = [0, 0]
         for lane, count in tokens.items():
             clock = self._clocks[is_background(lane)]
-            self._used[lane] = min(self._used.get(lane, clock) + count, clock + self._longest_lead)
+            used = self._used.get(lane, clock) + count / _weight(lane)
+            self._used[lane] = min(used, clock + self._longest_lead)
             by_class[is_background(lane)] += count
         active = tokens.keys() | self._waiting.keys()
         for background, total in enumerate(by_class):
@@ -117,7 +124,8 @@ class FairQueue:
                 least = min(
                     (self._used[each] for each in lanes if each in self._waiting), default=0
                 )
-                self._clocks[background] = max(self._clocks[background] + total / len(lanes), least)
+                share = total / sum(map(_weight, lanes))
+                self._clocks[background] = max(self._clocks[background] + share, least)
         self._used = {
             lane: used
             for lane, used in self._used.items()
@@ -144,8 +152,12 @@ class FairQueue:
         rivals = (
             each for each in candidates if is_background(lane_of(each)) == is_background(lane)
         )
-        richest = max(rivals, key=lambda each: slots[lane_of(each)], default=None)
-        if richest is None or slots[rich := lane_of(richest)] < slots[lane] + 2:
+
+        def share(lane: int, change: int) -> float:
+            return (slots[lane] + change) / _weight(lane)
+
+        richest = max(rivals, key=lambda each: share(lane_of(each), -1), default=None)
+        if richest is None or share(rich := lane_of(richest), -1) < share(lane, +1):
             return []
         return [richest] if self._used.get(rich, 0) > self._used[lane] else []
 
@@ -168,5 +180,8 @@ class FairQueue:
         turn = self._is_backgrounds_turn()
         return min(
             self._waiting,
-            key=lambda lane: (is_background(lane) != turn, self._used[lane] + self._promised[lane]),
+            key=lambda lane: (
+                is_background(lane) != turn,
+                self._used[lane] + self._promised[lane] / _weight(lane),
+            ),
         )
