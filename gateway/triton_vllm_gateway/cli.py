@@ -3,31 +3,37 @@
 import argparse
 import logging
 import sys
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from importlib.metadata import version
 from pathlib import Path
 from urllib.parse import urlsplit
 
 from triton_vllm_client.connection_flags import add_connection_flags
-from triton_vllm_gateway.http.keys import KEYS_VARIABLE, load_keys
+from triton_vllm_gateway.access.listed_keys import KEYS_VARIABLE, keys_in_file, keys_in_variable
+from triton_vllm_gateway.flags import add_database_flag, number
 from triton_vllm_gateway.settings import GatewaySettings
 from triton_vllm_protocol.errors import TritonVLLMError
 
 
 def main(argv: Sequence[str] | None = None) -> None:
+    argv = sys.argv[1:] if argv is None else argv
+    if argv and argv[0] == "keys":
+        from triton_vllm_gateway.access import command
+
+        return command.main(argv[1:])
     parser = build_parser()
     args = parser.parse_args(argv)
     logging.basicConfig(format="llm-gateway: %(message)s", level=logging.WARNING)
     logging.getLogger(__package__).setLevel(logging.INFO)
+    from triton_vllm_gateway.server import run  # slow to import, so not for --help
+    from triton_vllm_gateway.store.database import Database
+
     try:
-        settings = read_settings(args)
+        settings, database = read_settings(args), Database(args.database)
     except (OSError, ValueError) as error:
         parser.error(str(error))
-
-    from triton_vllm_gateway.server import run  # slow to import, so not for --help
-
     try:
-        run(args, settings)
+        return run(args, settings, database)
     except TritonVLLMError as error:
         sys.exit(f"llm-gateway: {error.message}")
 
@@ -37,6 +43,7 @@ def build_parser() -> argparse.ArgumentParser:
         prog="llm-gateway",
         description="Serve Triton's models over OpenAI's API, /generate and FastChat's worker "
         "protocol.",
+        epilog="`llm-gateway keys --help` tells how to add, list and revoke named keys.",
         allow_abbrev=False,
     )
     parser.add_argument("--version", action="version", version=version("triton-vllm"))
@@ -49,27 +56,38 @@ def _add_flags(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument_group("Triton").add_argument
     add("-u", "--url", default="localhost:8001", metavar="HOST:PORT",
         help="Triton's gRPC address, or several replicas with commas (%(default)s)")
-    add("--max-wait", type=_number(float, 0, 3600), default=1, metavar="SECONDS",
+    add("--max-wait", type=number(float, 0, 3600), default=1, metavar="SECONDS",
         help="how long a request waits out overload or an outage (%(default)s)")
-    add("--resume-wait", type=_number(float, 0, 3600), default=120, metavar="SECONDS",
+    add("--resume-wait", type=number(float, 0, 3600), default=120, metavar="SECONDS",
         help="how long a broken stream waits for an engine to continue it (%(default)s)")
     add_connection_flags(parser)
 
     add = parser.add_argument_group("HTTP").add_argument
     add("--host", default="127.0.0.1", help="the address to listen on (%(default)s)")
-    add("--port", type=_number(int, 0, 65535), default=9000,
+    add("--port", type=number(int, 0, 65535), default=9000,
         help="the port to listen on; 0 takes a free one (%(default)s)")
     add("--https-cert", type=Path, metavar="FILE", help="serve HTTPS with this PEM certificate")
     add("--https-key", type=Path, metavar="FILE", help="its private key, unless in the same file")
-    add("--api-key-file", type=Path, metavar="FILE",
-        help=f"accepted keys, one a line; ${KEYS_VARIABLE} adds more, with commas")
+    add("--allowed-host", action="append", default=[], metavar="NAME",
+        help="a proxy's name, under which the page and stored data need no key; * for any")
     add("--cors-origin", action="append", default=[], metavar="ORIGIN",
         help="let web pages from this origin call; * for any; repeatable")
-    add("--max-body-bytes", type=_number(int, 1, 1 << 30), default=32 << 20, metavar="N",
+    add("--max-body-bytes", type=number(int, 1, 1 << 30), default=32 << 20, metavar="N",
         help="the largest request body (%(default)s)")
-    add("--shutdown-timeout", type=_number(int, 0, 86_400), default=30, metavar="SECONDS",
+    add("--shutdown-timeout", type=number(int, 0, 86_400), default=30, metavar="SECONDS",
         help="how long open requests may run on after SIGTERM (%(default)s)")
-    add("--access-log", action="store_true", help="log each request")
+    add("--access-log", action="store_true", help="log each request, with its key's name")
+
+    add = parser.add_argument_group("keys and stored data").add_argument
+    add_database_flag(add)
+    add("--api-key-file", type=Path, metavar="FILE",
+        help=f"further keys, one a line; ${KEYS_VARIABLE} adds more, with commas")
+    add("--share-prefix-cache", action="store_true", help="let all keys share cached prefixes")
+    add("--keep-days", type=number(float, 0.00001, 36_500), default=30, metavar="DAYS",
+        help="how long files, batches and responses are kept (%(default)s)")
+    add("--max-stored-bytes", type=number(int, 0, 1 << 60), default=10 << 30, metavar="N",
+        help="what each key may store (%(default)s)")
+    add("--no-stored-responses", action="store_true", help="keep nothing of /v1/responses")
 
     add = parser.add_argument_group("models").add_argument
     add("-m", "--model", metavar="NAME",
@@ -77,7 +95,7 @@ def _add_flags(parser: argparse.ArgumentParser) -> None:
     add("--alias", type=_alias, action="append", default=[], metavar="NAME=MODEL",
         help="a further name for a model or adapter; repeatable")
     add("--fallback-model", metavar="NAME", help="answers for every unknown name, instead of 404")
-    add("--default-max-tokens", type=_number(int, 1, 2**31 - 1), metavar="N",
+    add("--default-max-tokens", type=number(int, 1, 2**31 - 1), metavar="N",
         help="the output length of requests that set none")
 
     add = parser.add_argument_group("FastChat").add_argument
@@ -86,9 +104,9 @@ def _add_flags(parser: argparse.ArgumentParser) -> None:
     add("--worker-address", type=_http_url, metavar="URL",
         help="how FastChat reaches this gateway (from --host and --port)")
     add("--no-register", action="store_true", help="do not register, even with a controller")
-    add("--limit-worker-concurrency", type=_number(int, 1, 1 << 20), default=1024, metavar="N",
+    add("--limit-worker-concurrency", type=number(int, 1, 1 << 20), default=1024, metavar="N",
         help="worker requests at once, over all models; the rest wait (%(default)s)")
-    add("--stream-interval", type=_number(int, 1, 1 << 20), default=2, metavar="N",
+    add("--stream-interval", type=number(int, 1, 1 << 20), default=2, metavar="N",
         help="tokens between frames (%(default)s)")
     add("--conv-template", action="append", default=[], metavar="[MODEL=]TEMPLATE",
         help="a JSON file or FastChat's name for a template, in place of the model's; repeatable")
@@ -98,6 +116,7 @@ def _add_flags(parser: argparse.ArgumentParser) -> None:
 def read_settings(args: argparse.Namespace) -> GatewaySettings:
     """Raises `ValueError` or `OSError` for flags that cannot work."""
     from triton_vllm_gateway.dialects.fastchat.templates import load_template
+    from triton_vllm_gateway.http.browsers import host_name
 
     if args.https_key and not args.https_cert:
         raise ValueError("--https-key needs --https-cert")
@@ -105,7 +124,8 @@ def read_settings(args: argparse.Namespace) -> GatewaySettings:
     if len(aliases) != len(args.alias):
         raise ValueError("--alias gives the same name twice")
     controller = None if args.no_register else args.controller_address
-    keys = load_keys(args.api_key_file)
+    from_variable = keys_in_variable()
+    keys = from_variable + (keys_in_file(args.api_key_file) if args.api_key_file else [])
     if controller and not args.worker_address and args.host in ("0.0.0.0", "::", ""):
         raise ValueError(f"--host {args.host} needs --worker-address, to tell the controller")
     if controller and keys and not urlsplit(args.worker_address or "").password:
@@ -124,20 +144,19 @@ def read_settings(args: argparse.Namespace) -> GatewaySettings:
         worker_concurrency=args.limit_worker_concurrency,
         stream_interval=args.stream_interval,
         conv_templates=templates,
-        api_keys=keys,
+        api_keys=tuple(from_variable),
+        api_key_file=args.api_key_file,
+        share_prefix_cache=args.share_prefix_cache,
+        keep_seconds=args.keep_days * 86_400,
+        max_stored_bytes=args.max_stored_bytes,
+        store_responses=not args.no_stored_responses,
+        host=args.host,
+        allowed_hosts=tuple(host_name(each.rpartition("://")[2]) for each in args.allowed_host),
+        access_log=args.access_log,
         cors_origins=tuple(origin.rstrip("/") for origin in args.cors_origin),
         max_body_bytes=args.max_body_bytes,
         default_max_tokens=args.default_max_tokens,
     )
-
-
-def _number(kind: type[int] | type[float], low: int, high: int) -> Callable[[str], float]:
-    def number(text: str) -> float:
-        if not low <= (value := kind(text)) <= high:
-            raise argparse.ArgumentTypeError(f"must be from {low} to {high}, not {text}")
-        return value
-
-    return number
 
 
 def _alias(text: str) -> tuple[str, str]:

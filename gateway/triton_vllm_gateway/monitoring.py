@@ -1,27 +1,38 @@
 """Health and live figures."""
 
 import asyncio
+from dataclasses import dataclass
 from functools import partial
-from typing import Any
+from typing import Any, Final
 
 import msgspec
+from prometheus_client import generate_latest
 from starlette.responses import Response
 
 from triton_vllm_client import ModelStatus
 from triton_vllm_gateway.api import Api
+from triton_vllm_gateway.http.errors import HttpRefusal
 from triton_vllm_gateway.http.request import ApiRequest
 from triton_vllm_gateway.http.responses import json_response
 from triton_vllm_gateway.http.routing import Operation
+from triton_vllm_gateway.metrics import GatewayMetrics
 from triton_vllm_protocol.errors import TritonVLLMError
+from triton_vllm_protocol.model_names import Target
+
+_PROMETHEUS_TEXT: Final = "text/plain; version=0.0.4"
 
 
+@dataclass
 class MonitoringApi(Api):
+    metrics: GatewayMetrics
+
     def operations(self) -> list[Operation]:
         probe = partial(Operation, "GET", needs_key=False)
         return [
             probe("/health", self._ready, "200 while every model serves"),
             probe("/health/live", self._live, "200 while the gateway runs"),
             Operation("GET", "/stats", self._stats, "Each model's state and engine figures"),
+            Operation("GET", "/metrics", self._metrics, "The gateway's own, for Prometheus"),
         ]
 
     async def _ready(self, request: ApiRequest) -> Response:
@@ -39,7 +50,15 @@ class MonitoringApi(Api):
     async def _stats(self, request: ApiRequest) -> Response:
         await self.catalog.refresh()
         figures = await asyncio.gather(*map(self._figures, self.catalog.models))
+        if request.key.models:
+            usable = [each for each in self.catalog.listed if self.may_use(request.key, each)]
+            figures = _confined(figures, usable)
         return json_response({"models": {each["name"]: each for each in figures}})
+
+    async def _metrics(self, request: ApiRequest) -> Response:
+        if request.key.models:
+            raise HttpRefusal(403, "a key that is confined to some models cannot see the metrics")
+        return Response(generate_latest(self.metrics.registry), media_type=_PROMETHEUS_TEXT)
 
     async def _figures(self, total: ModelStatus) -> dict[str, Any]:
         replicas = await self.client.replicas(total.name)
@@ -47,3 +66,13 @@ class MonitoringApi(Api):
             address: each.state if each else "unreachable" for address, each in replicas.items()
         }
         return msgspec.structs.asdict(total) | {"replicas": states}
+
+
+def _confined(figures: list[dict[str, Any]], usable: list[Target]) -> list[dict[str, Any]]:
+    """Only the models and adapters that a key may use."""
+    shown = []
+    for model in figures:
+        if own := {target.lora for target in usable if target.status.name == model["name"]}:
+            kinds = ("adapters", "broken_adapters")
+            shown.append(model | {kind: [a for a in model[kind] if a in own] for kind in kinds})
+    return shown

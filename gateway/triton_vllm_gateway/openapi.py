@@ -2,7 +2,7 @@
 
 import html
 import json
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from importlib.metadata import version
 from typing import Any, Final
 
@@ -31,22 +31,9 @@ pre {{ background: #8882; padding: .5rem; white-space: pre-wrap }}
 """
 
 
-def describe(sections: Sections, guarded: bool) -> list[Operation]:
-    paths: dict[str, dict[str, Any]] = {}
-    for title, operations in sections.items():
-        for operation in operations:
-            _, path, parameters = compile_path(operation.path)
-            entry = {"tags": [title], **_entry(operation, parameters, guarded)}
-            paths.setdefault(path, {})[operation.method.lower()] = entry
-    document = {
-        "openapi": "3.1.0",
-        "info": {"title": "llm-gateway", "version": version("triton-vllm")},
-        "paths": paths,
-        "components": {"securitySchemes": {"key": {"type": "http", "scheme": "bearer"}}},
-    }
-
+def describe(sections: Sections, is_guarded: Callable[[], bool]) -> list[Operation]:
     async def send_document(request: ApiRequest) -> Response:
-        return json_response(document)
+        return json_response(_document(sections, is_guarded()))
 
     async def send_page(request: ApiRequest) -> Response:
         return HTMLResponse(_PAGE.format(sections="\n".join(_page_lines(sections))))
@@ -55,6 +42,21 @@ def describe(sections: Sections, guarded: bool) -> list[Operation]:
         Operation("GET", "/openapi.json", send_document, "The routes, for tools"),
         Operation("GET", "/docs", send_page, "The routes, for people"),
     ]
+
+
+def _document(sections: Sections, guarded: bool) -> dict[str, Any]:
+    paths: dict[str, dict[str, Any]] = {}
+    for title, operations in sections.items():
+        for operation in operations:
+            _, path, parameters = compile_path(operation.path)
+            entry = {"tags": [title], **_entry(operation, parameters, guarded)}
+            paths.setdefault(path, {})[operation.method.lower()] = entry
+    return {
+        "openapi": "3.1.0",
+        "info": {"title": "llm-gateway", "version": version("triton-vllm")},
+        "paths": paths,
+        "components": {"securitySchemes": {"key": {"type": "http", "scheme": "bearer"}}},
+    }
 
 
 def _entry(operation: Operation, parameters: Iterable[str], guarded: bool) -> dict[str, Any]:

@@ -3,11 +3,12 @@
 import asyncio
 import gc
 import logging
+import math
 import signal
 import socket
 import sys
 from argparse import Namespace
-from contextlib import AsyncExitStack, suppress
+from contextlib import AsyncExitStack, closing, suppress
 from typing import Final
 
 import uvicorn
@@ -15,10 +16,11 @@ from starlette.types import ASGIApp
 
 from triton_vllm_client import Client, Retry
 from triton_vllm_client.connection_flags import connection_options
-from triton_vllm_gateway.app import create_app
+from triton_vllm_gateway.app import GatewayApp
 from triton_vllm_gateway.dialects.fastchat.registration import stay_registered
 from triton_vllm_gateway.http.connection import Connection
 from triton_vllm_gateway.settings import GatewaySettings
+from triton_vllm_gateway.store.database import FAULTS, Database
 from triton_vllm_protocol.errors import TritonVLLMError
 
 logger: Final = logging.getLogger(__name__)
@@ -27,21 +29,25 @@ _BACKLOG: Final = 4096
 _KEEP_ALIVE_SECONDS: Final = 75  # longer than clients and load balancers keep an idle connection
 
 
-def run(args: Namespace, settings: GatewaySettings) -> None:
+def run(args: Namespace, settings: GatewaySettings, database: Database) -> None:
     signal.signal(signal.SIGTERM, signal.default_int_handler)
-    _set_up_uvicorn_logs(args.access_log)
+    _set_up_uvicorn_logs()
     _allow_many_connections()
     retry = Retry(max_wait=args.max_wait, connect_wait=args.max_wait, resume_wait=args.resume_wait)
     client = Client(args.url, retry=retry, **connection_options(args))
-    app, worker = create_app(client, settings)
-    server = uvicorn.Server(_configure(app, args))
+    patient = Retry(max_wait=math.inf, connect_wait=math.inf, batch_job=True)
+    batch_client = Client(args.url, retry=patient, **connection_options(args))
+    if args.database and database.file:
+        _try_file(database)
+    app = GatewayApp(client, batch_client, database, settings)
+    server = uvicorn.Server(_configure(app.asgi, args))
 
     async def serve(listener: socket.socket) -> None:
         address = _address(listener, args)
-        async with client, AsyncExitStack() as stack:
+        async with client, batch_client, app.running(), AsyncExitStack() as stack:
             if args.controller_address and not args.no_register:
                 name = args.worker_address or address
-                registration = stay_registered(args.controller_address, name, worker.status)
+                registration = stay_registered(args.controller_address, name, app.worker.status)
                 stack.callback(asyncio.create_task(registration).cancel)
             # uvicorn raises a signal again after stopping for it, which must not end the process.
             for stop in (signal.SIGINT, signal.SIGTERM):
@@ -54,8 +60,22 @@ def run(args: Namespace, settings: GatewaySettings) -> None:
                 await asyncio.wait(requests, timeout=2)
 
     runner = asyncio.Runner(loop_factory=server.config.get_loop_factory())
-    with suppress(KeyboardInterrupt), _listen(args.host, args.port) as listener, runner:
+    with (
+        suppress(KeyboardInterrupt),
+        _listen(args.host, args.port) as listener,
+        closing(database),
+        runner,
+    ):
         runner.run(serve(listener))
+
+
+def _try_file(database: Database) -> None:
+    """A named file that cannot be used is a mistake, where a server may be just away."""
+    try:
+        with database.transaction(writes=True):
+            pass
+    except FAULTS as fault:
+        raise TritonVLLMError(f"cannot use {database.explain(fault)}") from None
 
 
 def _configure(app: ASGIApp, args: Namespace) -> uvicorn.Config:
@@ -66,7 +86,7 @@ def _configure(app: ASGIApp, args: Namespace) -> uvicorn.Config:
         ws="none",
         lifespan="off",
         log_config=None,
-        access_log=args.access_log,
+        access_log=False,
         proxy_headers=False,
         server_header=False,
         backlog=_BACKLOG,
@@ -97,8 +117,7 @@ def _address(listener: socket.socket, args: Namespace) -> str:
     return f"{'https' if args.https_cert else 'http'}://{host}:{listener.getsockname()[1]}"
 
 
-def _set_up_uvicorn_logs(access_log: bool) -> None:
-    logging.getLogger("uvicorn.access").setLevel(logging.INFO if access_log else logging.WARNING)
+def _set_up_uvicorn_logs() -> None:
     # That is how a failed `/generate` stream is broken on purpose, and the app has logged why.
     logging.getLogger("uvicorn.error").addFilter(
         lambda record: "without completing response" not in str(record.msg)

@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
+from pathlib import Path
 from typing import Any
 
 
@@ -11,7 +12,15 @@ class GatewaySettings:
     fallback_model: str | None
     aliases: Mapping[str, str]
     default_max_tokens: int | None
-    api_keys: tuple[str, ...] = field(repr=False)
+    api_keys: tuple[str, ...] = field(repr=False)  # of the environment
+    api_key_file: Path | None
+    share_prefix_cache: bool
+    keep_seconds: float
+    max_stored_bytes: int
+    store_responses: bool
+    host: str
+    allowed_hosts: tuple[str, ...]
+    access_log: bool
     cors_origins: tuple[str, ...]
     max_body_bytes: int
     worker_concurrency: int

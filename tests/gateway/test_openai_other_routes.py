@@ -81,8 +81,8 @@ def test_responses_whole_and_streamed(client, reference, model, lora):
     assert {whole.model, events[0].response.model, events[-1].response.model} == {model}
 
 
-def test_responses_are_stateless(client):
-    first = client.responses.create(model="tiny", input="a", max_output_tokens=1)
+def test_a_response_that_was_not_to_be_stored_is_unknown(client):
+    first = client.responses.create(model="tiny", input="a", max_output_tokens=1, store=False)
     with pytest.raises(openai.BadRequestError, match="previous_response_id"):
         client.responses.create(model="tiny", input="b", previous_response_id=first.id)
     with pytest.raises(openai.NotFoundError):

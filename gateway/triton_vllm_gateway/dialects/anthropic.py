@@ -13,6 +13,7 @@ from triton_vllm_protocol.errors import TritonVLLMError
 
 _TYPES: Final = {
     401: "authentication_error",
+    403: "permission_error",
     404: "not_found_error",
     413: "request_too_large",
     429: "rate_limit_error",

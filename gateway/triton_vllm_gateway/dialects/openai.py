@@ -29,14 +29,16 @@ def _error_event(error: TritonVLLMError) -> bytes:
     return b"event: error\ndata: %b\n\n" % encode(flat | openai_error(error))
 
 
+RESPONSE_ERRORS: Final = ErrorFormat(event=_error_event)
+
+
 class OpenAIApi(Api):
     def operations(self) -> list[Operation]:
         post, generate = partial(Operation, "POST"), partial(relay, self)
         whole = partial(relay, self, streams=False)
-        chunks, events = ErrorFormat(event=_error_chunk), ErrorFormat(event=_error_event)
+        chunks = ErrorFormat(event=_error_chunk)
         prompt = {"model": "vllm_model", "prompt": "one, two, three,"}
         completion = prompt | {"max_tokens": 16, "temperature": 0.7, "stream": False}
-        response = {"model": "vllm_model", "input": "Hello", "max_output_tokens": 16}
         texts = {"model": "embedder", "input": ["a cat", "a dog"]}
         tokens = {"model": "vllm_model", "tokens": [100, 200]}
         return [
@@ -44,7 +46,6 @@ class OpenAIApi(Api):
             Operation("GET", "/v1/models/{model:path}", self._show_model, "One of them"),
             post("/v1/completions", generate, "Continue a text", completion, chunks),
             post("/v1/chat/completions", generate, "Answer a chat", CHAT_EXAMPLE, chunks),
-            post("/v1/responses", generate, "Stateless responses", response, events),
             post("/v1/embeddings", partial(whole, task="embed"), "Embed texts", texts),
             post("/tokenize", whole, "The token ids of a text or a chat", prompt),
             post("/detokenize", whole, "The text of token ids", tokens),
@@ -52,10 +53,11 @@ class OpenAIApi(Api):
 
     async def _list_models(self, request: ApiRequest) -> Response:
         await self.catalog.refresh()
-        return json_response({"object": "list", "data": list(map(_card, self.catalog.listed))})
+        cards = [_card(each) for each in self.catalog.listed if self.may_use(request.key, each)]
+        return json_response({"object": "list", "data": cards})
 
     async def _show_model(self, request: ApiRequest) -> Response:
-        return json_response(_card(await self.catalog.resolve(request.path_params["model"])))
+        return json_response(_card(await self.find(request, request.path_params["model"])))
 
 
 def _card(target: Target) -> dict[str, Any]:

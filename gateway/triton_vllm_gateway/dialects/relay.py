@@ -41,10 +41,10 @@ async def relay(
     except (msgspec.DecodeError, RecursionError, UnicodeError):
         request.fields()  # raises, with the better message, for all but a mistyped name
         raise InvalidArgumentError("model must be a string") from None
-    target = await api.catalog.resolve(envelope.model, task)
+    target = await api.admit(request, envelope.model, task)
     body = _with_default_length(request.content, api.settings.default_max_tokens)
+    request.background |= envelope.service_tier == BACKGROUND_TIER
     options = target.address | request.labels
-    options["background"] = envelope.service_tier == BACKGROUND_TIER
     call = api.client.relay(request.scope["path"], body, reply_model=target.name, **options)
     if streams and str(envelope.stream).lower() in ("true", "1"):
         return HeldStream(_events(call), "text/event-stream", filler=b": keep-alive\n\n")

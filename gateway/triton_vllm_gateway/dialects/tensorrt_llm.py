@@ -7,6 +7,7 @@ from starlette.responses import Response
 
 from triton_vllm_client import Stream
 from triton_vllm_gateway.api import BACKGROUND_TIER, Api
+from triton_vllm_gateway.http.errors import HttpRefusal
 from triton_vllm_gateway.http.request import ApiRequest
 from triton_vllm_gateway.http.responses import HeldStream, json_response
 from triton_vllm_gateway.http.routing import Operation
@@ -47,13 +48,15 @@ class TensorRTApi(Api):
     async def _generate(self, request: ApiRequest) -> Response:
         body = request.fields()
         name, prompt = body.pop("model", None), _read_prompt(body.pop("prompt", None))
-        background = body.pop("service_tier", None) == BACKGROUND_TIER
+        request.background |= body.pop("service_tier", None) == BACKGROUND_TIER
         streaming, sampling = _read_options(body)
         sampling.setdefault("max_tokens", self.settings.default_max_tokens or DEFAULT_MAX_TOKENS)
-        target = await self.catalog.resolve(name)
+        target = await self.admit(request, name)
         if target.lora is not None and "lora_name" in sampling:
             raise InvalidArgumentError("lora_name cannot be used when model names an adapter")
-        call = {"sampling": sampling, "background": background, **target.address, **request.labels}
+        if request.key.models and "lora_name" in sampling:
+            raise HttpRefusal(403, "this key must name an adapter in model, not in lora_name")
+        call = {"sampling": sampling, **target.address, **request.labels}
         if streaming:
             return HeldStream(_texts(self.client.stream(prompt, **call)), "text/plain")
         return json_response({"text": (await self.client.generate(prompt, **call)).text})

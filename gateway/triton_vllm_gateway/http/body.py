@@ -2,6 +2,7 @@
 
 import asyncio
 import zlib
+from collections.abc import AsyncIterator
 from typing import Final
 
 from starlette.requests import Request
@@ -21,19 +22,27 @@ async def read_body(request: Request, limit: int) -> bytes:
     codings = _codings(request)
     _check_size(int(request.headers.get("content-length", 0)), limit)
     received = bytearray()
-    try:
-        async with asyncio.timeout(PAUSE_SECONDS) as pause:
-            async for part in request.stream():
-                received += part
-                _check_size(len(received), limit)
-                pause.reschedule(asyncio.get_running_loop().time() + PAUSE_SECONDS)
-    except TimeoutError:
-        reason = f"no more of the body came for {PAUSE_SECONDS} seconds"
-        raise HttpRefusal(408, reason, {"connection": "close"}) from None
+    async for part in read_parts(request):
+        received += part
+        _check_size(len(received), limit)
     body = bytes(received)
     while body and codings:
         body = await asyncio.to_thread(_unpack, body, codings.pop(), limit)
     return body
+
+
+async def read_parts(request: Request) -> AsyncIterator[bytes]:
+    parts = request.stream()
+    while True:
+        try:
+            async with asyncio.timeout(PAUSE_SECONDS):
+                part = await anext(parts, None)
+        except TimeoutError:
+            reason = f"no more of the body came for {PAUSE_SECONDS} seconds"
+            raise HttpRefusal(408, reason, {"connection": "close"}) from None
+        if part is None:
+            return
+        yield part
 
 
 def _codings(request: Request) -> list[str]:

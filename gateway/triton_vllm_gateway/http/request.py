@@ -1,4 +1,4 @@
-"""Starlette's request, with an id, and an end when its caller leaves."""
+"""Starlette's request, with an id, a key, and an end when its caller leaves."""
 
 import asyncio
 import re
@@ -12,6 +12,9 @@ from starlette.requests import ClientDisconnect, Request
 from starlette.responses import Response
 from starlette.types import Send
 
+from triton_vllm_client import Caller
+from triton_vllm_gateway.access.accounts import Tab
+from triton_vllm_gateway.store.keys import ANONYMOUS
 from triton_vllm_protocol.values import parse_json, refusal
 
 _REQUEST_ID: Final = re.compile(r"[ -~]{1,200}")
@@ -19,23 +22,35 @@ _REQUEST_ID: Final = re.compile(r"[ -~]{1,200}")
 
 class ApiRequest(Request):
     content = b""  # the body, which is read before any handler runs
-    key_name: str | None = None
+    key = ANONYMOUS
+    background = False
+    in_batch = False
+    caller: Caller  # once `Api.admit` has let it through
+    tab: Tab | None = None  # likewise
 
     @cached_property
     def id(self) -> str:
         offered = self.headers.get("x-request-id", "")
         return offered if _REQUEST_ID.fullmatch(offered) else secrets.token_hex(16)
 
+    @cached_property
+    def reply_headers(self) -> dict[str, str]:
+        return {"x-request-id": self.id, "x-content-type-options": "nosniff"}
+
     @property
-    def caller(self) -> str | None:
+    def peer(self) -> str:
+        return f"{self.client.host}:{self.client.port}" if self.client else ANONYMOUS.name
+
+    @property
+    def caller_name(self) -> str:
         """Whose turn its work takes: its API key's, or else its connection's."""
-        peer = self.client
-        return self.key_name or (f"{peer.host}:{peer.port}" if peer else None)
+        return self.peer if self.key is ANONYMOUS else self.key.name
 
     @property
     def labels(self) -> dict[str, Any]:
-        """The SDK arguments that tie a call to this request in queues, logs and traces."""
-        return {"request_id": self.id, "trace": self.headers, "caller": self.caller}
+        """The SDK arguments that tie a call to this request in queues, usage, logs and traces."""
+        turn = {"caller": self.caller, "background": self.background}
+        return {"request_id": self.id, "trace": self.headers, **turn}
 
     def fields(self) -> dict[str, Any]:
         fields = parse_json("the body", self.content)
@@ -66,5 +81,5 @@ class ApiRequest(Request):
             watching.cancel()
 
     async def respond(self, response: Response, send: Send) -> None:
-        response.headers.update({"x-request-id": self.id, "x-content-type-options": "nosniff"})
+        response.headers.update(self.reply_headers)
         await response(self.scope, self.receive, send)

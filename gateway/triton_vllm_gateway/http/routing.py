@@ -2,7 +2,9 @@
 
 import asyncio
 import logging
+import time
 from collections.abc import Awaitable, Callable, Mapping, Sequence
+from contextlib import nullcontext
 from dataclasses import dataclass
 from typing import Any, Final
 
@@ -11,16 +13,20 @@ from starlette.responses import Response
 from starlette.routing import Route, Router
 from starlette.types import Receive, Scope, Send
 
+from triton_vllm_gateway.access.ring import KeyRing
 from triton_vllm_gateway.http.body import read_body
+from triton_vllm_gateway.http.browsers import check_host, check_origin
 from triton_vllm_gateway.http.errors import ErrorFormat, HttpRefusal
-from triton_vllm_gateway.http.keys import KeyRing
 from triton_vllm_gateway.http.request import ApiRequest
-from triton_vllm_gateway.http.responses import JSON, HeldStream
+from triton_vllm_gateway.http.responses import HeldStream
+from triton_vllm_gateway.metrics import GatewayMetrics
 from triton_vllm_gateway.settings import GatewaySettings
 from triton_vllm_protocol.errors import InternalError, TritonVLLMError, UnavailableError
 from triton_vllm_protocol.values import brief, suggest
 
 logger: Final = logging.getLogger(__name__)
+
+_HUNG_UP: Final = 499  # as nginx logs it
 
 
 @dataclass(frozen=True)
@@ -29,65 +35,108 @@ class Operation:
     path: str
     handler: Callable[[ApiRequest], Awaitable[Response]]
     summary: str
-    example: Mapping[str, Any] | None = None  # a body; its fields make the OpenAPI schema
+    example: Mapping[str, Any] | None = None  # a JSON body; its fields make the OpenAPI schema
     errors: ErrorFormat = ErrorFormat()  # noqa: RUF009 (frozen)
     needs_key: bool = True
+    private: bool = False  # it shows stored data, so where no key is needed, its Host is checked
+    uploads: bool = False  # its handler reads the body, as that comes
 
 
-def create_router(operations: Sequence[Operation], settings: GatewaySettings) -> Router:
+def create_router(
+    operations: Sequence[Operation],
+    keys: KeyRing,
+    metrics: GatewayMetrics,
+    settings: GatewaySettings,
+) -> Router:
     """Not a `Starlette` app, whose error middleware would wrap every streamed piece twice and
     still could not end a stream with an error."""
-    keys = KeyRing(settings.api_keys)
 
     async def not_found(request: ApiRequest) -> Response:
         path = request.scope["path"]
         hint = suggest(path, (operation.path for operation in operations)) or "; see /docs"
         raise HttpRefusal(404, f"there is no route {brief(path)}{hint}")
 
-    *routes, rest = (
-        _GuardedRoute(operation, keys, settings.max_body_bytes)
-        for operation in (*operations, Operation("", "/", not_found, "Any other method and path"))
-    )
-    return Router(routes, redirect_slashes=False, default=rest.handle)
+    def route(operation: Operation) -> _GuardedRoute:
+        methods = ", ".join(each.method for each in operations if each.path == operation.path)
+        return _GuardedRoute(operation, methods, keys, metrics, settings)
+
+    rest = route(Operation("", "/{other}", not_found, "Any other method and path"))
+    return Router(list(map(route, operations)), redirect_slashes=False, default=rest.handle)
 
 
 class _GuardedRoute(Route):
-    def __init__(self, operation: Operation, keys: KeyRing, max_body_bytes: int) -> None:
+    def __init__(
+        self,
+        operation: Operation,
+        allowed: str,
+        keys: KeyRing,
+        metrics: GatewayMetrics,
+        settings: GatewaySettings,
+    ) -> None:
         super().__init__(operation.path, operation.handler, methods=operation.method.split())
         self._operation = operation
+        self._allowed = allowed  # the methods of its path
         self._keys = keys
-        self._max_body_bytes = max_body_bytes
+        self._metrics = metrics
+        self._settings = settings
 
     async def handle(self, scope: Scope, receive: Receive, send: Send) -> None:
-        request = ApiRequest(scope, receive)
-        response = None
+        request, started, status = ApiRequest(scope, receive), time.monotonic(), _HUNG_UP
+        try:
+            with self._metrics.open_requests.track_inprogress():
+                status = await self._answer(request, send)
+        finally:
+            seconds = time.monotonic() - started
+            self._metrics.count_request(self._operation.method, self.path_format, status, seconds)
+            if self._settings.access_log:
+                _log_request(request, status, seconds)
+
+    async def _answer(self, request: ApiRequest, send: Send) -> int:
+        operation, response, error = self._operation, None, None
         try:
             await self._admit(request)
-            request.content = await read_body(request, self._max_body_bytes)
-            with request.cancelled_on_disconnect():
-                response = await self._operation.handler(request)
-                return await request.respond(response, send)
+            if not operation.uploads:
+                request.content = await read_body(request, self._settings.max_body_bytes)
+            with nullcontext() if operation.uploads else request.cancelled_on_disconnect():
+                response = await operation.handler(request)
+                await request.respond(response, send)
+                return response.status_code
         except ClientDisconnect:
-            return None
+            return _HUNG_UP
         except TritonVLLMError as failure:
             error = failure
         except asyncio.CancelledError:  # the shutdown's grace period is over
             error = UnavailableError("the gateway is stopping")
         except Exception:
-            logger.exception("request %r to %r failed", request.id, scope["path"])
+            logger.exception("request %r to %r failed", request.id, request.scope["path"])
             error = InternalError("the gateway failed; see its log")
+        finally:
+            if request.tab:
+                request.tab.close(failed=error is not None)
         if isinstance(response, HeldStream) and response.started:
             logger.warning("the stream of request %r broke off: %r", request.id, str(error))
-            return await response.break_off(self._operation.errors.event(error), send)
-        return await request.respond(self._operation.errors.response(error), send)
+            await response.break_off(operation.errors.event(error), send)
+        else:
+            await request.respond(operation.errors.response(error), send)
+        return operation.errors.status(error)
 
     async def _admit(self, request: ApiRequest) -> None:
-        method, headers = self._operation.method, request.headers
         if self._operation.needs_key:
-            request.key_name = await self._keys.identify(headers)
+            request.key = await self._keys.identify(request.headers)
+        if self._operation.private and not self._keys.are_required:
+            check_host(request, self._settings)
         if self.methods and request.method not in self.methods:
-            raise HttpRefusal(405, f"{self.path_format} takes {method}", {"allow": method})
-        # Any web page may post a form here without asking CORS first. It cannot post JSON.
-        from_a_page = method == "POST" and "origin" in headers
-        if from_a_page and not headers.get("content-type", "").lower().startswith(JSON):
-            raise HttpRefusal(415, f"a browser must send Content-Type: {JSON}")
+            allowed = self._allowed
+            raise HttpRefusal(405, f"{self.path_format} takes {allowed}", {"allow": allowed})
+        check_origin(request, self._settings)
+
+
+def _log_request(request: ApiRequest, status: int, seconds: float) -> None:
+    """Without the query, where some clients put their key."""
+    line = f"{request.method} {request.scope['path'][:200]}"
+    words = [f"{request.peer} {line!r} {status} {seconds:.3f}s id={request.id!r}"]
+    if request.key.owner:
+        words.append(f"key={request.key.name}")
+    if tab := request.tab:
+        words.append(f"model={tab.model!r} tokens={tab.prompt_tokens}+{tab.completion_tokens}")
+    logger.info("%s", " ".join(words))

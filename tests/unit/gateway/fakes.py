@@ -2,13 +2,15 @@
 
 import asyncio
 import json
+import secrets
 from contextlib import asynccontextmanager
 
 import httpx
 
 from triton_vllm_client import Choice, Chunk, Completion, Embedding, ModelStatus, Tokenized, Usage
-from triton_vllm_gateway.app import create_app
+from triton_vllm_gateway.app import GatewayApp
 from triton_vllm_gateway.cli import build_parser, read_settings
+from triton_vllm_gateway.store.database import Database
 
 STREAMING = {
     "/v1/completions": {"stream": True},
@@ -71,7 +73,8 @@ class FakeClient:
     async def relay(self, path, body, **options):
         self.calls.append({"path": path, "body": body, **options})
         async with FakeStream(self) as stream:
-            yield FakeReply(stream)
+            is_whole_response = path == "/v1/responses" and not json.loads(body).get("stream")
+            yield (FakeResponse if is_whole_response else FakeReply)(stream)
 
 
 class FakeStream:
@@ -117,22 +120,34 @@ class FakeReply:
             yield chunk.text.encode()
 
 
+class FakeResponse(FakeReply):
+    """The gateway reads a reply of `/v1/responses`, so that one must have its shape."""
+
+    async def __aiter__(self):
+        text = "".join([chunk.text async for chunk in self.stream])
+        said = {"role": "assistant", "content": text}
+        response = {"id": f"resp_{secrets.token_hex(8)}", "output": [said]}
+        yield json.dumps(response).encode() if self.status == 200 else text.encode()
+
+
 class InProcess(httpx.AsyncClient):
     """An HTTP client of a gateway with these flags. `sent` has its ASGI messages as they leave."""
 
     def __init__(self, *flags, sdk=None):
         self.sdk = sdk or FakeClient()
         self.sent = []
-        settings = read_settings(build_parser().parse_args(list(map(str, flags))))
-        self._app, self.worker = create_app(self.sdk, settings)
-        super().__init__(transport=httpx.ASGITransport(self.app), base_url="http://gateway")
+        args = build_parser().parse_args(list(map(str, flags)))
+        self.database = Database(args.database)
+        self.gateway = GatewayApp(self.sdk, self.sdk, self.database, read_settings(args))
+        self.worker = self.gateway.worker
+        super().__init__(transport=httpx.ASGITransport(self.app), base_url="http://localhost")
 
     async def app(self, scope, receive, send):
         async def record(message):
             self.sent.append(message)
             await send(message)
 
-        await self._app(scope, receive, record)
+        await self.gateway.asgi(scope, receive, record)
 
     async def ask(self, path, **body):
         return await self.post(path, json=body)

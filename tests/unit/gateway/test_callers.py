@@ -26,7 +26,7 @@ async def call_of(gateway, path, headers=None, **fields):
 async def test_without_keys_the_caller_is_the_connection_whatever_the_request_says(path):
     claims = {} if path == "/generate" else {"caller": "alice", "user": "alice"}
     call = await call_of(InProcess(), path, {"authorization": "Bearer alice"}, **claims)
-    assert call["caller"] == "127.0.0.1:123"  # httpx's made-up peer
+    assert call["caller"].name == "127.0.0.1:123"  # httpx's made-up peer
 
 
 async def test_with_keys_the_caller_is_a_name_that_every_gateway_gives_that_key(monkeypatch):
@@ -34,10 +34,10 @@ async def test_with_keys_the_caller_is_a_name_that_every_gateway_gives_that_key(
     one = InProcess()
     monkeypatch.setenv("TRITON_VLLM_API_KEYS", "third,abc")
     bearer = {"authorization": "Bearer abc"}
-    [name] = {(await call_of(one, path, bearer))["caller"] for path in WORK}
-    assert (await call_of(InProcess(), "/tokenize", {"x-api-key": "abc"}))["caller"] == name
-    assert (await call_of(one, "/tokenize", bearer | {"x-api-key": "mine"}))["caller"] == name
-    assert (await call_of(one, "/tokenize", {"x-api-key": "other"}))["caller"] != name
+    [name] = {(await call_of(one, path, bearer))["caller"].name for path in WORK}
+    assert (await call_of(InProcess(), "/tokenize", {"x-api-key": "abc"}))["caller"].name == name
+    assert (await call_of(one, "/tokenize", bearer | {"x-api-key": "mine"}))["caller"].name == name
+    assert (await call_of(one, "/tokenize", {"x-api-key": "other"}))["caller"].name != name
     assert "abc" not in name and name[-8:] not in hashlib.sha256(b"abc").hexdigest()
 
 

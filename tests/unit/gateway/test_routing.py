@@ -26,7 +26,7 @@ async def test_keys_guard_every_route_but_health(guarded):
     paths = (await guarded.get("/openapi.json", headers=KEY)).json()["paths"]
     routes = [(method, path) for path, methods in paths.items() for method in methods]
     routes += [("get", "/docs"), ("get", "/openapi.json"), ("get", "/no/such/route")]
-    assert len(routes) == 23
+    assert len(routes) > 30
 
     for method, path in routes:
         expected = 200 if path.startswith("/health") else 401

@@ -10,7 +10,6 @@ from triton_vllm_protocol import errors
 from triton_vllm_protocol.errors import InvalidArgumentError, Reason, TritonVLLMError
 
 BAD_TYPE: Final = 40001
-BAD_KEY: Final = 40101
 CONTEXT_OVERFLOW: Final = 40303
 INTERNAL: Final = 50001
 
@@ -19,6 +18,7 @@ _CODES: Final = {
     errors.InvalidArgumentError.code: 40302,
     errors.ResourceExhaustedError.code: 42903,
 }
+_REFUSALS: Final = {401: 40101, 403: 40103, 429: 42901}
 _TOO_LONG: Final = re.compile(r"context|max_model_len|maximum model length|max_prompt_bytes")
 """For servers of the first release, which give no reasons."""
 
@@ -29,7 +29,7 @@ class BadTypeError(InvalidArgumentError):
 
 def _code_of(error: TritonVLLMError) -> int:
     if isinstance(error, HttpRefusal):
-        return BAD_KEY if error.status == 401 else BAD_TYPE
+        return _REFUSALS.get(error.status, BAD_TYPE)
     if isinstance(error, BadTypeError):
         return BAD_TYPE
     if error.reason == Reason.CONTEXT_LENGTH or (

@@ -22,6 +22,7 @@ from triton_vllm_gateway.dialects.fastchat.templates import Templates
 from triton_vllm_gateway.http.request import ApiRequest
 from triton_vllm_gateway.http.responses import HeldStream, json_response
 from triton_vllm_gateway.http.routing import Operation
+from triton_vllm_gateway.store.keys import ANONYMOUS, Key
 from triton_vllm_protocol.errors import InvalidArgumentError, TritonVLLMError
 
 DEFAULT_MAX_NEW_TOKENS: Final = 256
@@ -52,15 +53,15 @@ class FastChatWorker(Api):
             Operation("POST", "/worker_get_status", self._status, "Model names and queue length"),
         ]
 
-    async def status(self) -> dict[str, Any]:
+    async def status(self, key: Key = ANONYMOUS) -> dict[str, Any]:
         """While Triton is away the names stay, or the controller would forget this worker."""
         with suppress(TritonVLLMError):
             await self.catalog.refresh()
-        names = [target.name for target in self.catalog.listed]
+        names = [target.name for target in self.catalog.listed if self.may_use(key, target)]
         return {"model_names": names, "speed": 1, "queue_length": self._queue_length}
 
     async def _status(self, request: ApiRequest) -> Response:
-        return json_response(await self.status())
+        return json_response(await self.status(request.key))
 
     async def _generate(self, request: ApiRequest) -> Response:
         body, prompt, call = await self._prepare(request)
@@ -85,7 +86,7 @@ class FastChatWorker(Api):
     async def _prepare(self, request: ApiRequest) -> tuple[GenerationBody, Prompt, dict[str, Any]]:
         body = read_body(request, GenerationBody)
         sampling = body.sampling(self.settings.default_max_tokens or DEFAULT_MAX_NEW_TOKENS)
-        target = await self.catalog.resolve(body.model)
+        target = await self.admit(request, body.model)
         layout = await self._templates.derived(target)
         if layout and layout.stop_token_id is not None and layout.stop in body.stops:
             sampling["stop_token_ids"] = [*body.stop_token_ids, layout.stop_token_id]
@@ -106,7 +107,7 @@ class FastChatWorker(Api):
         texts = [body.input] if isinstance(body.input, str) else body.input
         if not 1 <= len(texts) <= MAX_EMBEDDING_TEXTS:
             raise InvalidArgumentError(f"input must hold 1 to {MAX_EMBEDDING_TEXTS} texts")
-        call = (await self.catalog.resolve(body.model, "embed")).address | request.labels
+        call = (await self.admit(request, body.model, "embed")).address | request.labels
         call["priority"] = body.priority
         async with self._slot():
             tasks = [asyncio.create_task(self.client.embed(text, **call)) for text in texts]
@@ -122,18 +123,18 @@ class FastChatWorker(Api):
 
     async def _count_tokens(self, request: ApiRequest) -> Response:
         body = read_body(request, parameters.PromptBody)
-        target = await self.catalog.resolve(body.model)
+        target = await self.admit(request, body.model)
         layout = await self._templates.derived(target)
         prompt = (layout and layout.read(body.prompt)) or body.prompt
         tokens = await self.client.tokenize(prompt, model=target.status.name, caller=request.caller)
         return json_response({"count": len(tokens.token_ids), "error_code": 0})
 
     async def _details(self, request: ApiRequest) -> Response:
-        target = await self.catalog.resolve(read_body(request, parameters.ModelBody).model)
+        target = await self.find(request, read_body(request, parameters.ModelBody).model)
         return json_response({"context_length": target.status.context_length})
 
     async def _template(self, request: ApiRequest) -> Response:
-        target = await self.catalog.resolve(read_body(request, parameters.ModelBody).model)
+        target = await self.find(request, read_body(request, parameters.ModelBody).model)
         return json_response({"conv": await self._templates.conversation(target)})
 
 

@@ -1,0 +1,35 @@
+"""What `llm-gateway` and `llm-gateway keys` share of their flags."""
+
+import argparse
+import os
+from collections.abc import Callable
+from typing import Final
+
+DATABASE_VARIABLE: Final = "TRITON_VLLM_DATABASE"
+
+
+def add_database_flag(add: Callable[..., object]) -> None:
+    add(
+        "--database",
+        type=_location,
+        default=os.environ.get(DATABASE_VARIABLE) or None,
+        metavar="FILE_OR_URL",
+        help=f"an SQLite file or a postgresql:// URL (${DATABASE_VARIABLE}, or else a file in your "
+        "data folder)",
+    )
+
+
+def number(kind: type[int] | type[float], low: float, high: int) -> Callable[[str], float]:
+    def number(text: str) -> float:
+        if not low <= (value := kind(text)) <= high:
+            raise argparse.ArgumentTypeError(f"must be from {low} to {high}, not {text}")
+        return value
+
+    return number
+
+
+def _location(text: str) -> str:
+    """An unset shell variable must not pick the default database, which may need no key."""
+    if not text:
+        raise argparse.ArgumentTypeError("must not be empty")
+    return text

@@ -1,0 +1,32 @@
+"""The gateway's own Prometheus metrics. No label holds a key's name or a caller's text."""
+
+from typing import Any
+
+from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, ProcessCollector
+
+_SECONDS = (0.01, 0.05, 0.25, 1, 2.5, 10, 30, 120, 600)
+
+
+class GatewayMetrics:
+    def __init__(self) -> None:
+        self.registry = CollectorRegistry()
+        ProcessCollector(registry=self.registry)
+        ours: dict[str, Any] = {"namespace": "triton_vllm_gateway", "registry": self.registry}
+        self.open_requests = Gauge("open_requests", "Requests being answered", **ours)
+        self.running_batches = Gauge("running_batches", "Batches that it runs", **ours)
+        self.database_up = Gauge("database_up", "0 if its last read or write failed", **ours)
+        self._requests = Counter(
+            "requests", "Ended requests", ("method", "route", "status"), **ours
+        )
+        self._seconds = Histogram(
+            "request_seconds", "Until a reply's last byte", ("route",), buckets=_SECONDS, **ours
+        )
+        self._tokens = Counter("tokens", "Tokens used", ("model", "kind"), **ours)
+
+    def count_request(self, method: str, route: str, status: int, seconds: float) -> None:
+        self._requests.labels(method, route, status).inc()
+        self._seconds.labels(route).observe(seconds)
+
+    def count_tokens(self, model: str, prompt: int, completion: int) -> None:
+        self._tokens.labels(model, "prompt").inc(prompt)
+        self._tokens.labels(model, "completion").inc(completion)

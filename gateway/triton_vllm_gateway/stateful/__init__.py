@@ -1,0 +1,1 @@
+"""OpenAI's routes that keep data: files, batches and responses."""

@@ -1,0 +1,94 @@
+"""Answers a batch's line by the very handler that would answer it over HTTP."""
+
+import asyncio
+import logging
+from collections.abc import Iterable
+from typing import Any, Final
+
+from msgspec.json import encode
+from starlette.routing import compile_path
+
+from triton_vllm_gateway.http.errors import status_of
+from triton_vllm_gateway.http.request import ApiRequest
+from triton_vllm_gateway.http.responses import HeldStream
+from triton_vllm_gateway.http.routing import Operation
+from triton_vllm_gateway.store.batches import LineResult
+from triton_vllm_gateway.store.keys import Key
+from triton_vllm_protocol.errors import (
+    InternalError,
+    InvalidArgumentError,
+    NotFoundError,
+    PermissionDeniedError,
+    Reason,
+    TritonVLLMError,
+)
+from triton_vllm_protocol.openai_batch import BatchRequest, response_line
+from triton_vllm_protocol.values import refusal, suggest
+
+logger: Final = logging.getLogger(__name__)
+
+RETRY_SECONDS: Final = 2
+
+
+class BatchRoutes:
+    def __init__(self, operations: Iterable[Operation]) -> None:
+        """Takes those with a JSON body."""
+        self._routes = [(compile_path(e.path)[0], e) for e in operations if e.example is not None]
+
+    def read_endpoint(self, name: str, value: Any) -> str:
+        if type(value) is str and len(value) <= 1024 and value.isprintable() and self._find(value):
+            return value
+        hint = suggest(value, (operation.path for _, operation in self._routes))
+        raise InvalidArgumentError(refusal(name, "a route that takes JSON", value).message + hint)
+
+    async def answer(
+        self, batch_id: str, key: Key, number: int, line: BatchRequest, served: set[str | None]
+    ) -> LineResult:
+        """Waits for as long as the fault is not the line's. `served` gathers the models that have
+        answered: one of those that is then unknown is taken to be on its way back."""
+        found = self._find(line.url)
+        assert found, "its batch was made by a gateway with other routes"
+        operation, parameters = found
+        while True:
+            scope = {"type": "http", "method": "POST", "path": line.url, "query_string": b""}
+            request = ApiRequest(scope | {"headers": [], "path_params": parameters})
+            request.id, request.key, request.content = f"{batch_id}-{number}", key, line.body
+            request.in_batch = request.background = True
+            try:
+                status, body = 200, await _call(operation, request)
+                served.add(line.model)
+            except TritonVLLMError as error:
+                if _may_pass(error) or (isinstance(error, NotFoundError) and line.model in served):
+                    await asyncio.sleep(RETRY_SECONDS)
+                    continue
+                status, body = status_of(error), encode(operation.errors.fields(error))
+            result = LineResult(number, status != 200, response_line(line.custom_id, status, body))
+            if tab := request.tab:
+                tab.close(failed=result.failed)
+                return LineResult(*result[:3], tab.model, tab.prompt_tokens, tab.completion_tokens)
+            return result
+
+    def _find(self, path: str) -> tuple[Operation, dict[str, str]] | None:
+        for pattern, operation in self._routes:
+            if match := pattern.match(path):
+                return operation, match.groupdict()
+        return None
+
+
+async def _call(operation: Operation, request: ApiRequest) -> bytes:
+    try:
+        response = await operation.handler(request)
+    except TritonVLLMError:
+        raise
+    except Exception:
+        logger.exception("request %r failed", request.id)
+        raise InternalError("the gateway failed; see its log") from None
+    if isinstance(response, HeldStream):
+        raise InvalidArgumentError("a batch cannot stream")
+    return bytes(response.body)
+
+
+def _may_pass(error: TritonVLLMError) -> bool:
+    if isinstance(error, PermissionDeniedError):  # the gateway's own credentials
+        return True
+    return error.retryable and error.reason != Reason.KEEPS_CRASHING

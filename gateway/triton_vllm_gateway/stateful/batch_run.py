@@ -1,0 +1,168 @@
+"""One batch, from wherever it stands to its end, for as long as this gateway has its lease."""
+
+import asyncio
+import itertools
+import time
+from collections.abc import AsyncIterator
+from contextlib import suppress
+from dataclasses import dataclass, field
+from typing import Any, Final
+
+from sqlalchemy import Connection, Row
+
+from triton_vllm_gateway.access.ring import KeyRing
+from triton_vllm_gateway.settings import GatewaySettings
+from triton_vllm_gateway.stateful.batch_input import batch_error, numbered_lines, validate
+from triton_vllm_gateway.stateful.batch_routes import BatchRoutes
+from triton_vllm_gateway.stateful.files import read_file
+from triton_vllm_gateway.stateful.listing import no_room
+from triton_vllm_gateway.store import batches, files, responses
+from triton_vllm_gateway.store.batches import Lease, LeaseLostError, LineResult
+from triton_vllm_gateway.store.database import Database, DatabaseAwayError
+from triton_vllm_gateway.store.keys import Key
+from triton_vllm_gateway.store.rows import stored_bytes
+from triton_vllm_protocol.openai_batch import error_line, parse_request
+
+OPEN_LINES: Final = 512  # as many as llm-client keeps open
+SAVE_SECONDS: Final = 0.5
+_UNANSWERED: Final = {
+    "cancelled": ("batch_cancelled", "the batch was cancelled before this request was answered"),
+    "expired": ("batch_expired", "the batch expired before this request was answered"),
+    "failed": ("batch_failed", "the batch failed before this request was answered"),
+}
+
+
+def is_ending(batch: Row[Any]) -> bool:
+    """Whether only its files are left to write, which takes neither its key nor a server."""
+    return bool(batch.outcome or batch.cancelling_at or batch.expires_at <= time.time())
+
+
+@dataclass
+class BatchRun:
+    database: Database
+    keys: KeyRing
+    routes: BatchRoutes
+    settings: GatewaySettings
+    lease: Lease
+    _unsaved: list[LineResult] = field(default_factory=list)
+    _errors: list[dict[str, Any]] = field(default_factory=list)
+
+    async def run(self) -> None:
+        """If this raises, the lease runs out, and whoever takes it goes on from what was saved."""
+        try:
+            await self._save()
+            if not is_ending(self._batch) and not await self._answer_while_wanted():
+                return await self._release()
+            await self._decide()
+            await self._give_up_on_the_rest()
+            output, error = await self._write_file(False), await self._write_file(True)
+            await self.database.write(batches.end, self.lease, output, error)
+            limit = self.settings.max_stored_bytes
+            return await self.database.write(responses.trim, self._batch.owner, limit)
+        except asyncio.CancelledError:  # the gateway is stopping
+            with suppress(DatabaseAwayError, LeaseLostError):
+                await self._release()
+            raise
+
+    async def _answer_while_wanted(self) -> bool:
+        """False if this gateway no longer knows the batch's key. Another may."""
+        if not (key := await self.keys.of_owner(self._batch.owner)):
+            return False
+        working = asyncio.create_task(self._work(key))
+        try:
+            while not (working.done() or self._errors or is_ending(self._batch)):
+                if not await self.keys.of_owner(key.owner):
+                    return False
+                await asyncio.wait([working], timeout=SAVE_SECONDS)
+                await self._save()
+        finally:
+            working.cancel()
+            with suppress(asyncio.CancelledError):
+                await working
+        await self._save()
+        return True
+
+    async def _work(self, key: Key) -> None:
+        batch = self._batch
+        if not batch.in_progress_at:
+            chunks = read_file(self.database, batch.input_file_id)
+            total, errors = await validate(chunks, batch.endpoint, self.settings.max_body_bytes)
+            if errors:
+                self._errors = errors
+                return
+            start = {"total": total, "in_progress_at": time.time()}
+            await self.database.write(batches.renew, self.lease, **start)
+        places, served = asyncio.Semaphore(OPEN_LINES), {batch.model} - {None}
+
+        async def answer(number: int, line: bytes) -> None:
+            result = await self.routes.answer(batch.id, key, number, parse_request(line), served)
+            self._unsaved.append(result)
+            places.release()
+
+        try:
+            async with asyncio.TaskGroup() as group:
+                async for number, line in self._unanswered():
+                    await places.acquire()
+                    group.create_task(answer(number, line))
+        except ExceptionGroup as errors:
+            raise errors.exceptions[0] from None
+
+    async def _unanswered(self) -> AsyncIterator[tuple[int, bytes]]:
+        answered = await self.database.read(batches.answered_lines, self._batch.id)
+        chunks = read_file(self.database, self._batch.input_file_id)
+        async for number, line in numbered_lines(chunks, self.settings.max_body_bytes):
+            if number not in answered:
+                yield number, line
+
+    async def _save(self) -> None:
+        """It also renews the lease, and learns of a cancel."""
+        results, self._unsaved = self._unsaved, []
+
+        def save(db: Connection) -> tuple[Row[Any], int]:
+            batch = batches.save(db, self.lease, results)
+            return batch, stored_bytes(db, batch.owner) if results else 0
+
+        self._batch, stored = await self.database.write(save)
+        if stored > self.settings.max_stored_bytes and self._lines_left():
+            self._errors = [batch_error("storage_limit", no_room(self.settings).message)]
+
+    def _lines_left(self) -> int:
+        return int(self._batch.total - self._batch.completed - self._batch.failed)
+
+    async def _decide(self) -> None:
+        def decide(db: Connection) -> Row[Any]:
+            if (batch := batches.renew(db, self.lease)).outcome:
+                return batch
+            if batch.cancelling_at:
+                return batches.renew(db, self.lease, outcome="cancelled")
+            if batch.total and not self._lines_left():
+                return batches.renew(db, self.lease, outcome="completed", finalizing_at=time.time())
+            outcome = "failed" if self._errors else "expired"
+            return batches.renew(db, self.lease, outcome=outcome, errors=self._errors)
+
+        self._batch = await self.database.write(decide)
+
+    async def _give_up_on_the_rest(self) -> None:
+        if not self._lines_left():
+            return
+        why = _UNANSWERED[self._batch.outcome]
+        async for number, line in self._unanswered():
+            self._unsaved.append(
+                LineResult(number, True, error_line(parse_request(line).custom_id, *why))
+            )
+            if len(self._unsaved) == OPEN_LINES:
+                await self._save()
+        await self._save()
+
+    async def _write_file(self, failed: bool) -> str | None:
+        if not (self._batch.failed if failed else self._batch.completed):
+            return None
+        id, numbers = await self.database.write(files.begin, self._batch.owner), itertools.count()
+        last: int | None = 0
+        while last is not None:
+            copy = (self.lease, failed, last, id, next(numbers))
+            last = await self.database.write(batches.copy_results, *copy)
+        return id
+
+    async def _release(self) -> None:
+        await self.database.write(batches.release, self.lease, self._unsaved)

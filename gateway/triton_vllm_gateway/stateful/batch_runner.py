@@ -1,0 +1,67 @@
+"""Finds the batches that no gateway runs, and runs as many as this one should."""
+
+import asyncio
+import logging
+from collections import Counter
+from contextlib import suppress
+from dataclasses import dataclass, field
+from typing import Any, Final
+
+from sqlalchemy import Row
+
+from triton_vllm_gateway.access.ring import KeyRing
+from triton_vllm_gateway.settings import GatewaySettings
+from triton_vllm_gateway.stateful.batch_routes import BatchRoutes
+from triton_vllm_gateway.stateful.batch_run import BatchRun, is_ending
+from triton_vllm_gateway.store import batches
+from triton_vllm_gateway.store.batches import Lease, LeaseLostError
+from triton_vllm_gateway.store.database import Database, DatabaseAwayError
+
+logger: Final = logging.getLogger(__name__)
+
+MAX_RUNNING: Final = 16
+MAX_RUNNING_A_KEY: Final = 2
+
+
+@dataclass
+class BatchRunner:
+    database: Database
+    keys: KeyRing
+    routes: BatchRoutes
+    settings: GatewaySettings
+    due: asyncio.Event = field(default_factory=asyncio.Event)
+    running: dict[asyncio.Task[None], str] = field(default_factory=dict)  # with their owners
+
+    def wake(self) -> None:
+        self.due.set()
+
+    async def take_work(self) -> None:
+        if not self.database.exists:
+            return
+        for batch in await self.database.read(batches.unleased):
+            if await self._may_run(batch) and (
+                lease := await self.database.write(batches.take, batch.id)
+            ):
+                task = asyncio.create_task(self._run(lease))
+                self.running[task] = batch.owner
+                task.add_done_callback(self.running.pop)
+
+    async def stop(self) -> None:
+        for task in self.running:
+            task.cancel()
+        await asyncio.gather(*self.running, return_exceptions=True)
+
+    async def _may_run(self, batch: Row[Any]) -> bool:
+        owners = Counter(self.running.values())
+        if is_ending(batch):  # a cancel does not wait for a place
+            return owners.total() < 2 * MAX_RUNNING
+        has_room = owners.total() < MAX_RUNNING and owners[batch.owner] < MAX_RUNNING_A_KEY
+        return has_room and await self.keys.of_owner(batch.owner) is not None
+
+    async def _run(self, lease: Lease) -> None:
+        try:
+            with suppress(DatabaseAwayError, LeaseLostError):
+                await BatchRun(self.database, self.keys, self.routes, self.settings, lease).run()
+                self.wake()
+        except Exception:
+            logger.exception("batch %s failed here, and will be tried again", lease.batch_id)

@@ -1,0 +1,1 @@
+"""The gateway's database. Each module here is SQL: functions that take a connection."""

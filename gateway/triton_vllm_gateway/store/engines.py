@@ -1,0 +1,76 @@
+"""From `--database` to SQLAlchemy's engine for SQLite or PostgreSQL."""
+
+import os
+import sqlite3
+from contextlib import suppress
+from pathlib import Path
+from typing import Any, Final
+
+from sqlalchemy import URL, Engine, NullPool, QueuePool, create_engine, make_url
+from sqlalchemy.exc import ArgumentError
+
+CONNECTIONS: Final = 8
+_WAIT_SECONDS: Final = 5
+_POOL: Final[dict[str, Any]] = {
+    "poolclass": QueuePool,
+    "pool_size": CONNECTIONS,
+    "max_overflow": 0,
+    "pool_timeout": _WAIT_SECONDS,
+}
+
+
+def parse_location(text: str) -> Path | URL:
+    """Raises `ValueError`, whose message never quotes a URL, since that may hold a password."""
+    if "://" not in text:
+        return Path(text).expanduser().absolute()
+    with suppress(ArgumentError, ValueError):
+        url = make_url(text)
+        if url.get_backend_name() in ("postgresql", "postgres"):
+            return url
+        if url.drivername == "sqlite" and url.database and url.database != ":memory:":
+            return Path(url.database).absolute()
+    raise ValueError("--database must be a file, or postgresql://USER:PASSWORD@HOST:PORT/NAME")
+
+
+def postgres_engine(url: URL) -> Engine:
+    usual = {"connect_timeout": str(_WAIT_SECONDS), "tcp_user_timeout": "15000"}
+    url = url.set(drivername="postgresql+psycopg", query=usual | dict(url.query))
+    try:
+        return create_engine(url, hide_parameters=True, pool_pre_ping=True, **_POOL)
+    except ImportError:
+        raise ValueError(
+            "PostgreSQL needs the extra `postgres`: pip install '.[postgres]'"
+        ) from None
+
+
+def sqlite_engine(file: Path) -> Engine:
+    """It begins no transaction by itself, since a write must begin with its lock."""
+    is_read_only = os.path.exists(file) and not os.access(file.parent, os.W_OK)
+
+    def connect() -> sqlite3.Connection:
+        _create_privately(file)
+        # SQLite cannot make its log on a read-only disk, and will not read without one unless told.
+        frozen = "?immutable=1" * (is_read_only and not os.path.exists(f"{file}-wal"))
+        db = sqlite3.connect(
+            file.as_uri() + frozen,
+            timeout=_WAIT_SECONDS,
+            isolation_level=None,
+            check_same_thread=False,
+            uri=True,
+        )
+        db.execute("PRAGMA foreign_keys = ON")
+        db.execute("PRAGMA secure_delete = ON")
+        with suppress(sqlite3.OperationalError):  # another connection is doing so just now
+            db.execute("PRAGMA journal_mode = WAL")
+        return db
+
+    pool = {"poolclass": NullPool} if is_read_only else _POOL
+    return create_engine("sqlite://", creator=connect, hide_parameters=True, **pool)
+
+
+def _create_privately(file: Path) -> None:
+    """Never opens a file that exists: closing it would drop this process's locks on it."""
+    if not os.path.exists(file):
+        file.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
+        with suppress(FileExistsError):
+            os.close(os.open(file, os.O_CREAT | os.O_EXCL | os.O_WRONLY, 0o600))
