@@ -20,6 +20,16 @@ from tests.support.waiting import eventually, wait_until
 from triton_vllm_protocol.carrier import Batch, Submission
 from triton_vllm_protocol.requests import Generate
 
+STANDING_STILL = """
+import os, subprocess
+
+def initialize(self, args, initialize=TritonPythonModel.initialize):
+    subprocess.run(f"kill -STOP {os.getpid()}; sleep 4; kill -CONT {os.getpid()}", shell=True)
+    initialize(self, args)
+
+TritonPythonModel.initialize = initialize
+"""
+
 ENDLESS = {"text_input": "!delay=0.05", "stream": True, "sampling_parameters": {"max_tokens": 9999}}
 
 
@@ -148,6 +158,13 @@ async def test_every_instance_reports_the_open_requests_of_all(server):
             )
         finally:
             await client.ask(control={"op": "abort", "tokens": [token]})
+
+
+def test_a_stub_that_stands_still_as_it_loads_fails_the_load_and_does_not_hang_it():
+    model = scripted()
+    model.model_py += STANDING_STILL
+    with pytest.raises(StartError, match="stood still as it loaded"), Server({"m": model}):
+        pass
 
 
 def test_a_config_that_asks_triton_to_batch_is_told_what_to_remove():
