@@ -7,6 +7,9 @@ from triton_vllm_server.config.settings import SettingsError
 from triton_vllm_server.engine.versions import check_if_untested, check_versions
 
 _DEFAULTS = {
+    # OpenMP's threads spin 300,000 times for each other. When another program has a core, they
+    # wait so for a thread that is not running, and a step takes ten times as long.
+    "GOMP_SPINCOUNT": "5000",
     "VLLM_NO_USAGE_STATS": "1",
     "VLLM_MAX_STOP_STRINGS": "256",  # for the HTTP routes, as many as the tensors take
     "VLLM_MEDIA_URL_ALLOW_REDIRECTS": "0",  # a redirect would lead past allowed_media_domains
