@@ -109,6 +109,7 @@ async def test_a_server_with_its_own_policy_keeps_it(server):
     async with PlainClient(server.grpc, "as_set") as client:
         talk = Conversation(client)
         talk.send(*[text(50)] * 10, caller="flood", background=True)
+        await talk.calls[2].started()  # by now all are past tokenizing, which takes turns too
         [few] = talk.send(text(100), caller="few")
         assert endings(await talk.events())[-1] == few
         call = await client.ask(text_input=P, sampling_parameters={"priority": 1})

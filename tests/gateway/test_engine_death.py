@@ -120,11 +120,11 @@ def test_a_model_without_a_template_gets_the_plain_form(gateway):
 
 @pytest.mark.parametrize("stream", [False, True])
 @pytest.mark.parametrize("many", [{"n": 9}, {"prompt": ["a"] * 9}], ids=["choices", "prompts"])
-def test_more_than_the_queue_holds_is_a_429(gateway, server, many, stream):
+def test_more_than_the_queue_could_ever_hold_is_a_400(gateway, server, many, stream):
     reply = gateway.post(
         "/v1/completions", **{"prompt": "a", "max_tokens": 5000} | many, stream=stream
     )
-    assert (reply.status_code, reply.headers["retry-after"]) == (429, "1")
+    assert reply.status_code == 400 and "max_num_queued_reqs is 8" in reply.text
     server.assert_idle()
 
 

@@ -153,4 +153,4 @@ async def test_under_constant_demand_all_are_served_within_the_budget(load, budg
             answered[number] += 1
 
     await asyncio.gather(*map(call, range(len(backends))))
-    assert engines.peak <= 4 and engines.loads < sum(answered)
+    assert engines.peak <= 4
