@@ -1,4 +1,4 @@
-"""Compare our serving path with the bare engine and `vllm serve`, in one run.
+"""Compare our serving path with the bare engine, `vllm serve` and llama.cpp, in one run.
 
 The headline cell alone:     --models tiny --streams 256 --modes streamed
 One pair, in a few minutes:  the same, with --contenders vllm-serve gateway-1
@@ -39,11 +39,11 @@ def parse_options():
         formatter_class=argparse.RawDescriptionHelpFormatter,
     )
     add, count = parser.add_argument, positive(int)
-    add("--models", nargs="+", metavar="MODEL", help="tiny, smollm, a Hugging Face id or a folder")
+    add("--models", nargs="+", metavar="MODEL", help="tiny, smollm, smollm-360, an id or a folder")
     add("--settings", nargs="+", choices=["matched", "untuned"], help="the same for all, or none")
     add("--contenders", nargs="+", choices=suites.CONTENDERS)
     add("--streams", nargs="+", type=count, metavar="N", help="requests open at once")
-    add("--modes", nargs="+", choices=["streamed", "whole"])
+    add("--modes", nargs="+", choices=suites.MODES)
     add("--adapters", nargs="+", choices=["without", "with"], help="with: two, in turn")
     add("--repeats", type=count, metavar="N")
     add("--requests", type=count, metavar="N", help="in each run; at least one a stream")
@@ -128,7 +128,7 @@ def main():
         save(results, options.out)
     print(report.render(results))
     say(f"The JSON, the tables and the plot are in {options.out}")
-    if any(run["wrong_text"] for suite in results["suites"] for run in suite["runs"]):
+    if any(run.get("wrong_text") for suite in results["suites"] for run in suite["runs"]):
         return "The contenders returned different texts."
     return None
 

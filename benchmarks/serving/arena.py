@@ -10,6 +10,7 @@ from dataclasses import dataclass, field
 
 import psutil
 
+from benchmarks.serving import llama_cpp
 from benchmarks.serving.child import HttpServer, Worker
 from benchmarks.serving.meter import Meter
 from benchmarks.serving.suites import OURS
@@ -31,8 +32,9 @@ class Contender:
     sleeper: object = None  # what to pause between turns
 
 
-def our_server(suite, server_class=Server):
-    return server_class({MODEL_NAME: Model(suite.settings, suite.adapters or None)}, env=suite.env)
+def our_server(suite, server_class=Server, **more):
+    model = Model(suite.settings | more, suite.adapters or None)
+    return server_class({MODEL_NAME: model}, env=suite.env)
 
 
 def vllm_serve(suite, device, name="vllm-serve", **more):
@@ -45,7 +47,7 @@ def vllm_serve(suite, device, name="vllm-serve", **more):
 
 
 class Arena(contextlib.ExitStack):
-    """Servers stay up for the whole suite. vLLM's own are paused between their turns, because some
+    """Servers stay up for the whole suite. The peers are paused between their turns, because some
     executors spin when idle. Ours are not, since their supervisors would take that for a fault."""
 
     def __init__(self, suite, device, server_class=Server):
@@ -60,7 +62,11 @@ class Arena(contextlib.ExitStack):
         starts += [
             start
             for name, start in (
-                ("bare", self._start_bare),
+                ("gateway-int8", self._start_int8),
+                ("products", lambda: self._start_in_runtime("products")),
+                ("bare", lambda: self._start_in_runtime("bare")),
+                ("llama.cpp", lambda: self._start_llama_cpp("llama.cpp", "f16")),
+                ("llama.cpp-q8", lambda: self._start_llama_cpp("llama.cpp-q8", "q8_0")),
                 ("vllm-serve", lambda: self._start_vllm_serve("vllm-serve")),
                 ("vllm-serve-8", lambda: self._start_vllm_serve("vllm-serve-8", stream_interval=8)),
             )
@@ -98,25 +104,43 @@ class Arena(contextlib.ExitStack):
             self.contenders[name] = Contender(worker, servers)
         if not (through_gateway := {"gateway", "gateway-1"} & set(self.suite.contenders)):
             return
-        if gateway_port is None:
+        self._start_gateway_clients(through_gateway, url, model, servers, gateway_port)
+
+    def _start_gateway_clients(self, names, url, model, servers, port=None):
+        if port is None:
             line = [self.server_class.command("llm-gateway"), "--url", url, "--model", model]
-            gateway_port = self._ready(HttpServer("llm-gateway", line, free_port())).port
-        if gateway := _listener(gateway_port):
+            port = self._ready(HttpServer("llm-gateway", line, free_port())).port
+        if gateway := _listener(port):
             servers = servers | {"gateway": gateway}
-        for name in through_gateway:
-            worker = self._worker(name, "completions", port=gateway_port, model=model)
+        for name in names:
+            worker = self._worker(name, "completions", port=port, model=model)
             self.contenders[name] = Contender(worker, servers)
 
-    def _start_bare(self):
+    def _start_int8(self):
+        server = self.enter_context(our_server(self.suite, weight_bits=8))
+        self.dtypes["gateway-int8"] = "int8"
+        servers = {"launcher": psutil.Process(server.process.pid)}
+        self._start_gateway_clients(["gateway-int8"], server.grpc, MODEL_NAME, servers)
+
+    def _start_llama_cpp(self, name, kind):
+        streams = max(match.cell.streams for match in self.suite.matches)
+        line = llama_cpp.command(self.suite.settings["model"], kind, streams)
+        self._start_peer(HttpServer(name, line, free_port()))
+        self.dtypes[name] = kind
+
+    def _start_in_runtime(self, name):
         options = {"settings": self.suite.settings, "adapters": self.suite.adapters}
-        env = _vllm_env(self.suite, self.device)
-        worker = self._ready(Worker("bare", runtime_python(), "bare", options, env))
+        env = _vllm_env(self.suite, self.device) | {"PYTHONPATH": "server:protocol"}
+        worker = self._ready(Worker(name, runtime_python(), name, options, env))
         worker.pause()
-        self.contenders["bare"] = Contender(worker, sleeper=worker)
+        self.contenders[name] = Contender(worker, sleeper=worker)
 
     def _start_vllm_serve(self, name, **more):
-        began = time.perf_counter()
-        server = self._ready(vllm_serve(self.suite, self.device, name, **more))
+        self._start_peer(vllm_serve(self.suite, self.device, name, **more))
+
+    def _start_peer(self, server):
+        name, began = server.name, time.perf_counter()
+        self._ready(server)
         self._note_start(name, began, server.log)
         server.pause()
         worker = self._worker(name, "completions", port=server.port, model=MODEL_NAME)

@@ -2,10 +2,12 @@
 
 import asyncio
 import itertools
+import random
 import time
 from dataclasses import dataclass
 
 SAMPLING = {"temperature": 0.0, "ignore_eos": True}
+_WORDS_OF_ONE_TOKEN = ("the", "river", "ran", "past", "old", "houses", "and", "a", "green", "field")
 
 
 @dataclass(frozen=True)
@@ -17,9 +19,19 @@ class Cell:
     requests: int
     max_tokens: int
     adapters: tuple[str, ...] = ()  # requests take these in turn
+    chat: bool = False  # on the HTTP routes
+    prompt_words: int = 0  # if so many, it is the reading of the prompts that counts
+    round: int = 0  # long prompts change with it, or a prefix cache would answer
+
+    @property
+    def tokens(self):
+        return self.requests * (self.prompt_words or self.max_tokens)
 
     def prompt(self, index):
-        return f"Story number {index}:"
+        if not self.prompt_words:
+            return f"Story number {index}:"
+        draw = random.Random(f"{self.round} {index}")
+        return " ".join(draw.choices(_WORDS_OF_ONE_TOKEN, k=self.prompt_words))
 
     def adapter(self, index):
         return self.adapters[index % len(self.adapters)] if self.adapters else None

@@ -8,7 +8,7 @@ import psutil
 
 from tests.support.processes import role, tree
 
-_INTERVAL = 0.2
+_INTERVAL = 1  # each look takes time from the contender
 
 
 class Meter:

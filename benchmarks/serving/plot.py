@@ -7,24 +7,22 @@ from matplotlib.figure import Figure
 from benchmarks.serving.scores import by_cell, title
 from benchmarks.serving.suites import CONTENDERS
 
-# Greys for vLLM's own and colours for ours, distinct without colour vision too.
-_COLOURS = dict(
-    zip(
-        CONTENDERS,
-        (
-            "#222222",
-            "#777777",
-            "#bbbbbb",
-            "#0072b2",
-            "#56b4e9",
-            "#80cfb9",
-            "#009e73",
-            "#f3cf80",
-            "#e69f00",
-        ),
-        strict=True,
-    )
-)
+# Greys and purples for the others, and colours for ours, distinct without colour vision too.
+_COLOURS = {
+    "products": "#000000",
+    "bare": "#444444",
+    "vllm-serve": "#888888",
+    "vllm-serve-8": "#c4c4c4",
+    "llama.cpp": "#7b3f98",
+    "llama.cpp-q8": "#cc99d6",
+    "sdk": "#0072b2",
+    "llm-client": "#56b4e9",
+    "plain-1": "#80cfb9",
+    "plain": "#009e73",
+    "gateway-1": "#f3cf80",
+    "gateway": "#e69f00",
+    "gateway-int8": "#d55e00",
+}
 
 
 def draw(results, path):

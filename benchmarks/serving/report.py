@@ -2,13 +2,13 @@
 
 from benchmarks.common import markdown_table
 from benchmarks.serving.scores import by_cell, title
-from benchmarks.serving.suites import CONTENDERS, peer_of
+from benchmarks.serving.suites import CONTENDERS, peers_of
 
 _HEADER = [
     "Contender",
     "tokens/s",
     "Slowest run",
-    "Against the peer with like pieces",
+    "Against its peers",
     "First token, ms (median / p99)",
     "Between pieces, ms",
     "Pieces",
@@ -46,28 +46,25 @@ def _facts(suite):
 def _row(name, contenders):
     runs = contenders[name]
     best = runs[0]
-    same = f"{min(run['same_text'] for run in runs):.1%}"
+    same = f"{min(run['same_text'] for run in runs):.1%}" if "same_text" in best else ""
     return [
         CONTENDERS[name],
         _number(best["tokens_per_second"]),
         _number(runs[-1]["tokens_per_second"]),
-        _against_peer(name, contenders),
+        _against_peers(name, contenders),
         " / ".join(map(_number, best.get("first_token_ms") or ())),
         " / ".join(map(_number, best.get("between_pieces_ms") or ())),
         _number(best["pieces_a_request"]) if "pieces_a_request" in best else "",
-        f"**{same}, wrong**" if any(run["wrong_text"] for run in runs) else same,
+        f"**{same}, wrong**" if any(run.get("wrong_text") for run in runs) else same,
         _per_process(best["cpu_seconds"], ".1f"),
         _per_process(best["peak_mib"], ",.0f"),
     ]
 
 
-def _against_peer(name, contenders):
-    best = contenders[name][0]
-    peer = peer_of(name, best["streamed"])
-    if peer == name or peer not in contenders:
-        return ""
-    ratio = best["tokens_per_second"] / contenders[peer][0]["tokens_per_second"]
-    return f"{ratio:.2f} of {CONTENDERS[peer]}"
+def _against_peers(name, contenders):
+    speeds = {each: runs[0]["tokens_per_second"] for each, runs in contenders.items()}
+    peers = [peer for peer in peers_of(name) if peer in speeds]
+    return "; ".join(f"{speeds[name] / speeds[peer]:.2f} of {CONTENDERS[peer]}" for peer in peers)
 
 
 def _number(value):

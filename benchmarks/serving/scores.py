@@ -19,12 +19,11 @@ def by_cell(suite):
 
 
 def title(suite):
-    model = {"tiny": "One-layer model", "smollm": "SmolLM2-135M"}.get(
-        suite["model"], suite["model"]
-    )
+    names = {"tiny": "One-layer model", "smollm": "SmolLM2-135M", "smollm-360": "SmolLM2-360M"}
+    model = names.get(suite["model"], suite["model"])
     tuning = {
         "matched": "the same engine settings",
-        "untuned": "nothing tuned on either side",
+        "untuned": "nothing tuned",
         "attached": "a running server",
     }
     return f"{model}, {tuning[suite['tuning']]}"

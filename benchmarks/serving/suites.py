@@ -8,27 +8,47 @@ from benchmarks.serving.load import Cell
 from tests.support import weights
 
 CONTENDERS = {
+    "products": "The matrix products alone",
     "bare": "Bare `AsyncLLM`",
     "vllm-serve": "`vllm serve`",
     "vllm-serve-8": "`vllm serve --stream-interval 8`",
+    "llama.cpp": "llama.cpp, 16-bit",
+    "llama.cpp-q8": "llama.cpp, Q8_0",
     "sdk": "SDK",
     "llm-client": "`llm-client`",
     "plain-1": "Plain gRPC client, one token a piece",
     "plain": "Plain gRPC client",
     "gateway-1": "Gateway, one token a piece",
     "gateway": "Gateway",
+    "gateway-int8": "Gateway, `weight_bits` 8",
 }
 OURS = ("sdk", "llm-client", "plain-1", "plain", "gateway-1", "gateway")
 HEADLINE = Cell(streams=256, streamed=True, requests=512, max_tokens=128)
 
+MODES = ("streamed", "whole", "chat", "job", "reading")
+
+_SOURCES = {"smollm": weights.SMOLLM, "smollm-360": "HuggingFaceTB/SmolLM2-360M-Instruct"}
+_JOB = Cell(streams=256, streamed=True, requests=3072, max_tokens=128)
+_READING = Cell(streams=8, streamed=True, requests=8, max_tokens=1, prompt_words=400)
+_HTTP = {"vllm-serve", "vllm-serve-8", "gateway-1", "gateway"}
+_FOR_CPUS = {"products", "llama.cpp", "llama.cpp-q8", "gateway-int8"}
 _ENGINES_ON_A_GPU = 4
 _MIB = 1 << 20
 
 
-def peer_of(name, streamed):
-    """The `vllm serve` whose pieces are like this contender's: a busy server of ours sends plain
-    clients and the gateway up to 8 tokens a piece, unless they ask for one."""
-    return "vllm-serve-8" if streamed and name in ("plain", "gateway") else "vllm-serve"
+def peers_of(name):
+    """A busy server of ours sends plain clients and the gateway up to 8 tokens a piece, unless
+    they ask for one, so `--stream-interval 8` is their like."""
+    return {
+        "bare": ("vllm-serve",),
+        "sdk": ("vllm-serve", "bare"),
+        "llm-client": ("bare",),
+        "plain-1": ("vllm-serve",),
+        "plain": ("vllm-serve", "vllm-serve-8"),
+        "gateway-1": ("vllm-serve",),
+        "gateway": ("llama.cpp", "vllm-serve", "vllm-serve-8", "products"),
+        "gateway-int8": ("llama.cpp-q8",),
+    }.get(name, ())
 
 
 @dataclass(frozen=True)
@@ -59,20 +79,18 @@ def plan(options, device):
     """The suites that the command line asks for."""
     if options.attach:
         name = (options.models or ["tiny"])[0]
-        return [Suite(name, "attached", _matches(name, "attached", options))]
+        return [Suite(name, "attached", _matches(name, "attached", options, device))]
+    usual_tunings = {"tiny": ["matched"], "smollm-360": ["untuned"]}
     suites = [
-        build(name, tuning, _matches(name, tuning, options), device, options.engine_arg)
-        for name in options.models or ["tiny", "smollm"]
-        for tuning in options.settings
-        or (["matched"] if name == "tiny" else ["matched", "untuned"])
+        build(name, tuning, _matches(name, tuning, options, device), device, options.engine_arg)
+        for name in options.models or ["tiny", *_SOURCES]
+        for tuning in options.settings or usual_tunings.get(name, ["matched", "untuned"])
     ]
     return [suite for suite in suites if suite.matches]
 
 
 def build(name, tuning, matches, device, engine_args=()):
-    source = (
-        weights.tiny_weights() if name == "tiny" else {"smollm": weights.SMOLLM}.get(name, name)
-    )
+    source = weights.tiny_weights() if name == "tiny" else _SOURCES.get(name, name)
     source = os.path.abspath(source) if os.path.isdir(source) else source
     suite = Suite(name, tuning, matches, {"model": source})
     if device == "gpu":
@@ -106,53 +124,64 @@ def _adapter_names(matches):
     return sorted({name for match in matches for name in match.cell.adapters})
 
 
-def _matches(name, tuning, options):
+def _matches(name, tuning, options, device):
     is_tiny, is_matched_smollm = name == "tiny", (name, tuning) == ("smollm", "matched")
+    if is_tiny:
+        streams, modes = [HEADLINE.streams], ["streamed", "chat", "job"]
+    elif is_matched_smollm:
+        streams, modes = [16], ["streamed"]
+    else:
+        streams, modes = [1, 16, 64], ["streamed", "reading"]
     grid = itertools.product(
-        options.streams or ([1, 16, 256, 2048] if is_tiny else [1, 16, 64]),
-        options.modes or (["streamed", "whole"] if is_tiny else ["streamed"]),
+        options.modes or modes,
+        options.streams or streams,
         options.adapters or (["without", "with"] if is_matched_smollm else ["without"]),
     )
-    matches = []
-    for streams, mode, adapters in grid:
-        cell = _cell(name, tuning, streams, mode, adapters, options)
-        contenders = _contenders(name, tuning, cell, options)
-        is_quick = is_tiny and (cell == HEADLINE or streams < HEADLINE.streams)
-        repeats = options.repeats or (3 if is_quick else 2)
-        if contenders:
-            matches.append(Match(cell, contenders, repeats))
-    return matches
+    matches = {}
+    for mode, count, adapters in grid:
+        cell = _cell(name, count, mode, adapters, options)
+        if contenders := _contenders(name, tuning, cell, options, device):
+            is_slow = mode == "job" or name == "smollm-360"
+            matches[cell] = Match(cell, contenders, options.repeats or (2 if is_slow else 3))
+    return list(matches.values())
 
 
-def _cell(name, tuning, streams, mode, adapters, options):
+def _cell(name, streams, mode, adapters, options):
+    if mode in ("job", "reading"):
+        return _JOB if mode == "job" else _READING
     if name == "tiny" and streams <= HEADLINE.streams:
         requests, max_tokens = 2 * streams, HEADLINE.max_tokens
-    elif name == "tiny":
-        requests, max_tokens = streams, 32
-    elif name == "smollm":
-        requests, max_tokens = streams, 32 if tuning == "untuned" else 16
+    elif name == "tiny" or name in _SOURCES:
+        requests, max_tokens = streams, 32 if streams > 1 else 64
     else:
         requests, max_tokens = 4 * streams, 128
     return Cell(
         streams,
-        mode == "streamed",
+        mode != "whole",
         max(streams, options.requests or requests),
         options.max_tokens or max_tokens,
         ("alpha", "beta") if adapters == "with" else (),
+        chat=mode == "chat",
     )
 
 
-def _contenders(name, tuning, cell, options):
+def _contenders(name, tuning, cell, options, device):
     if options.contenders:
         chosen = set(options.contenders)
     elif tuning == "untuned":
-        chosen = {"vllm-serve", "sdk"}
+        chosen = {"gateway", *_FOR_CPUS, *["vllm-serve"] * (name != "smollm-360")}
     elif name == "smollm":
-        chosen = {"bare", "vllm-serve", "sdk", "plain-1", "gateway-1"}
+        chosen = {"vllm-serve", "gateway"}
+    elif cell == _JOB:
+        chosen = {"bare", "llm-client"}
     else:
-        chosen = set(CONTENDERS)
+        chosen = set(CONTENDERS) - _FOR_CPUS - {"llm-client"}
     if tuning == "attached":
         chosen &= set(OURS)
+    if device != "cpu" or cell.adapters:
+        chosen -= _FOR_CPUS
+    if cell.chat:
+        chosen &= _HTTP | _FOR_CPUS
     if not cell.streamed:
         chosen -= {"vllm-serve-8", "plain-1", "gateway-1"}  # whole answers have no pieces
     if cell.adapters:

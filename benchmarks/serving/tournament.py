@@ -20,15 +20,17 @@ def play(arena):
         for match in suite.matches:
             if repeat >= match.repeats:
                 continue
+            cell = dataclasses.replace(
+                match.cell, round=(repeat + 1) * bool(match.cell.prompt_words)
+            )
             # Another order each round, so that no contender always follows the same one.
             for name in match.contenders[:: -1 if repeat % 2 else 1]:
-                run = {"contender": name, **dataclasses.asdict(match.cell)}
-                run |= arena.play(name, match.cell)
-                run["tokens_per_second"] = run["requests"] * run["max_tokens"] / run["seconds"]
-                texts = run.pop("texts")
-                same_requests = (match.cell.requests, match.cell.max_tokens, match.cell.adapters)
-                expected = first_answers.setdefault(same_requests, texts)
-                run |= compare_texts(texts, expected, is_exact=is_exact)
+                run = {"contender": name, **dataclasses.asdict(cell)} | arena.play(name, cell)
+                run["tokens_per_second"] = cell.tokens / run["seconds"]
+                if texts := run.pop("texts"):  # the matrix products alone have none
+                    same_requests = dataclasses.replace(cell, streams=0, streamed=False)
+                    expected = first_answers.setdefault(same_requests, texts)
+                    run |= compare_texts(texts, expected, is_exact=is_exact)
                 runs.append(run)
                 say(f"round {repeat + 1}, {describe(run)}, {name}: {_verdict(run)}")
     return {
@@ -43,7 +45,9 @@ def play(arena):
 
 
 def describe(run):
-    mode = "streamed" if run["streamed"] else "whole"
+    if run["prompt_words"]:
+        return f"Reading {run['requests']} prompts of {run['prompt_words']} words"
+    mode = ("streamed" if run["streamed"] else "whole") + " chats" * run["chat"]
     size = f"{run['requests']:,} requests of {run['max_tokens']} tokens"
     streams = f"{run['streams']:,} stream{'s' * (run['streams'] > 1)}"
     return f"{streams}, {mode}, {size}{', two adapters' * bool(run['adapters'])}"
@@ -55,6 +59,7 @@ def _warm_up(arena):
     turns = dict.fromkeys(
         (name, dataclasses.replace(match.cell, **small))
         for match in arena.suite.matches
+        if not match.cell.prompt_words
         for name in match.contenders
     )
     for name, cell in turns:
@@ -68,4 +73,4 @@ def compare_texts(texts, expected, *, is_exact):
 
 
 def _verdict(run):
-    return f"{run['tokens_per_second']:,.0f} tokens/s" + ", WRONG TEXT" * run["wrong_text"]
+    return f"{run['tokens_per_second']:,.0f} tokens/s" + ", WRONG TEXT" * run.get("wrong_text", 0)

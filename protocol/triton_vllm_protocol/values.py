@@ -49,7 +49,8 @@ def integer(low: int, high: int) -> Reader[int]:
     def read(name: str, value: Any) -> int:
         parsed = int(value) if type(value) is str and _INTEGER.fullmatch(value) else value
         if type(parsed) is not int or not low <= parsed <= high:
-            raise refusal(name, f"an integer from {low} to {high}", value)
+            allowed = f"an integer from {low} to {high}" if low < high else str(low)
+            raise refusal(name, allowed, value)
         return parsed
 
     return read

@@ -8,6 +8,8 @@ from tests.support.weights import MINILM, SMOLLM, SMOLVLM, adapter, tiny_weights
 
 TEMPLATE = ROOT / "model_repository" / "vllm_model"
 MIB = 1 << 20
+EXACT = {"dtype": "float32"}
+"""Some processors default to bfloat16, whose text is not quite transformers'."""
 
 
 @dataclass
@@ -43,7 +45,7 @@ def tiny(adapters=(), **settings):
 
 def smollm(adapters=(), **settings):
     usual = {"model": SMOLLM, "max_model_len": 2048, "kv_cache_memory_bytes": 512 * MIB}
-    return Model(usual | settings, _folders(adapters))
+    return Model(usual | EXACT | settings, _folders(adapters))
 
 
 def embedder(**settings):
@@ -59,7 +61,7 @@ def vision(**settings):
         "limit_mm_per_prompt": {"image": 1},
         "mm_processor_kwargs": {"do_image_splitting": False},
     }
-    return Model(usual | settings)
+    return Model(usual | EXACT | settings)
 
 
 def scripted(adapters=(), **settings):

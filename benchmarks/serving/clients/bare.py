@@ -1,4 +1,4 @@
-"""vLLM's `AsyncLLM` with nothing before it. Runs in the server's runtime."""
+"""vLLM's `AsyncLLM` with nothing before it, fed token ids. Runs in the server's runtime."""
 
 import itertools
 
@@ -23,13 +23,17 @@ class Generator(LoadGenerator):
         arguments = AsyncEngineArgs(**self.settings, disable_log_stats=True)
         self.engine = AsyncLLM.from_engine_args(arguments)
 
+    async def prepare(self, cell):
+        prompts = [cell.prompt(index) for index in range(cell.requests)]
+        rendered = await self.engine.renderer.render_cmpl_async([{"prompt": p} for p in prompts])
+        self.rendered = dict(zip(prompts, rendered, strict=True))
+
     async def ask(self, prompt, adapter, on_text):
         kind = RequestOutputKind.DELTA if self.cell.streamed else RequestOutputKind.FINAL_ONLY
         sampling = SamplingParams(
             **SAMPLING, max_tokens=self.cell.max_tokens, output_kind=kind, skip_clone=True
         )
-        [rendered] = await self.engine.renderer.render_cmpl_async([{"prompt": prompt}])
-        lora = self.adapters.get(adapter)
+        rendered, lora = self.rendered[prompt], self.adapters.get(adapter)
         outputs = self.engine.generate(rendered, sampling, next(self.ids), lora_request=lora)
         async for output in outputs:
             if text := output.outputs[0].text:

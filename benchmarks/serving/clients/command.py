@@ -1,6 +1,5 @@
 """The real `llm-client` command, from a file of prompts to a file of results."""
 
-import dataclasses
 import json
 import subprocess
 import tempfile
@@ -16,19 +15,9 @@ _SEPARATOR = "\n\n=========\n\n"
 class Generator(LoadGenerator):
     def __init__(self, url, model):
         self.line = [command("llm-client"), "--url", url, "--model", model]
-        self.start_up = None
 
     async def run(self, cell):
-        """The other contenders start before the clock does, so a one-token job is subtracted."""
-        if self.start_up is None:  # this is the warm-up
-            nothing = dataclasses.replace(cell, requests=1, max_tokens=1)
-            self.start_up = min(self._job(nothing)[0] for _ in range(4))
-        seconds, texts = self._job(cell)
-        # The noise of a start would swamp a job that is not much longer than one.
-        subtracted = self.start_up if seconds > 2 * self.start_up else 0
-        return {"seconds": seconds - subtracted, "subtracted_seconds": subtracted, "texts": texts}
-
-    def _job(self, cell):
+        """The command's own start counts too."""
         with tempfile.TemporaryDirectory() as folder:
             prompts, results = Path(folder, "prompts.txt"), Path(folder, "results.txt")
             prompts.write_text("".join(f"{cell.prompt(index)}\n" for index in range(cell.requests)))
@@ -43,4 +32,5 @@ class Generator(LoadGenerator):
             began = time.perf_counter()
             subprocess.run(line, stdin=subprocess.DEVNULL, stdout=subprocess.DEVNULL, check=True)
             seconds = time.perf_counter() - began
-            return seconds, results.read_bytes().decode().split(_SEPARATOR)[:-1]
+            texts = results.read_bytes().decode().split(_SEPARATOR)[:-1]
+            return {"seconds": seconds, "texts": texts}

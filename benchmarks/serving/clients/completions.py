@@ -1,4 +1,4 @@
-"""OpenAI's completions route, for `vllm serve` and our gateway alike.
+"""OpenAI's completions and chat routes, for every server alike.
 
 The client shares the cores with the server, so it is a bare protocol over httptools: an ordinary
 HTTP library would cost about as much as the server that it measures.
@@ -12,8 +12,14 @@ import msgspec
 from benchmarks.serving.load import SAMPLING, LoadGenerator
 
 
+class _Message(msgspec.Struct, gc=False):
+    content: str | None = None
+
+
 class _Choice(msgspec.Struct, gc=False):
-    text: str
+    text: str = ""
+    delta: _Message | None = None
+    message: _Message | None = None
 
 
 class _Reply(msgspec.Struct, gc=False):
@@ -68,8 +74,10 @@ class _Connection(asyncio.Protocol):
             choices = _decode(reply).choices
         except msgspec.DecodeError:
             raise RuntimeError(f"not a completion: {reply!r}") from None
-        if choices and choices[0].text:
-            self.on_text(choices[0].text)
+        for choice in choices:
+            said = choice.delta or choice.message
+            if text := said.content if said else choice.text:
+                self.on_text(text)
 
     def _fail(self, error):
         if self.ended and not self.ended.done():
@@ -80,19 +88,21 @@ class Generator(LoadGenerator):
     def __init__(self, port, model, sampling=None):
         self.port, self.model = port, model
         self.sampling = SAMPLING | (sampling or {})
-        self.head = (
-            f"POST /v1/completions HTTP/1.1\r\nHost: 127.0.0.1:{port}\r\n"
-            "Content-Type: application/json\r\nContent-Length: %d\r\n\r\n"
-        ).encode()
 
     async def prepare(self, cell):
+        self.head = (
+            f"POST /v1/{'chat/' * cell.chat}completions HTTP/1.1\r\nHost: 127.0.0.1:{self.port}\r\n"
+            "Content-Type: application/json\r\nContent-Length: %d\r\n\r\n"
+        ).encode()
         connect = asyncio.get_running_loop().create_connection
         self.idle = [
             (await connect(_Connection, "127.0.0.1", self.port))[1] for _ in range(cell.streams)
         ]
 
     async def ask(self, prompt, adapter, on_text):
-        fields = {"model": adapter or self.model, "prompt": prompt, "stream": self.cell.streamed}
+        fields = {"model": adapter or self.model, "stream": self.cell.streamed}
+        messages = [{"role": "user", "content": prompt}]
+        fields |= {"messages": messages} if self.cell.chat else {"prompt": prompt}
         body = msgspec.json.encode({**fields, **self.sampling, "max_tokens": self.cell.max_tokens})
         connection = self.idle.pop()
         await connection.post(self.head % len(body) + body, self.cell.streamed, on_text)

@@ -55,6 +55,7 @@ class Settings:
     stall_timeout: float = _setting(120.0, number(1, 86_400))
     final_flag_delay: float = _setting(0.025, number(0, 10))
     pin_triton_threads: bool | None = _setting(None, boolean)  # None: only the embedded Triton
+    weight_bits: int | None = _setting(None, integer(8, 8))
     default_lora: str | None = _setting(None, string(1, 256))
     enable_log_requests: bool = _setting(False, boolean)
     log_format: str = _setting("text", one_of("text", "json"))

@@ -34,6 +34,7 @@ _LOOPBACK_ONLY = {
     "GLOO_SOCKET_IFNAME": "lo",
     "NCCL_SOCKET_IFNAME": "lo",
 }
+_GPU_8_BITS = "fp8_per_tensor"  # vLLM quantizes so as it loads
 _LORA_RANKS = (16, 32, 64, 128, 256, 320, 512)
 _LORA_SLOTS = range(4, 9)
 
@@ -50,8 +51,13 @@ def build_arguments(settings: Settings, placement: Placement) -> argparse.Namesp
     if not spans_machines(args):
         for name, value in _LOOPBACK_ONLY.items():
             os.environ.setdefault(name, value)
+    if settings.weight_bits:
+        _check_quantizable(args)
     if current_platform.is_cpu():
-        apply_cpu_defaults(args, given, main_memory_for(settings, placement))
+        memory = main_memory_for(settings, placement)
+        apply_cpu_defaults(args, given, memory, is_int8=bool(settings.weight_bits))
+    elif settings.weight_bits:
+        args.quantization = _GPU_8_BITS
     return args
 
 
@@ -66,6 +72,11 @@ def spans_machines(args: argparse.Namespace) -> bool:
 
 def _uses_ray(args: argparse.Namespace) -> bool:
     return "ray" in (args.distributed_executor_backend, args.data_parallel_backend)
+
+
+def _check_quantizable(args: argparse.Namespace) -> None:
+    if method := AsyncEngineArgs.from_cli_args(args).create_model_config().quantization:
+        raise SettingsError(f"model.json: weight_bits: the model is quantized already, by {method}")
 
 
 def _lora_defaults(settings: Settings) -> dict[str, Any]:

@@ -227,9 +227,25 @@ CPU_INTERNALS: Listing = {
     ],
     "v1.worker.cpu_worker": [
         "CPUWorker.sample_tokens(grammar_output)",
-        "CPUWorker: execute_model initialize_from_config model_runner",
+        "CPUWorker: execute_model get_model initialize_from_config model_runner",
     ],
-    # All that follows is patched.
+    # All that follows is patched. `cpu/shortcuts.py` replaces `forward` in the layers.
+    "forward_context": ["get_forward_context()", "ForwardContext: attn_metadata slot_mapping"],
+    "model_executor.layers.activation": ["SiluAndMul"],
+    "model_executor.layers.attention": ["Attention.forward(query, key, value)"],
+    "model_executor.layers.layernorm": ["RMSNorm: has_weight variance_size_override"],
+    "model_executor.layers.linear": [
+        *("ColumnParallelLinear", "MergedColumnParallelLinear", "QKVParallelLinear"),
+        *("RowParallelLinear", "UnquantizedLinearMethod"),
+    ],
+    "model_executor.layers.rotary_embedding": ["RotaryEmbedding: head_size is_neox_style"],
+    "v1.attention.backends.cpu_attn": ["CPUAttentionBackendImpl: attn_type sinks sliding_window"],
+    "v1.sample.ops.topk_topp_sampler": ["apply_top_k_top_p(logits, k, p)"],
+    "lora.layers": [
+        *("ColumnParallelLinearWithLoRA", "MergedColumnParallelLinearWithLoRA"),
+        *("MergedQKVParallelLinearWithLoRA", "RowParallelLinearWithLoRA"),
+    ],
+    "lora.model_manager": ["LoRAModelManager.activate_adapter(lora_id)"],
     "model_executor.layers.utils": ["dispatch_cpu_unquantized_gemm(layer, remove_weight)"],
     "lora.ops.torch_ops.lora_ops": [
         "bgmv_expand(inputs, lora_b_weights, output_tensor, lora_indices_tensor)",
@@ -240,7 +256,9 @@ CPU_INTERNALS: Listing = {
         "bgmv_expand",
         "bgmv_expand_slice",
         "PunicaWrapperCPU.add_lora_logits(y, x, lora_a_stacked, lora_b_stacked, scale)",
-        "PunicaWrapperCPU: sampler_indices token_lora_indices",
+        "PunicaWrapperCPU.add_lora_linear(y, x, lora_a_stacked, lora_b_stacked, scale,"
+        " output_slices)",
+        "PunicaWrapperCPU: sampler_indices token_lora_indices update_metadata",
     ],
     "v1.worker.gpu_model_runner": [
         "GPUModelRunner._get_prompt_logprobs_dict(hidden_states, num_scheduled_tokens)",

@@ -1,34 +1,100 @@
-"""Loads matrices as the backend's CPU worker does, and prints how each one multiplies."""
+"""Runs the CPU worker's own arithmetic beside plain formulas and vLLM's, and prints the errors."""
 
 import json
+from types import SimpleNamespace
 
 import torch
 from vllm.model_executor.layers import utils
+from vllm.v1.sample.ops.topk_topp_sampler import apply_top_k_top_p_pytorch
 
-from triton_vllm_server.engine.cpu import weights
+from triton_vllm_server.engine.cpu import int8, lora, nucleus, weights
+
+
+def error(found, exact):
+    assert found.shape == exact.shape
+    return float((found - exact).norm() / exact.norm())
+
+
+def packed_in_16_bits():
+    weights.pack_on_load(weights.pack_float16)
+    values = torch.randn(96, 64) * 0.02
+    matrices = {
+        "bfloat16": values.bfloat16(),
+        "float16": values.half(),
+        "float32": values,
+        "too large": (values * 1e7).bfloat16(),
+        "too small": (values * 1e-5).bfloat16(),
+    }
+    for name, matrix in matrices.items():
+        layer = torch.nn.Linear(64, 96, bias=False).requires_grad_(False)
+        layer.weight.copy_(matrix)
+        utils.dispatch_cpu_unquantized_gemm(layer, remove_weight=True)
+        errors = []
+        for shape, has_bias in (((64,), False), ((5, 64), True), ((2, 3, 64), False)):
+            inputs = torch.randn(shape)
+            bias = matrix[:, 0].float().contiguous() if has_bias else None
+            exact = inputs.double() @ matrix.double().T + (bias if has_bias else 0)
+            errors.append(error(layer.cpu_linear(inputs, layer.weight, bias), exact))
+        is_packed = weights.pack_float16(matrix.float()) is not None
+        yield name, {"packed": is_packed, "error": max(errors)}
+
+
+def packed_in_8_bits():
+    """The worst error of a row, among rows with an outlier, of any size, empty or broken."""
+    for width in (576, 96, 33):
+        matrix, inputs = torch.randn(80, width), torch.randn(8, width)
+        inputs[0, 5], inputs[1], inputs[2] = 500, inputs[1] * 1e4, inputs[2] * 1e-4
+        inputs[6], inputs[7] = 0, torch.nan
+        product, exact = int8.pack_int8(matrix)(inputs), inputs @ matrix.T
+        assert not product[6].any()
+        yield width, max(error(product[row], exact[row]) for row in range(6))
+
+
+def nuclei():
+    """How many rows keep other tokens than vLLM's sort does, and how many needed that sort."""
+    sorted_rows, differing = [], 0
+
+    def by_sorting(logits, k, p):
+        sorted_rows.append(len(logits))
+        return apply_top_k_top_p_pytorch(logits, k, p)
+
+    def pick(*values):
+        return torch.tensor(values)[torch.randint(len(values), (100,))]
+
+    for has_k in (False, True):
+        logits = (torch.randn(100, 3000) * pick(0.5, 4, 6, 8)[:, None]).double()
+        logits[:10, 7:] = -torch.inf  # as under a grammar
+        k = pick(1, 40, 255, 256, 1000, 3000, 3000) if has_k else None
+        p = pick(0.01, 0.5, 0.9, 0.95, 1).double()
+        expected = apply_top_k_top_p_pytorch(logits.clone(), k, p)
+        differing += int(
+            (nucleus.keep_likeliest(logits, k, p, by_sorting) != expected).any(1).sum()
+        )
+    return {"rows": 200, "differing": differing, "sorted": sum(sorted_rows)}
+
+
+def adapters():
+    """Three slots of different ranks on a fused layer, whose middle part none of them adapts."""
+    sizes, inputs = (24, 8, 8), torch.randn(6, 32)
+    downs = [torch.randn(3, 1, 16, 32) for _ in sizes]
+    ups = [torch.randn(3, 1, size, 16) for size in sizes]
+    ups[1].zero_()
+    downs[0][1, 0, 4:] = 0
+    for slots in ([0, -1, 1, 2, 1, -1], [1] * 6, [-1] * 6):
+        exact, output = torch.ones(6, 40), torch.ones(6, 40)
+        for row, slot in enumerate(slots):
+            parts = [b[slot, 0] @ a[slot, 0] @ inputs[row] for a, b in zip(downs, ups, strict=True)]
+            exact[row] += 0.5 * torch.cat(parts) * (slot >= 0)
+        punica = SimpleNamespace(groups=lora._group(torch.tensor(slots)))
+        lora._add_lora_linear(punica, output, inputs, downs, ups, 0.5, sizes)
+        yield error(output, exact)
+
 
 torch.manual_seed(0)
-weights.pack_weights_on_load()
-values = torch.randn(96, 64) * 0.02
-matrices = {
-    "bfloat16": values.bfloat16(),
-    "float16": values.half(),
-    "float32": values,
-    "too large": (values * 1e7).bfloat16(),
-    "too small": (values * 1e-5).bfloat16(),
+report = {
+    "16 bits": dict(packed_in_16_bits()),
+    "8 bits": dict(packed_in_8_bits()),
+    "nuclei": nuclei(),
+    "adapters": list(adapters()),
 }
-report = {}
-for name, matrix in matrices.items():
-    layer = torch.nn.Linear(64, 96, bias=False).requires_grad_(False)
-    layer.weight.copy_(matrix)
-    utils.dispatch_cpu_unquantized_gemm(layer, remove_weight=True)
-    errors = []
-    for shape, has_bias in (((64,), False), ((5, 64), True), ((2, 3, 64), False)):
-        inputs, bias = torch.randn(shape), matrix[:, 0].float().contiguous() if has_bias else None
-        exact = inputs.double() @ matrix.double().T + (bias if has_bias else 0)
-        product = layer.cpu_linear(inputs, layer.weight, bias)
-        assert product.shape == exact.shape
-        errors.append(float((product - exact).norm() / exact.norm()))
-    is_packed = isinstance(layer.cpu_linear, weights._PackedLinear)
-    report[name] = {"packed": is_packed, "error": max(errors)}
 print(json.dumps(report))

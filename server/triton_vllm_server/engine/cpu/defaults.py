@@ -6,10 +6,12 @@ import os
 from collections.abc import Mapping
 from typing import Any
 
+import torch
 from vllm.config import CompilationConfig
 from vllm.engine.arg_utils import AsyncEngineArgs
 
 from triton_vllm_server.config import machine
+from triton_vllm_server.engine.cpu.int8 import check_int8
 from triton_vllm_server.engine.memory import cache_bytes, count_parameters
 
 _log = logging.getLogger(__name__)
@@ -24,15 +26,17 @@ _PARAMETERS_PER_THREAD = 10_000_000
 """With fewer, threads spend longer waiting for each other than multiplying."""
 
 
-def apply_cpu_defaults(args: argparse.Namespace, given: Mapping[str, Any], memory: float) -> None:
+def apply_cpu_defaults(
+    args: argparse.Namespace, given: Mapping[str, Any], memory: float, *, is_int8: bool
+) -> None:
     model = AsyncEngineArgs.from_cli_args(args).create_model_config()
     parameters = count_parameters(model)
     if "gpu_memory_utilization" in given:  # on a CPU, vLLM reads it as a share of main memory
         memory = min(memory, machine.usable_memory() * args.gpu_memory_utilization)
     element_bytes = model.dtype.itemsize
     fits = 4 * parameters <= memory * _WEIGHTS_SHARE
-    is_widened = "dtype" not in given and not model.quantization and fits
-    if is_widened:
+    is_native = _is_native_bfloat16(model) and not is_int8
+    if "dtype" not in given and not model.quantization and fits and not is_native:
         args.dtype, element_bytes = "float32", 4
 
     workers = args.tensor_parallel_size * args.pipeline_parallel_size
@@ -42,16 +46,22 @@ def apply_cpu_defaults(args: argparse.Namespace, given: Mapping[str, Any], memor
         args.kv_cache_memory_bytes = size // workers
     _choose_executor(args, workers, parameters)
     _choose_compilation(args, given)
+    if is_int8:
+        check_int8(args, model)
     if args.worker_cls == "auto":
-        # The compiler cannot trace packed weights.
-        worker = "PackingWorker" if is_widened and args.enforce_eager else "Worker"
-        args.worker_cls = f"{__package__}.worker.{worker}"
+        args.worker_cls = f"{__package__}.worker.{'Int8Worker' if is_int8 else 'Worker'}"
     _log.info(
         "on this CPU: dtype %s, %s threads, KV cache %d MiB",
-        args.dtype,
+        str(model.dtype).removeprefix("torch.") if args.dtype == "auto" else args.dtype,
         os.environ.get("OMP_NUM_THREADS", "vLLM's choice of"),
         _cache_size(args) // _MIB,
     )
+
+
+def _is_native_bfloat16(model: Any) -> bool:
+    """Whether the checkpoint is in bfloat16, and this processor has instructions for it."""
+    stored = getattr(model.hf_config, "dtype", None)
+    return stored is model.dtype is torch.bfloat16 and torch.cpu._is_avx512_bf16_supported()
 
 
 def _cache_size(args: argparse.Namespace) -> int:

@@ -13,20 +13,29 @@ import torch
 from triton_vllm_server.config import machine
 from triton_vllm_server.engine.cpu.cores import CoreShare
 from triton_vllm_server.engine.cpu.defaults import SHARE_CORES_VARIABLE
+from triton_vllm_server.engine.cpu.int8 import pack_int8
+from triton_vllm_server.engine.cpu.nucleus import spare_the_sort
 from triton_vllm_server.engine.cpu.seeds import SeedKeepingWorker
-from triton_vllm_server.engine.cpu.weights import pack_weights_on_load
+from triton_vllm_server.engine.cpu.shortcuts import SHORTCUTS, install_shortcuts
+from triton_vllm_server.engine.cpu.weights import Pack, pack_float16, pack_on_load
 
 _TRIM_SECONDS: Final = 5
 _set_threads: Final = torch.set_num_threads  # before vLLM's worker turns it off
 
 
 class Worker(SeedKeepingWorker):
-    def __init__(self, vllm_config: Any, *args: Any, **kwargs: Any) -> None:
-        if vllm_config.lora_config:
-            # vLLM's LoRA kernels are slow to import.
-            from triton_vllm_server.engine.cpu.lora import mend_lora
+    _pack: Pack = staticmethod(pack_float16)
 
-            mend_lora()
+    def __init__(self, vllm_config: Any, *args: Any, **kwargs: Any) -> None:
+        self._shortcuts = dict(SHORTCUTS)
+        if vllm_config.lora_config:
+            from triton_vllm_server.engine.cpu import lora  # vLLM's LoRA code is slow to import
+
+            lora.mend_lora()
+            self._shortcuts |= lora.SHORTCUTS
+        if vllm_config.model_config.enforce_eager:  # the compiler cannot trace packed weights
+            pack_on_load(self._pack)
+        spare_the_sort()
         # PyTorch read these as it was imported, which in a forked process was long ago.
         if (threads := os.environ.get("OMP_NUM_THREADS", "")).isdecimal():
             _set_threads(int(threads))
@@ -43,6 +52,9 @@ class Worker(SeedKeepingWorker):
     def initialize_from_config(self, *args: Any, **kwargs: Any) -> None:
         with _UntouchedCache():
             super().initialize_from_config(*args, **kwargs)
+        # A KV connector hooks the layers' usual way to their kernels.
+        if self.model_config.enforce_eager and not self.vllm_config.kv_transfer_config:
+            install_shortcuts(self.get_model(), self._shortcuts)
 
     def execute_model(self, *args: Any, **kwargs: Any) -> Any:
         if self._cores is None:
@@ -54,10 +66,8 @@ class Worker(SeedKeepingWorker):
             return super().execute_model(*args, **kwargs)
 
 
-class PackingWorker(Worker):
-    def __init__(self, vllm_config: Any, *args: Any, **kwargs: Any) -> None:
-        pack_weights_on_load()
-        super().__init__(vllm_config, *args, **kwargs)
+class Int8Worker(Worker):
+    _pack: Pack = staticmethod(pack_int8)
 
 
 class _UntouchedCache(torch.overrides.TorchFunctionMode):  # type: ignore[misc]
