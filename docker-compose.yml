@@ -60,9 +60,15 @@ services:
     pull_policy: build
     image: triton-vllm-gateway:0.1.0
     build: { context: ., dockerfile: deploy/Dockerfile.gateway }
-    command: [llm-gateway, --host=0.0.0.0, "--url=server:8001", --shutdown-timeout=120]
-    environment: [TRITON_VLLM_API_KEYS]
+    command:
+      - llm-gateway
+      - --host=0.0.0.0
+      - --url=server:8001
+      - --shutdown-timeout=120
+      - --allowed-host=gateway # so that without keys, no other name reaches stored data
+    environment: [TRITON_VLLM_API_KEYS, TRITON_VLLM_DATABASE]
     ports: ["127.0.0.1:9000:9000"]
+    volumes: ["gateway-data:/data"]
     read_only: true
     stop_grace_period: 130s
     healthcheck:
@@ -107,5 +113,6 @@ services:
       - ./deploy/chart/monitoring/dashboard.json:/etc/grafana/dashboards/triton-vllm.json:ro
 
 volumes:
+  gateway-data:
   model-cache:
   prometheus:

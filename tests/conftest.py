@@ -7,6 +7,7 @@ from hypothesis import settings
 
 pytest.register_assert_rewrite("tests.support")
 
+from tests.support.postgres import Postgres  # noqa: E402
 from tests.support.reference import Reference  # noqa: E402
 from tests.support.stack import open_stack  # noqa: E402
 
@@ -40,3 +41,17 @@ def stack():
 def reference():
     with Reference() as answers:
         yield answers
+
+
+@pytest.fixture(scope="session")
+def postgres():
+    with Postgres() as running:
+        yield running
+
+
+@pytest.fixture(params=["sqlite", pytest.param("postgres", marks=pytest.mark.extended)])
+def database(request, tmp_path):
+    """A value for `--database`, with nothing in it yet."""
+    if request.param == "sqlite":
+        return str(tmp_path / "gateway.db")
+    return request.getfixturevalue("postgres").new_database()

@@ -62,6 +62,10 @@ gateway:
   apiKeysSecret: "" # with the key `keys`, comma-separated
   allowAnonymous: false
 
+  # With the key `url`: postgresql://USER:PASSWORD@HOST:PORT/NAME. Without it there are no named
+  # keys, usage, batches or stored responses, since the pods have no disk to write to.
+  databaseSecret: ""
+
   httpsSecret: "" # with tls.crt and tls.key
   service: { type: ClusterIP, port: 9000 }
   resources:

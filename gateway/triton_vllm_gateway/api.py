@@ -51,8 +51,9 @@ class Api:
         raise HttpRefusal(403, f"this key may use only these models: {', '.join(key.models)}")
 
     def may_use(self, key: Key, target: Target) -> bool:
-        names = (target.name, self.settings.aliases.get(target.name), _full_name(target))
-        return not key.models or any(name in key.models for name in names)
+        """By whichever of its names a model or adapter was granted, or is asked for."""
+        granted = filter(None, map(self.catalog.known, key.models))
+        return not key.models or _full_name(target) in map(_full_name, granted)
 
     def _scope(self, key: Key) -> str:
         if key is ANONYMOUS or self.settings.share_prefix_cache:

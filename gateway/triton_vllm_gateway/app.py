@@ -32,6 +32,7 @@ from triton_vllm_gateway.stateful.response_keeper import ResponseKeeper
 from triton_vllm_gateway.stateful.responses import ResponsesApi
 from triton_vllm_gateway.store import batches, files, responses
 from triton_vllm_gateway.store.database import Database, DatabaseAwayError
+from triton_vllm_gateway.web.page import page_operations
 
 logger: Final = logging.getLogger(__name__)
 
@@ -73,6 +74,7 @@ class GatewayApp:
             "Monitoring": monitoring.operations() + UsageApi(database, self._accounts).operations(),
         }
         operations = _flatten(sections) + describe(sections, lambda: self._keys.are_required)
+        operations += page_operations()
         self.asgi: ASGIApp = create_router(operations, self._keys, metrics, settings)
         if origins := settings.cors_origins:
             methods = ("GET", "POST", "DELETE")

@@ -38,6 +38,7 @@ class Catalog:
         self._settings = settings
         self._survey: asyncio.Task[None] | None = None
         self._surveyed_at = -math.inf
+        self._surveyed: list[ModelStatus] = []  # unlike `models`, never half of a survey's
         self._targets: dict[str, Target] = {}
         self._fault: TritonVLLMError | None = None
         self._models: dict[str, ModelStatus] = {}
@@ -51,6 +52,10 @@ class Catalog:
     @property
     def listed(self) -> list[Target]:
         return [target for target in self._targets.values() if target.listed]
+
+    def known(self, name: str) -> Target | None:
+        """Without asking the server."""
+        return self._targets.get(name)
 
     async def resolve(self, name: object, task: str = "generate") -> Target:
         """`task` picks the model for a request that names none."""
@@ -85,7 +90,7 @@ class Catalog:
         if name := name or self._settings.default_model:
             return self._targets.get(name)
         ranked = sorted(
-            self.models, key=lambda each: (each.task != task, each.name != _USUAL_MODEL)
+            self._surveyed, key=lambda each: (each.task != task, each.name != _USUAL_MODEL)
         )
         return Target(ranked[0].name, ranked[0]) if ranked else None
 
@@ -115,7 +120,7 @@ class Catalog:
             self._fault = error
         self._models = dict(sorted(self._models.items()))
         self._targets = name_targets([*self._models.values()], self._settings.aliases)
-        self._surveyed_at = time.monotonic()
+        self._surveyed, self._surveyed_at = self.models, time.monotonic()
 
     async def _learn(self) -> None:
         foreign, self._foreign = self._foreign, set()  # a Triton that is away may come back changed

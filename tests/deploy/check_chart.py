@@ -12,6 +12,7 @@ from tests.deploy.commands import parse
 from tests.deploy.files import ADAPTER, ALERTS, CHART, DASHBOARD, compose, helm, read_yaml, render
 from tests.deploy.tools import run, tool
 from tests.support.runtime import ROOT
+from triton_vllm_gateway.flags import DATABASE_VARIABLE
 
 NAME = "llm-triton-vllm"
 KEYS = {"apiKeys": ["first-key", "second-key"]}
@@ -39,7 +40,12 @@ VALUES = {
         },
         "modelCache": {"existingClaim": "weights"},
         "autoscaling": {"enabled": True},
-        "gateway": {"apiKeysSecret": "keys", "httpsSecret": "https", "args": ["--access-log"]},
+        "gateway": {
+            "apiKeysSecret": "keys",
+            "databaseSecret": "database",
+            "httpsSecret": "https",
+            "args": ["--access-log"],
+        },
         "tls": {"serverSecret": "server-tls", "clientSecret": "client-tls", "serverName": "llm"},
         "networkPolicy": {"clients": [{"podSelector": {"matchLabels": {"app": "jobs"}}}]},
         "monitoring": {
@@ -178,6 +184,12 @@ def test_a_secret_arrives_by_reference_only(rendered, name, component, variable,
     stored = objects["Secret", source["name"]]["data"][source["key"]]
     assert (setting["name"], base64.b64decode(stored).decode()) == (variable, value)
     assert value.split(",")[0] not in json.dumps(list(objects.values()))
+
+
+def test_the_databases_url_comes_from_its_secret(rendered):
+    settings = {each["name"]: each for each in container(rendered["everything"], "gateway")["env"]}
+    source = settings[DATABASE_VARIABLE]["valueFrom"]["secretKeyRef"]
+    assert source == {"name": "database", "key": "url"}
 
 
 def test_the_gateway_never_holds_the_servers_key(rendered):

@@ -81,6 +81,13 @@ def test_the_gateway_has_time_to_finish_its_requests():
     assert parse(gateway["command"]).shutdown_timeout < seconds(gateway["stop_grace_period"])
 
 
+def test_the_gateway_keeps_its_database_in_a_volume_or_where_it_is_told():
+    [volume] = compose()["gateway"]["volumes"]
+    assert f"XDG_DATA_HOME={volume['target']}" in last("Dockerfile.gateway", "ENV").split()
+    told = {"TRITON_VLLM_DATABASE": "postgresql://db/llm"}
+    assert told.items() <= compose(**told)["gateway"]["environment"].items()
+
+
 def test_every_dockerfile_is_built():
     services = compose("gpu", "cpu").values()
     assert sorted(Path(each["build"]["dockerfile"]).name for each in services) == DOCKERFILES

@@ -43,6 +43,14 @@ def test_the_gateway_image_answers_through_the_server_image(gateway, reference):
     assert reply.json()["choices"][0]["text"] == reference.text(PROMPT, MAX_TOKENS, model="tiny")
 
 
+def test_the_gateway_image_has_the_page_a_database_and_the_driver_for_postgres(images, gateway):
+    for path in ("/", "/page/main.js", "/v1/batches"):
+        assert httpx.get(gateway + path).status_code == 200
+    assert httpx.get(gateway, headers={"host": "other.example"}).status_code == 403
+    assert (images["gateway"].root / "data" / "triton-vllm" / "gateway.db").is_file()
+    images["gateway"].run("python", "-c", "import psycopg")
+
+
 def test_the_gateway_image_runs_batch_jobs(images, server, tmp_path):
     (tmp_path / "in.txt").write_text(PROMPT)
     files = [f"--input-prompts={tmp_path}/in.txt", f"--results-file={tmp_path}/out.txt"]

@@ -19,7 +19,7 @@ DOCKERFILES = sorted(path.name for path in DEPLOY.glob("Dockerfile*"))
 _CONTEXT_MOUNT = "--mount=type=bind,target=/src "
 _NEEDS_ROOT = ("apt-get ", "useradd ", "install -d -o ")
 _NO_EFFECT_ON_FILES = ("ARG", "CMD", "EXPOSE", "FROM", "USER", "WORKDIR")
-_MOVED = re.compile(r"(?<![\w/-])/(?=opt/|src\b|cache\b)")
+_MOVED = re.compile(r"(?<![\w/-])/(?=opt/|src\b|cache\b|data\b)")
 
 
 def instructions(dockerfile):

@@ -108,11 +108,14 @@ def _from_debian(package, folder):
     shutil.rmtree(state)
 
 
-_PROGRAMS = ("bin", "usr/bin", "usr/sbin")
+_PROGRAMS = ("usr/lib/chromium", "bin", "usr/bin", "usr/sbin")
 _SOURCES = {
     "docker-compose": (_from_conda_forge, "docker-compose"),
     "helm": (_from_conda_forge, "kubernetes-helm"),
     "kubernetes-validate": (_from_pypi, "kubernetes-validate"),
+    "initdb": (_from_conda_forge, "postgresql"),
+    "postgres": (_from_conda_forge, "postgresql"),
+    "chromium": (_from_debian, "chromium"),
     "haproxy": (_from_debian, "haproxy"),
     "ip": (_from_debian, "iproute2"),
     "prometheus": (_from_debian, "prometheus"),
@@ -135,6 +138,7 @@ def tool(name):
             (folder / "complete").touch()
     program = next(str(path) for part in _PROGRAMS if (path := folder / part / name).is_file())
     if libraries := [*folder.glob("usr/lib/*-linux-gnu")]:
+        libraries += folder.glob("usr/lib/*-linux-gnu/pulseaudio")  # which Chromium links to
         search = os.pathsep.join(map(str, [*libraries, folder / "usr" / "lib"]))
         return ("env", f"LD_LIBRARY_PATH={search}", program)
     return (program,)

@@ -1,7 +1,6 @@
 import http.server
 import threading
 
-import openai
 import pytest
 
 from tests.gateway.process import Gateway
@@ -17,8 +16,7 @@ def gateway(stack):
 
 @pytest.fixture(scope="session")
 def client(gateway):
-    """OpenAI's official client."""
-    with openai.OpenAI(base_url=f"{gateway.url}/v1", api_key="unused", max_retries=0) as official:
+    with gateway.openai() as official:
         yield official
 
 

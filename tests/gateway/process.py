@@ -9,6 +9,7 @@ from contextlib import contextmanager
 from pathlib import Path
 
 import httpx
+import openai
 
 from tests.support.runtime import command
 from tests.support.waiting import wait_until
@@ -23,6 +24,7 @@ class Gateway:
         self._line = [command("llm-gateway"), "--url", triton, "--port", 0, *flags]
         self._env = os.environ | (env or {})
         self._verify = verify
+        self._exit_status = 0
 
     def __enter__(self):
         self._log = tempfile.NamedTemporaryFile(prefix="llm-gateway-", suffix=".log")
@@ -49,7 +51,7 @@ class Gateway:
         self.process.terminate()
         with self._log:
             try:
-                assert self.process.wait(60) == 0, self.log
+                assert self.process.wait(60) == self._exit_status, self.log
             finally:
                 self.process.kill()
             assert "Traceback" not in self.log, self.log
@@ -57,6 +59,14 @@ class Gateway:
     @property
     def log(self):
         return Path(self._log.name).read_text()
+
+    def kill(self):
+        self.process.kill()
+        self._exit_status = self.process.wait()
+
+    def openai(self, key="unused"):
+        """OpenAI's official client."""
+        return openai.OpenAI(base_url=f"{self.url}/v1", api_key=key, max_retries=0)
 
     def post(self, path, **body):
         return self.http.post(path, json=body)

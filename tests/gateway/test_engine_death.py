@@ -144,3 +144,17 @@ def test_a_kill_ends_only_the_streams_that_cannot_go_on(gateway, server, referen
     assert gateway.http.get("/health").status_code == 200
     reply = gateway.json("/v1/completions", prompt="a", max_tokens=8, temperature=0)
     assert reply["choices"][0]["text"] == reference.text("a", 8, model="tiny")
+
+
+@pytest.mark.extended
+def test_a_stream_that_is_handed_over_counts_once(server, tmp_path):
+    body = {"prompt": [5, 6, 7], "max_tokens": 4000, "ignore_eos": True, "temperature": 0}
+    restarts = server.status().engine_restarts
+    with Gateway(server.grpc, "--database", tmp_path / "gateway.db") as gateway:
+        with gateway.stream("/v1/completions", **body, stream=True) as pieces:
+            first = next(pieces)
+            server.kill_engine()
+            assert split_events(first + b"".join(pieces))[-1] == "[DONE]"
+        [row] = gateway.http.get("/usage").json()["data"]
+    assert server.status().engine_restarts == restarts + 1
+    assert (row["requests"], row["prompt_tokens"], row["completion_tokens"]) == (1, 3, 4000)

@@ -150,6 +150,8 @@ def test_the_gateway_gets_its_flags_and_is_kept_running(models):
     ]
     with Launched(f"--model-repository={models}", *flags) as server:
         url = f"http://{server.ready()['gateway']}/generate"
+        page = url.removesuffix("generate")
+        wait_until(lambda: f"chat with the models at {page}\n" in server.stderr, "its address")
         assert url.startswith("http://127.0.0.2:")
         body = {"model": "gpt", "prompt": "Hi", "max_tokens": 3}
         assert httpx.post(url, json=body, trust_env=False).json() == {"text": answer("Hi", 3)}

@@ -48,14 +48,19 @@ spec:
             {{- range $gateway.args }}
             - {{ quote . }}
             {{- end }}
-          {{- if not $gateway.allowAnonymous }}
           env:
+            {{- if not $gateway.allowAnonymous }}
             - name: TRITON_VLLM_API_KEYS
               valueFrom:
                 secretKeyRef:
                   name: {{ $gateway.apiKeysSecret | default (printf "%s-api-keys" $name) | quote }}
                   key: keys
-          {{- end }}
+            {{- end }}
+            {{- with $gateway.databaseSecret }}
+            - name: TRITON_VLLM_DATABASE
+              valueFrom:
+                secretKeyRef: { name: {{ quote . }}, key: url }
+            {{- end }}
           ports:
             - { name: http, containerPort: 9000 }
           # Not /health: with no server ready, callers should get the gateway's 503, not a

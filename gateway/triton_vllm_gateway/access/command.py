@@ -28,8 +28,11 @@ def main(argv: Sequence[str]) -> None:
     except ValueError as error:
         parser.error(str(error))
     if args.action is not _add and not database.exists:
-        print(f"llm-gateway: there are no keys, as {database.file} does not exist", file=sys.stderr)
-        sys.exit(args.action is _revoke)
+        nothing = f"llm-gateway: there are no keys, as {database.file} does not exist"
+        if args.action is _revoke:
+            sys.exit(nothing)
+        print(nothing, file=sys.stderr)
+        return
     try:
         args.action(database, args)
     except TritonVLLMError as error:

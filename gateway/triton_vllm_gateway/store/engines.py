@@ -17,6 +17,12 @@ _POOL: Final[dict[str, Any]] = {
     "max_overflow": 0,
     "pool_timeout": _WAIT_SECONDS,
 }
+_SQLITE_SETTINGS: Final = (
+    "foreign_keys = ON",
+    "secure_delete = ON",
+    "temp_store = MEMORY",  # a container may have no writable /tmp
+    f"journal_size_limit = {16 << 20}",
+)
 
 
 def parse_location(text: str) -> Path | URL:
@@ -58,8 +64,8 @@ def sqlite_engine(file: Path) -> Engine:
             check_same_thread=False,
             uri=True,
         )
-        db.execute("PRAGMA foreign_keys = ON")
-        db.execute("PRAGMA secure_delete = ON")
+        for setting in _SQLITE_SETTINGS:
+            db.execute(f"PRAGMA {setting}")
         with suppress(sqlite3.OperationalError):  # another connection is doing so just now
             db.execute("PRAGMA journal_mode = WAL")
         return db

@@ -17,7 +17,7 @@ from triton_vllm_server.launcher.live.repository import LiveRepository
 from triton_vllm_server.launcher.options import Options
 from triton_vllm_server.launcher.ports import ListenAddress, claim_addresses
 from triton_vllm_server.launcher.runtime.choose import choose_runtime
-from triton_vllm_server.launcher.supervision.gateway import Gateway, gateway_command
+from triton_vllm_server.launcher.supervision.gateway import Gateway, gateway_command, page_url
 from triton_vllm_server.launcher.supervision.log import refusal_of_config
 from triton_vllm_server.launcher.supervision.processes import ProcessGroups
 from triton_vllm_server.launcher.supervision.supervisor import ProcessSupervisor
@@ -43,7 +43,7 @@ def serve(options: Options) -> None:
             )
         say("starting Triton; a model may take minutes to download and load")
         ProcessSupervisor(config, start_gateway, groups).run(
-            functools.partial(_announce, addresses)
+            functools.partial(_announce, options, addresses)
         )
 
 
@@ -103,7 +103,9 @@ def _repository(options: Options, workspace: Workspace) -> Path | str:
     return workspace.repository
 
 
-def _announce(addresses: dict[str, ListenAddress], names: list[str]) -> None:
+def _announce(options: Options, addresses: dict[str, ListenAddress], names: list[str]) -> None:
+    if address := addresses.get("gateway"):
+        say(f"chat with the models at {page_url(options, address)}")
     places = " ".join(f"{name}={address}" for name, address in addresses.items())
     write(f"llm-server is ready: {places} models={','.join(names)}", sys.stdout)
 

@@ -67,19 +67,19 @@ class FakeClient:
 
     def stream(self, prompt, **options):
         self.calls.append({"prompt": prompt, **options})
-        return FakeStream(self)
+        return FakeStream(self, options["caller"])
 
     @asynccontextmanager
     async def relay(self, path, body, **options):
         self.calls.append({"path": path, "body": body, **options})
-        async with FakeStream(self) as stream:
+        async with FakeStream(self, options["caller"]) as stream:
             is_whole_response = path == "/v1/responses" and not json.loads(body).get("stream")
             yield (FakeResponse if is_whole_response else FakeReply)(stream)
 
 
 class FakeStream:
-    def __init__(self, client):
-        self.client, self.texts, self.finish_reason = client, [], None
+    def __init__(self, client, caller):
+        self.client, self.caller, self.texts, self.finish_reason = client, caller, [], None
 
     async def __aenter__(self):
         self.client.open_calls += 1
@@ -87,6 +87,8 @@ class FakeStream:
 
     async def __aexit__(self, *_):
         self.client.open_calls -= 1
+        if self.texts:
+            self.caller.on_usage(1, len(self.texts))
 
     async def __aiter__(self):
         for step in self.client.script:
@@ -152,6 +154,10 @@ class InProcess(httpx.AsyncClient):
     async def ask(self, path, **body):
         return await self.post(path, json=body)
 
+    async def upload(self, content, name="in.jsonl", key=None, **fields):
+        form = {"data": {"purpose": "batch"} | fields, "files": {"file": (name, content)}}
+        return await self.post("/v1/files", headers=key, **form)
+
     async def listed(self):
         return {card["id"] for card in (await self.get("/v1/models")).json()["data"]}
 
@@ -171,3 +177,9 @@ async def until(condition):
     async with asyncio.timeout(10):
         while not condition():
             await asyncio.sleep(0.001)
+
+
+async def until_status(gateway, path, status, headers=None):
+    async with asyncio.timeout(10):
+        while (await gateway.get(path, headers=headers)).status_code != status:
+            await asyncio.sleep(0.01)

@@ -1,8 +1,10 @@
 """Which model and adapter a name reaches, and what the health routes make of the models."""
 
+import asyncio
+
 import pytest
 
-from tests.unit.gateway.fakes import FakeClient, InProcess, model
+from tests.unit.gateway.fakes import FakeClient, InProcess, model, until
 from triton_vllm_client import FailedPreconditionError, Reason, UnavailableError
 
 
@@ -99,3 +101,22 @@ async def test_another_backends_models_are_not_offered_or_asked_again():
 async def test_other_backends_alone_are_not_healthy():
     gateway = InProcess(sdk=FakeClient(model("classifier", task="other")))
     assert (await gateway.get("/health")).status_code == 503
+
+
+async def test_a_request_without_a_name_waits_for_the_whole_of_the_first_survey():
+    sdk, is_answered = FakeClient(model("quick"), model("vllm_model")), asyncio.Event()
+
+    async def status(name):
+        sdk.asked.append(name)
+        if name == "vllm_model":
+            await is_answered.wait()
+        return sdk.statuses[name]
+
+    sdk.status, gateway = status, InProcess(sdk=sdk)
+    first, _ = gateway.call("/generate", prompt="a")
+    await until(lambda: len(sdk.asked) == 2)
+    second, _ = gateway.call("/generate", prompt="b")
+    await asyncio.sleep(0.02)
+    is_answered.set()
+    await asyncio.gather(first, second)
+    assert [call["model"] for call in sdk.calls] == ["vllm_model"] * 2

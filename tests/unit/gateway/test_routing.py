@@ -1,5 +1,7 @@
 """What every route shares: keys, limits, CORS, request ids and the API page."""
 
+import re
+
 import pytest
 
 from tests.unit.gateway.fakes import InProcess
@@ -117,3 +119,34 @@ async def test_a_body_that_stops_coming_is_a_408(monkeypatch):
     caller.put_nowait(caller.get_nowait() | {"more_body": True})
     await task
     assert gateway.sent[0]["status"] == 408
+
+
+@pytest.mark.parametrize(
+    ("flags", "host", "status"),
+    [
+        ("", "127.0.0.1:9000", 200),
+        ("", "[::1]:9000", 200),
+        ("", "other.example:9000", 403),
+        ("", "localhost.other.example", 403),
+        ("--allowed-host https://LLM.example", "llm.example:443", 200),
+        ("--allowed-host *", "other.example", 200),
+        ("--host 0.0.0.0", "other.example", 200),
+        ("--host 0.0.0.0 --allowed-host llm.example", "other.example", 403),
+    ],
+)
+async def test_without_keys_a_foreign_host_sees_neither_page_nor_stored_data(flags, host, status):
+    gateway = InProcess(*flags.split())
+    gateway.headers["host"] = host
+    response = (await gateway.ask("/v1/responses", input="a")).json()["id"]
+    for path in ("/", "/usage", "/v1/files", "/v1/batches", f"/v1/responses/{response}"):
+        assert (path, (await gateway.get(path)).status_code) == (path, status)
+    continued = await gateway.ask("/v1/responses", input="b", previous_response_id=response)
+    assert continued.status_code == status
+
+
+async def test_the_page_needs_no_key_and_may_load_only_from_the_gateway(guarded):
+    guarded.headers["host"] = "llm.example"
+    page = await guarded.get("/")
+    assert page.headers["content-security-policy"].startswith("default-src 'self';")
+    files = re.findall(r'(?:src|href)="([^#].*?)"', page.text)
+    assert {(await guarded.get(f"/{file}")).status_code for file in files} == {200}

@@ -33,6 +33,11 @@ def gateway_command(options: Options, address: ListenAddress, triton: GrpcTarget
     ]
 
 
+def page_url(options: Options, address: ListenAddress) -> str:
+    is_secure = any(each.partition("=")[0] == "--https-cert" for each in options.gateway_args)
+    return f"{'https' if is_secure else 'http'}://{address.reachable}/"
+
+
 class Gateway(ChildProcess):
     name = "the gateway"
 

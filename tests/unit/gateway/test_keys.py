@@ -1,0 +1,154 @@
+"""Named keys: the command, their rights and limits, and how changes reach a gateway."""
+
+import os
+import time
+from pathlib import Path
+
+import pytest
+
+from tests.support.keys import add_key, bearer, keys
+from tests.unit.gateway.fakes import FakeClient, InProcess, model, until_status
+from triton_vllm_gateway.cli import main
+
+BODY = {"prompt": "a"}
+
+
+def test_add_prints_only_the_key_and_stores_only_its_hash(tmp_path, monkeypatch, capsys):
+    monkeypatch.delenv("TRITON_VLLM_DATABASE")
+    monkeypatch.setattr("platformdirs.user_data_path", lambda name, **_: tmp_path / name)
+    main(["keys", "list"])
+    assert not list(tmp_path.iterdir())
+    main(["keys", "add", "ann"])
+    (key,) = capsys.readouterr().out.splitlines()
+
+    (file,) = (tmp_path / "triton-vllm").iterdir()
+    assert key.startswith("sk-") and key[3:].encode() not in file.read_bytes()
+    assert (file.stat().st_mode & 0o777, file.parent.stat().st_mode & 0o777) == (0o600, 0o700)
+
+
+def test_list_shows_each_keys_settings(database):
+    add_key(database, "ann", "--admin")
+    add_key(database, "bob", "--model=a,b", "--weight=3", "--tokens-per-minute=500")
+    keys(database, "revoke", "ann")
+    today = time.strftime("%Y-%m-%d", time.gmtime())
+    assert [line.split() for line in keys(database, "list").splitlines()[1:]] == [
+        ["ann", "revoked", today, "admin", "1", "-", "-", "own", "all"],
+        ["bob", "active", today, "user", "3", "-", "500", "own", "a,b"],
+    ]
+    with pytest.raises(SystemExit, match="there is a key 'bob' already"):
+        add_key(database, "bob")
+    with pytest.raises(SystemExit, match=r"no key 'bobb'.*'bob'"):
+        keys(database, "revoke", "bobb")
+
+
+@pytest.mark.parametrize(
+    "words", ["=1+1", "anonymous", "a\x1b[2J", "a --weight=0", "a --model=,", "a --database="]
+)
+def test_a_bad_name_or_setting_makes_no_key(words, tmp_path):
+    with pytest.raises(SystemExit, match="2"):
+        keys(tmp_path / "db", "add", *words.split())
+    assert not list(tmp_path.iterdir())
+
+
+async def test_keys_are_required_from_the_first_on_even_when_all_are_revoked(
+    start, database, new_key
+):
+    gateway = await start()
+    assert (await gateway.get("/stats")).status_code == 200
+    ann = new_key("ann")
+    await until_status(gateway, "/stats", 401)
+    assert (await gateway.get("/stats", headers=ann)).status_code == 200
+
+    keys(database, "revoke", "ann")
+    await until_status(gateway, "/stats", 401, ann)
+    assert (await (await start()).get("/stats")).status_code == 401
+
+
+async def test_the_key_file_is_followed_beside_named_keys(start, new_key, tmp_path):
+    (file := tmp_path / "keys").write_bytes(b"\xef\xbb\xbfold\r\n")
+    ann, gateway = new_key("ann"), await start("--api-key-file", file)
+    assert (await gateway.get("/stats", headers=bearer("old"))).status_code == 200
+    file.write_text("new\n")
+    await until_status(gateway, "/stats", 200, bearer("new"))
+    assert (await gateway.get("/stats", headers=bearer("old"))).status_code == 401
+
+    file.unlink()
+    await until_status(gateway, "/stats", 401, bearer("new"))
+    assert (await gateway.get("/stats", headers=ann)).status_code == 200
+
+
+async def test_a_confined_key_uses_and_sees_only_its_models(start, new_key):
+    sdk = FakeClient(model("open", adapters=("mine", "theirs")), model("secret"))
+    key = new_key("ann", "--model=open,mine")
+    gateway = await start("--alias", "nick=open", "--alias", "hidden=secret", sdk=sdk)
+    gateway.headers.update(key)
+
+    assert await gateway.listed() == {"open", "mine", "nick"}
+    for path in ("/v1/completions", "/v1/responses", "/v1/messages", "/generate", "/model_details"):
+        for name in ("secret", "hidden", "theirs", "open:theirs", "secrett"):
+            reply = await gateway.ask(path, model=name, **BODY)
+            assert (reply.status_code, "secret" in reply.text) == (403, False), (path, name)
+    sneaked = await gateway.ask("/generate", model="open", lora_name="theirs", **BODY)
+    assert (sneaked.status_code, sdk.calls) == (403, [])
+    for name in ("open", "nick", "mine", "open:mine"):
+        assert (await gateway.ask("/generate", model=name, **BODY)).status_code == 200
+    for reply in (
+        await gateway.get("/stats"),
+        await gateway.get("/metrics"),
+        await gateway.ask("/worker_get_status"),
+    ):
+        assert "secret" not in reply.text and "theirs" not in reply.text
+
+
+async def test_the_server_is_told_each_keys_weight_and_whose_cache_it_shares(start, new_key):
+    grouped = [new_key(name, "--cache-group=team") for name in ("bob", "cat")]
+    everyone = [new_key("ann", "--weight=3"), new_key("team"), *grouped]
+
+    async def callers(gateway):
+        for key in everyone:
+            await gateway.post("/generate", json=BODY, headers=key)
+        return [call["caller"] for call in gateway.sdk.calls]
+
+    ann, team, bob, cat = await callers(await start())
+    assert (ann.name, ann.weight, bob.weight) == ("ann", 3, 1)
+    assert bob.cache_scope == cat.cache_scope
+    assert len({"", ann.cache_scope, team.cache_scope, bob.cache_scope}) == 4
+    assert {each.cache_scope for each in await callers(await start("--share-prefix-cache"))} == {""}
+
+
+@pytest.mark.parametrize(("unit", "limit"), [("requests", 2), ("tokens", 6)])
+async def test_a_limit_is_a_429_for_that_key_until_its_allowance_refills(
+    start, new_key, monkeypatch, unit, limit
+):
+    ann, bob = (new_key(name, f"--{unit}-per-minute={limit}") for name in ("ann", "bob"))
+    gateway, now = await start(), time.time()
+    monkeypatch.setattr(time, "time", lambda: now)
+    first, second, third = [await gateway.post("/generate", json=BODY, headers=ann) for _ in "abc"]
+
+    assert [each.status_code for each in (first, second, third)] == [200, 200, 429]
+    assert first.headers[f"x-ratelimit-limit-{unit}"] == str(limit)
+    assert third.headers[f"x-ratelimit-remaining-{unit}"] == "0"
+    assert third.headers[f"x-ratelimit-reset-{unit}"] == "60s"
+    assert third.headers["retry-after"] == str(60 // limit)
+    assert (await gateway.post("/generate", json=BODY, headers=bob)).status_code == 200
+    now += 60 // limit
+    assert (await gateway.post("/generate", json=BODY, headers=ann)).status_code == 200
+
+
+async def test_gateways_on_one_database_share_an_allowance(start, new_key):
+    ann, one = new_key("ann", "--requests-per-minute=1"), await start()
+    assert (await one.post("/generate", json=BODY, headers=ann)).status_code == 200
+    await one.stop()
+    assert (await (await start()).post("/generate", json=BODY, headers=ann)).status_code == 429
+
+
+async def test_with_nowhere_to_write_only_the_stateful_routes_fail(monkeypatch):
+    monkeypatch.delenv("TRITON_VLLM_DATABASE")
+    monkeypatch.setattr("platformdirs.user_data_path", lambda name, **_: Path(os.devnull, name))
+    gateway = InProcess()
+    async with gateway.gateway.running():
+        for path in ("/generate", "/v1/responses", "/generate"):
+            assert (await gateway.ask(path, **BODY)).status_code == 200
+        for path in ("/usage", "/v1/files", "/v1/batches"):
+            assert (await gateway.get(path)).status_code == 503
+        assert (await gateway.get("/health")).status_code == 200
