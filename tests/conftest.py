@@ -32,7 +32,7 @@ def pytest_collection_modifyitems(items):
 
 @pytest.fixture(scope="session")
 def stack():
-    """Real Triton and vLLM with the models `vllm_model`, `tiny`, `embedder` and `vision`."""
+    """Real Triton and vLLM with the models in `tests.support.stack`."""
     with open_stack() as running:
         yield running
 

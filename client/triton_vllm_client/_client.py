@@ -3,26 +3,41 @@
 import asyncio
 import functools
 import secrets
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import AsyncIterator, Callable, Iterable, Mapping, Sequence
 from contextlib import AbstractAsyncContextManager
 from typing import Any, Self, TypeVar
 
-from triton_vllm_client import _request
+from triton_vllm_client import _request, _tasks
 from triton_vllm_client._calls.answer import Answer
 from triton_vllm_client._calls.call import Call
-from triton_vllm_client._calls.relay import HttpReply, RelayCall, open_reply
+from triton_vllm_client._calls.chat import ChatAnswer
+from triton_vllm_client._calls.relay import HttpReply, RelayCall, open_reply, whole_reply
 from triton_vllm_client._calls.stream import Stream
 from triton_vllm_client._replicas.group import Group
 from triton_vllm_client._replicas.pool import Pool
 from triton_vllm_client._request import Caller, PreparedRequest, Prompt, Turn
-from triton_vllm_client._results import Completion, Embedding, RetryReport, Tokenized
+from triton_vllm_client._results import (
+    Classification,
+    Completion,
+    Embedding,
+    Ranking,
+    RetryReport,
+    Tokenized,
+    Transcript,
+)
 from triton_vllm_client._settings import TLS, Retry, check_metadata
 from triton_vllm_client._transport.addresses import parse_addresses
 from triton_vllm_protocol.control import ModelStatus
-from triton_vllm_protocol.errors import InternalError, RequestCancelledError, TritonVLLMError
+from triton_vllm_protocol.errors import (
+    InternalError,
+    InvalidArgumentError,
+    RequestCancelledError,
+    TritonVLLMError,
+)
 from triton_vllm_protocol.events import Event, Tokens, Vector
-from triton_vllm_protocol.requests import Message
-from triton_vllm_protocol.values import refusal
+from triton_vllm_protocol.requests import Generate, Http, Message
+from triton_vllm_protocol.sampling import check_sampling
+from triton_vllm_protocol.values import boolean, refusal
 
 _E = TypeVar("_E", bound=Event)
 
@@ -83,6 +98,10 @@ class Client:
         model: str | None = None,
         lora: str | None = None,
         images: Sequence[bytes] = (),
+        tools: Sequence[Mapping[str, Any]] | None = None,
+        tool_choice: str | Mapping[str, Any] | None = None,
+        response_format: Mapping[str, Any] | None = None,
+        reasoning: bool = False,
         timeout: float | None = None,
         request_id: str | None = None,
         trace: Mapping[str, str] | None = None,
@@ -97,15 +116,19 @@ class Client:
         as `sampling`, where a key such as "model" is refused instead of obeyed. `lora=None` is
         the model's default adapter and `lora=""` the base model. `timeout` covers all tries.
 
+        `tools`, `tool_choice` and `response_format` have OpenAI's forms. With `tools` or
+        `reasoning`, a chat's answer is parsed into its text, reasoning and calls.
+
         A server takes turns among callers. This client is one, unless `caller` names another on
         whose behalf it asks. `background` work yields to all other work.
         """
-        payload = _request.generate_request(prompt, images, lora, sampling, fields, stream=False)
+        asked = _request.generate_request(prompt, images, lora, sampling, fields, stream=False)
+        payload, answer = _shaped(asked, tools, tool_choice, response_format, reasoning)
         turn = self._turn(caller, background)
         request = PreparedRequest(payload, self._name(model), timeout, request_id, trace, turn)
-        answer = Answer(payload.sampling)
         for event in await Call(self._open_pool(), request, answer).run():
             answer.add(event)
+        answer.end()
         return answer.completion()
 
     def stream(
@@ -115,6 +138,10 @@ class Client:
         model: str | None = None,
         lora: str | None = None,
         images: Sequence[bytes] = (),
+        tools: Sequence[Mapping[str, Any]] | None = None,
+        tool_choice: str | Mapping[str, Any] | None = None,
+        response_format: Mapping[str, Any] | None = None,
+        reasoning: bool = False,
         timeout: float | None = None,
         request_id: str | None = None,
         trace: Mapping[str, str] | None = None,
@@ -124,10 +151,10 @@ class Client:
         **fields: Any,
     ) -> Stream:
         """Like `generate`, but the answer comes in chunks as it is made."""
-        payload = _request.generate_request(prompt, images, lora, sampling, fields, stream=True)
+        asked = _request.generate_request(prompt, images, lora, sampling, fields, stream=True)
+        payload, answer = _shaped(asked, tools, tool_choice, response_format, reasoning)
         turn = self._turn(caller, background)
         request = PreparedRequest(payload, self._name(model), timeout, request_id, trace, turn)
-        answer = Answer(payload.sampling)
         return Stream(answer, lambda: Call(self._open_pool(), request, answer))
 
     async def embed(
@@ -152,6 +179,74 @@ class Client:
         vector = _only(Vector, await Call(self._open_pool(), request).run())
         return Embedding(vector.values, vector.prompt_tokens)
 
+    async def rerank(
+        self,
+        query: str,
+        documents: Sequence[str],
+        *,
+        top_n: int | None = None,
+        truncate_prompt_tokens: int | None = None,
+        priority: int = 0,
+        model: str | None = None,
+        lora: str | None = None,
+        timeout: float | None = None,
+        request_id: str | None = None,
+        trace: Mapping[str, str] | None = None,
+        caller: str | Caller | None = None,
+        background: bool = False,
+    ) -> Ranking:
+        """Score each document against the query."""
+        options = {"truncate_prompt_tokens": truncate_prompt_tokens, "priority": priority}
+        payload = _tasks.rerank_request(query, documents, top_n, lora, **options)
+        turn = self._turn(caller, background)
+        request = PreparedRequest(payload, self._name(model), timeout, request_id, trace, turn)
+        return _tasks.read_ranking(whole_reply(await Call(self._open_pool(), request).run()))
+
+    async def classify(
+        self,
+        input: str | Sequence[int],
+        *,
+        truncate_prompt_tokens: int | None = None,
+        priority: int = 0,
+        model: str | None = None,
+        lora: str | None = None,
+        timeout: float | None = None,
+        request_id: str | None = None,
+        trace: Mapping[str, str] | None = None,
+        caller: str | Caller | None = None,
+        background: bool = False,
+    ) -> Classification:
+        """Label one text, or one list of token ids. Concurrent calls are batched."""
+        options = {"truncate_prompt_tokens": truncate_prompt_tokens, "priority": priority}
+        payload = _tasks.classify_request(input, lora, **options)
+        turn = self._turn(caller, background)
+        request = PreparedRequest(payload, self._name(model), timeout, request_id, trace, turn)
+        return _tasks.read_classification(whole_reply(await Call(self._open_pool(), request).run()))
+
+    async def transcribe(
+        self,
+        audio: bytes,
+        *,
+        language: str | None = None,
+        prompt: str | None = None,
+        translate: bool = False,
+        timestamps: bool = False,
+        temperature: float = 0.0,
+        model: str | None = None,
+        lora: str | None = None,
+        timeout: float | None = None,
+        request_id: str | None = None,
+        trace: Mapping[str, str] | None = None,
+        caller: str | Caller | None = None,
+        background: bool = False,
+    ) -> Transcript:
+        """Write down the speech in an audio file, or with `translate` its meaning in English."""
+        options = {"language": language, "prompt": prompt, "temperature": temperature}
+        payload = _tasks.transcribe_request(audio, translate, timestamps, lora, **options)
+        turn = self._turn(caller, background)
+        request = PreparedRequest(payload, self._name(model), timeout, request_id, trace, turn)
+        return _tasks.read_transcript(whole_reply(await Call(self._open_pool(), request).run()))
+
     async def tokenize(
         self,
         prompt: str | Sequence[Message],
@@ -174,6 +269,7 @@ class Client:
         path: str,
         body: bytes,
         *,
+        file: bytes = b"",
         reply_model: str | None = None,
         model: str | None = None,
         lora: str | None = None,
@@ -187,13 +283,40 @@ class Client:
 
         The body's own `model` is ignored. The reply names `reply_model`, which defaults to the
         adapter or else the model. Leaving the `async with` block early aborts the request.
+        The audio routes take their form's fields as JSON, and the recording as `file`.
         """
         name = self._name(model)
         shown = (lora or name) if reply_model is None else reply_model
-        payload = _request.http_request(path, body, shown, lora)
+        payload = _request.http_request(path, body, shown, lora, file)
         turn = self._turn(caller, background)
         request = PreparedRequest(payload, name, timeout, request_id, trace, turn)
         return open_reply(RelayCall(self._open_pool(), request))
+
+    def infer(
+        self,
+        inputs: Mapping[str, Any],
+        *,
+        model: str | None = None,
+        version: str = "",
+        outputs: Sequence[str] = (),
+        parameters: Mapping[str, str | float | bool] | None = None,
+        request_id: str | None = None,
+        caller: str | Caller | None = None,
+        background: bool = False,
+    ) -> AbstractAsyncContextManager[AsyncIterator[Any]]:
+        """Call any Triton model by its own tensors, and read its `tritonclient` `InferResult`s.
+
+        An input is an array, or a scalar or nested lists. It is never tried a second time, since
+        such a model may keep state.
+        """
+        turn = self._turn(caller, background)
+        name = self._name(model)
+        request = _request.raw_request(name, version, inputs, outputs, parameters, request_id, turn)
+        return self._open_pool().infer(request)
+
+    async def metadata(self, model: str | None = None) -> dict[str, Any]:
+        """Any Triton model's versions, platform and tensors, as Triton's HTTP API gives them."""
+        return await self._open_pool().metadata(_request.check_model(self._name(model)))
 
     async def status(self, model: str | None = None) -> ModelStatus:
         """Ask what a model is and how it is doing. Counts are summed over the replicas."""
@@ -231,6 +354,23 @@ class Client:
         elif self._pool.loop is not asyncio.get_running_loop():
             raise RuntimeError("this Client is in use on another event loop; make one per loop")
         return self._pool
+
+
+def _shaped(
+    request: Generate,
+    tools: Sequence[Mapping[str, Any]] | None,
+    tool_choice: str | Mapping[str, Any] | None,
+    response_format: Mapping[str, Any] | None,
+    reasoning: bool,
+) -> tuple[Generate | Http, Answer]:
+    """What to send, and what reads its events."""
+    if constraint := _tasks.constraint_for(response_format):
+        if "structured_outputs" in request.sampling:
+            raise InvalidArgumentError("give response_format or structured_outputs, not both")
+        request.sampling |= check_sampling(constraint, "response_format")
+    if tools or tool_choice or boolean("reasoning", reasoning):
+        return _tasks.chat_request(request, tools, tool_choice), ChatAnswer(request.sampling)
+    return request, Answer(request.sampling)
 
 
 def _only(kind: type[_E], events: Iterable[Event]) -> _E:

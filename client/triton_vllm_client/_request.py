@@ -67,6 +67,18 @@ class Turn(NamedTuple):
     on_usage: Callable[[int, int], object] | None = None
 
 
+class RawRequest(NamedTuple):
+    """A request to any Triton model, in its own tensors."""
+
+    model: str
+    version: str
+    label: str
+    inputs: Mapping[str, Any]
+    outputs: list[str]
+    parameters: Mapping[str, Any]
+    turn: Turn
+
+
 class PreparedRequest:
     """One request with all that goes with it."""
 
@@ -151,14 +163,28 @@ def embed_request(
     priority: int,
 ) -> Embed:
     return Embed(
-        str.__str__(source)
-        if isinstance(source, str)
-        else _token_ids("input", _items("input", source, "text or token ids")),
+        text_or_token_ids(source),
         None if dimensions is None else _positive("dimensions", dimensions),
         _adapter(lora),
         None if truncate is None else _positive("truncate_prompt_tokens", truncate),
         FIELDS["priority"]("priority", priority),
     )
+
+
+def text_or_token_ids(source: str | Sequence[int]) -> str | list[int]:
+    if isinstance(source, str):
+        return str.__str__(source)
+    return _token_ids("input", _items("input", source, "text or token ids"))
+
+
+def check_texts(name: str, texts: Sequence[str]) -> list[str]:
+    if isinstance(texts, str):
+        raise refusal(name, "a list of strings", texts)
+    items = _items(name, texts, "a list of strings")
+    for position, item in enumerate(items):
+        if not isinstance(item, str):
+            raise refusal(f"{name}[{position}]", "a string", item)
+    return list(map(str.__str__, items))
 
 
 def tokenize_request(prompt: str | Sequence[Message], add_generation_prompt: bool) -> Tokenize:
@@ -169,10 +195,29 @@ def tokenize_request(prompt: str | Sequence[Message], add_generation_prompt: boo
     return Tokenize(messages=messages, add_generation_prompt=opens_answer)
 
 
-def http_request(path: str, body: bytes, reply_model: str, lora: str | None) -> Http:
-    if not isinstance(body, bytes | bytearray | memoryview):
-        raise refusal("body", "bytes", body)
-    return Http(_name("path", path), bytes(body), _name("reply_model", reply_model), _adapter(lora))
+def http_request(path: str, body: bytes, reply_model: str, lora: str | None, file: bytes) -> Http:
+    for name, value in (("body", body), ("file", file)):
+        if not isinstance(value, bytes | bytearray | memoryview):
+            raise refusal(name, "bytes", value)
+    shown = _name("reply_model", reply_model)
+    return Http(_name("path", path), bytes(body), shown, _adapter(lora), file=bytes(file))
+
+
+def raw_request(
+    model: str,
+    version: str,
+    inputs: Mapping[str, Any],
+    outputs: Sequence[str],
+    parameters: Mapping[str, Any] | None,
+    request_id: str | None,
+    turn: Turn,
+) -> RawRequest:
+    for name, value in (("inputs", inputs), ("parameters", parameters or {})):
+        if not isinstance(value, Mapping):
+            raise refusal(name, "a mapping", value)
+    wanted = [_name("outputs", each) for each in check_texts("outputs", outputs)] if outputs else []
+    names = (check_model(model), _name("version", version), _name("request_id", request_id or ""))
+    return RawRequest(*names, inputs, wanted, parameters or {}, turn)
 
 
 def _encode_request(request: Request) -> bytes:

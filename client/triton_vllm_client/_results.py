@@ -4,6 +4,7 @@ from msgspec import Struct
 
 from triton_vllm_protocol.errors import TritonVLLMError
 from triton_vllm_protocol.events import TokenLogprobs
+from triton_vllm_protocol.requests import Message
 
 
 class Usage(Struct, frozen=True, gc=False):
@@ -16,6 +17,12 @@ class Usage(Struct, frozen=True, gc=False):
         return self.prompt_tokens + self.completion_tokens
 
 
+class ToolCall(Struct, frozen=True, gc=False):
+    id: str
+    name: str
+    arguments: str  # JSON, as the model wrote it
+
+
 class Chunk(Struct, frozen=True, gc=False):
     """What is new in one choice. The text is empty while the server holds a token's text back."""
 
@@ -25,6 +32,8 @@ class Chunk(Struct, frozen=True, gc=False):
     finish_reason: str | None = None
     cumulative_logprob: float | None = None
     logprobs: list[TokenLogprobs] | None = None
+    reasoning: str = ""
+    tool_calls: tuple[ToolCall, ...] = ()  # whole, in the choice's last chunk
 
 
 class Choice(Struct, frozen=True):
@@ -34,6 +43,20 @@ class Choice(Struct, frozen=True):
     finish_reason: str | None = None
     cumulative_logprob: float | None = None
     logprobs: list[TokenLogprobs] | None = None
+    reasoning: str = ""
+    tool_calls: tuple[ToolCall, ...] = ()
+
+    @property
+    def message(self) -> Message:
+        """The assistant's turn, to add to the conversation."""
+        message: Message = {"role": "assistant", "content": self.text}
+        if self.reasoning:
+            message["reasoning"] = self.reasoning
+        for call in self.tool_calls:
+            function = {"name": call.name, "arguments": call.arguments}
+            entry = {"id": call.id, "type": "function", "function": function}
+            message.setdefault("tool_calls", []).append(entry)
+        return message
 
 
 class Completion(Struct, frozen=True):
@@ -51,10 +74,50 @@ class Completion(Struct, frozen=True):
         """Why the first choice ended."""
         return self.choices[0].finish_reason
 
+    @property
+    def reasoning(self) -> str:
+        """The reasoning of the first choice."""
+        return self.choices[0].reasoning
+
+    @property
+    def tool_calls(self) -> tuple[ToolCall, ...]:
+        """The calls of the first choice."""
+        return self.choices[0].tool_calls
+
 
 class Embedding(Struct, frozen=True):
     vector: list[float]
     prompt_tokens: int
+
+
+class ScoredDocument(Struct, frozen=True, gc=False):
+    index: int  # its place among the documents given
+    score: float
+
+
+class Ranking(Struct, frozen=True):
+    results: tuple[ScoredDocument, ...]  # the best first
+    prompt_tokens: int
+
+
+class Classification(Struct, frozen=True):
+    label: str  # the likeliest
+    probability: float
+    probabilities: list[float]  # of all labels, in the model's order
+    prompt_tokens: int
+
+
+class Segment(Struct, frozen=True, gc=False):
+    start: float  # seconds
+    end: float
+    text: str
+
+
+class Transcript(Struct, frozen=True):
+    text: str
+    language: str | None  # that was given or detected
+    seconds: float  # of audio
+    segments: tuple[Segment, ...] = ()
 
 
 class Tokenized(Struct, frozen=True):

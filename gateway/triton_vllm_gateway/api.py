@@ -28,12 +28,16 @@ class Api:
     async def admit(self, request: ApiRequest, name: object, task: str = "generate") -> Target:
         """Every handler that gives a model work comes through here, and then passes
         `request.labels` to the SDK. That is all that a key's rights, limits and usage need."""
-        key, target = request.key, await self.find(request, name, task)
+        target = await self.find(request, name, task)
+        self.open_tab(request, _full_name(target))
+        return target
+
+    def open_tab(self, request: ApiRequest, model: str) -> None:
+        key = request.key
         if not request.in_batch:
             request.reply_headers |= self.accounts.limits.admit(key)
-        request.tab = tab = Tab(self.accounts, key, _full_name(target), not request.in_batch)
+        request.tab = tab = Tab(self.accounts, key, model, not request.in_batch)
         request.caller = Caller(request.caller_name, key.weight, self._scope(key), tab.add_tokens)
-        return target
 
     async def find(self, request: ApiRequest, name: object, task: str = "generate") -> Target:
         """For a handler that only tells of a model."""
@@ -48,7 +52,7 @@ class Api:
         else:
             if self.may_use(key, target):
                 return target
-        raise HttpRefusal(403, f"this key may use only these models: {', '.join(key.models)}")
+        raise confined(key)
 
     def may_use(self, key: Key, target: Target) -> bool:
         """By whichever of its names a model or adapter was granted, or is asked for."""
@@ -59,6 +63,10 @@ class Api:
         if key is ANONYMOUS or self.settings.share_prefix_cache:
             return ""
         return f"group {key.cache_group}" if key.cache_group else f"key {key.owner}"
+
+
+def confined(key: Key) -> HttpRefusal:
+    return HttpRefusal(403, f"this key may use only these models: {', '.join(key.models)}")
 
 
 def _full_name(target: Target) -> str:

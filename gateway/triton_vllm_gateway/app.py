@@ -18,7 +18,10 @@ from triton_vllm_gateway.catalog import Catalog
 from triton_vllm_gateway.dialects.anthropic import AnthropicApi
 from triton_vllm_gateway.dialects.fastchat.worker import FastChatWorker
 from triton_vllm_gateway.dialects.openai import OpenAIApi
+from triton_vllm_gateway.dialects.retrieval import RetrievalApi
+from triton_vllm_gateway.dialects.speech import SpeechApi
 from triton_vllm_gateway.dialects.tensorrt_llm import TensorRTApi
+from triton_vllm_gateway.dialects.triton.routes import TritonApi
 from triton_vllm_gateway.http.routing import Operation, create_router
 from triton_vllm_gateway.metrics import GatewayMetrics
 from triton_vllm_gateway.monitoring import MonitoringApi
@@ -90,6 +93,9 @@ class GatewayApp:
             "OpenAI": OpenAIApi(*parts).operations(),
             "Responses": ResponsesApi(*parts, self._keeper).operations(),
             "Anthropic": AnthropicApi(*parts).operations(),
+            "Reranking and classifying": RetrievalApi(*parts).operations(),
+            "Speech": SpeechApi(*parts).operations(),
+            "Triton": TritonApi(*parts).operations(),
             "TensorRT-LLM": TensorRTApi(*parts).operations(),
             "FastChat worker": worker.operations(),
         }

@@ -89,9 +89,12 @@ class Catalog:
     def _find(self, name: str | None, task: str) -> Target | None:
         if name := name or self._settings.default_model:
             return self._targets.get(name)
-        ranked = sorted(
-            self._surveyed, key=lambda each: (each.task != task, each.name != _USUAL_MODEL)
-        )
+
+        def unfitness(model: ModelStatus) -> tuple[bool, ...]:
+            is_pipeline, is_usual = bool(model.pipeline_inputs), model.name == _USUAL_MODEL
+            return task not in model.tasks, task != model.task, not is_usual, is_pipeline
+
+        ranked = sorted(self._surveyed, key=unfitness)
         return Target(ranked[0].name, ranked[0]) if ranked else None
 
     def _unknown(self, name: str | None) -> NotFoundError:

@@ -31,7 +31,9 @@ class ModelStatus(Struct, frozen=True, kw_only=True):
     state: str  # "serving", "sleeping", "waking", "recovering", "draining", or a newer release's
     detail: str = ""  # why it is not serving, or why its changed settings are not
     removed: bool = False  # it drains because its folder is gone, and Triton has yet to notice
-    task: str  # "generate", "embed", a newer release's, or "other" for another backend's model
+    task: str  # of `tasks.TASKS`, a newer release's, or "other" for another backend's model
+    other_tasks: tuple[str, ...] = ()  # a reranker also classifies, for one
+    pipeline_inputs: tuple[str, ...] = ()  # the tensors, if it is reached by plain ones alone
     source: str  # the Hugging Face id, or the folder's last part; never a server path
     context_length: int
     takes_images: bool = False
@@ -50,6 +52,10 @@ class ModelStatus(Struct, frozen=True, kw_only=True):
     engine_restarts: int = 0
     memory_bytes: int = 0  # that its engine holds, on each of its GPUs or in main memory
     protocol: int = 1  # the server's `carrier.VERSION`
+
+    @property
+    def tasks(self) -> tuple[str, ...]:
+        return (self.task, *self.other_tasks)
 
     @property
     def healthy(self) -> bool:

@@ -57,7 +57,7 @@ class HttpBody(_Event, tag=5):
 
     data: bytes
     checkpoint: bytes = b""  # only the server reads it
-    prompt_tokens: int = 0  # in a stream, as `Used` would give them now
+    prompt_tokens: int = 0  # as `Used` would give them now
     completion_tokens: int = 0
 
 

@@ -65,6 +65,7 @@ class Http(_Request, tag="http"):
     reply_model: str
     lora_name: str | None = None
     resume: bytes = b""  # version 2: the checkpoints received; the reply goes on, without a head
+    file: bytes = b""  # the recording, for the audio routes, whose other fields are in `body`
 
 
 Request = Generate | Embed | Tokenize | Http

@@ -8,6 +8,10 @@ STREAM: Final = "stream"
 SAMPLING_PARAMETERS: Final = "sampling_parameters"
 EXCLUDE_INPUT_IN_OUTPUT: Final = "exclude_input_in_output"
 EMBEDDING_REQUEST: Final = "embedding_request"
+RERANK_REQUEST: Final = "rerank_request"
+CLASSIFY_REQUEST: Final = "classify_request"
+TRANSCRIPTION_REQUEST: Final = "transcription_request"
+AUDIO: Final = "audio"
 INPUT_TOKEN_IDS: Final = "input_token_ids"
 MESSAGES: Final = "messages"
 ABORT_TOKEN: Final = "abort_token"
@@ -28,7 +32,12 @@ NEWS: Final = "news"
 
 CALLER: Final = "caller"
 BACKGROUND: Final = "background"
+CACHE_SCOPE: Final = "cache_scope"
 """Not tensors, but parameters of a plain request."""
+
+STAND_INS: Final = (STREAM, EXCLUDE_INPUT_IN_OUTPUT, SAMPLING_PARAMETERS, ABORT_TOKEN)
+"""A parameter of one of these names stands in for the tensor, where that is absent. An ensemble
+hands its steps only the tensors that it maps, but all of its request's parameters."""
 
 UNFINISHED: Final = "None"
 """The `finish_reason` of a choice that is still running."""
@@ -66,6 +75,10 @@ INPUTS: Final = {
     TIMEOUT_SECONDS: TensorSpec("FP32", 1),
     CONTROL: TensorSpec("BYTES", 1),
     CARRIER: TensorSpec("BYTES", 1),
+    RERANK_REQUEST: TensorSpec("BYTES", 1),
+    CLASSIFY_REQUEST: TensorSpec("BYTES", 1),
+    TRANSCRIPTION_REQUEST: TensorSpec("BYTES", 1),
+    AUDIO: TensorSpec("BYTES", 1),
 }
 
 OUTPUTS: Final = {

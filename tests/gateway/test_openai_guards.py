@@ -26,7 +26,6 @@ CLOSED_ROUTES = [
     "/v1/chat/completions/batch",
     "/v1/completions/render",
     "/v1/responses/resp_1/cancel",
-    "/pooling",
     "/v1/completions/",
     "/v1/completions/../../invocations",
     "/v1/completions%2F..%2F..%2Finvocations",

@@ -9,6 +9,7 @@ import pytest
 
 from tests.gateway.process import Gateway
 from tests.gateway.samples import CITY, COUNTED, COUNTING, QUESTION
+from tests.support.stack import MODEL_NAMES, PIPELINES
 from tests.support.weights import SMOLLM
 
 TEXTS = ["a cat sat on the mat", "interest rates rose"]
@@ -23,7 +24,7 @@ def claude(gateway):
 def test_models_lists_every_name_and_no_path(client):
     cards = {card.id: card for card in client.models.list()}
     models, adapters = (
-        {"vllm_model", "tiny", "embedder", "vision"},
+        {*MODEL_NAMES, *PIPELINES},
         {"alpha", "beta", "gamma", "delta"},
     )
 
@@ -57,9 +58,9 @@ def test_a_request_without_a_model_gets_one_that_fits(gateway):
 
 
 def test_a_model_for_the_other_task_is_refused(client):
-    with pytest.raises(openai.BadRequestError, match="text generation model"):
+    with pytest.raises(openai.BadRequestError, match="this model generates text"):
         client.embeddings.create(model="tiny", input="a")
-    with pytest.raises(openai.BadRequestError, match="embedding model"):
+    with pytest.raises(openai.BadRequestError, match="this model makes embeddings"):
         client.completions.create(model="embedder", prompt="a")
 
 

@@ -9,6 +9,7 @@ import pytest
 from PIL import Image
 
 from tests.sdk.helpers import Cable, joined, read_all, until_idle
+from tests.support.stack import MODEL_NAMES, PIPELINES
 from tests.support.weights import TINY_BOS, TINY_EOS
 from triton_vllm_client import Client, InvalidArgumentError, NotFoundError
 from triton_vllm_client._replicas import replica
@@ -113,7 +114,7 @@ async def test_relay_reaches_vllms_http_app(client, reference):
 
 
 async def test_models_and_their_status(client):
-    assert await client.models() == ["embedder", "tiny", "vision", "vllm_model"]
+    assert await client.models() == sorted([*MODEL_NAMES, *PIPELINES, "guard"])
     tiny = await client.status("tiny")
     assert (tiny.task, tiny.context_length) == ("generate", 2048)
     assert set(tiny.adapters) == {"gamma", "delta"}

@@ -151,7 +151,6 @@ async def test_a_model_with_only_text_in_and_text_out(client):
         (lambda client: client.generate("p", prompt_logprobs=0), "cannot return prompt_logprobs"),
         (lambda client: client.tokenize("p"), "cannot tokenize"),
         (lambda client: client.relay("/v1/completions", b"{}").__aenter__(), "cannot relay"),
-        (lambda client: client.generate("p", model="bare", lora="gamma"), "sampling_parameters"),
         (lambda client: client.generate("p", model="bare", images=[b"x"]), "take pictures"),
         (lambda client: client.generate("p", model="no_text"), "not a language model"),
     ],

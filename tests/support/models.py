@@ -4,7 +4,7 @@ import json
 from dataclasses import dataclass, field
 
 from tests.support.runtime import ROOT
-from tests.support.weights import MINILM, SMOLLM, SMOLVLM, adapter, tiny_weights
+from tests.support.weights import MINILM, SMOLLM, SMOLVLM, adapter, parrot_weights, tiny_weights
 
 TEMPLATE = ROOT / "model_repository" / "vllm_model"
 MIB = 1 << 20
@@ -62,6 +62,11 @@ def vision(**settings):
         "mm_processor_kwargs": {"do_image_splitting": False},
     }
     return Model(usual | EXACT | settings)
+
+
+def parrot(family, **settings):
+    usual = {"model": parrot_weights(family), "kv_cache_memory_bytes": 64 * MIB}
+    return Model(usual | settings)
 
 
 def scripted(adapters=(), **settings):

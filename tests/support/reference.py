@@ -1,6 +1,7 @@
 """The independent answers: transformers in float32, with adapters merged into the weights."""
 
 import json
+import math
 import os
 import subprocess
 import threading
@@ -57,6 +58,19 @@ class Reference:
     def embedding(self, prompt, *, model="embedder"):
         """The mean of the last hidden states, at unit length."""
         return self._ask("embedding", model, prompt=prompt)
+
+    def score(self, query, document):
+        """The cross-encoder's logit, with the pair cut to its context."""
+        return self._ask("logits", weights.CROSS_ENCODER, texts=[query, document])[0]
+
+    def probabilities(self, text):
+        logits = self._ask("logits", weights.classifier_weights(), texts=[text])
+        return [math.exp(each) / sum(map(math.exp, logits)) for each in logits]
+
+    def transcript(self, path, language="en", task="transcribe", prompt=None):
+        """Of a mono recording at 16 kHz, of up to 30 seconds."""
+        question = {"path": str(path), "language": language, "task": task, "prompt": prompt}
+        return self._ask("transcript", weights.WHISPER, **question)
 
     def token_ids(self, prompt, *, model="vllm_model", add_generation_prompt=True):
         question = {"prompt": prompt, "add_generation_prompt": add_generation_prompt}

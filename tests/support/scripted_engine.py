@@ -6,7 +6,7 @@ the rest of the prompt the answer. `!compile=2` spends that long on a first kern
 
 A file `refuse_build` beside model.json fails each load, and `hang_build` holds it up, with signs of
 progress if it says `downloading`. In model.json, `gib` and `device` give the memory that it needs,
-and `load_seconds` the time of a load.
+`load_seconds` the time of a load, and `runner` its task.
 """
 
 import asyncio
@@ -17,7 +17,7 @@ import zlib
 from pathlib import Path
 
 from triton_vllm_protocol.errors import InvalidArgumentError, NotFoundError, Reason
-from triton_vllm_protocol.events import Delta, Started, Tokens, Vector
+from triton_vllm_protocol.events import Delta, HttpBody, HttpHead, Started, Tokens, Vector
 from triton_vllm_protocol.requests import Embed, Generate, Tokenize
 from triton_vllm_server.config.settings import SettingsError
 from triton_vllm_server.engine.interface import MAIN_MEMORY, EngineFacts, MemoryNeed
@@ -64,6 +64,19 @@ def _text_of(request):
     return request.text if request.text is not None else " ".join(map(str, request.token_ids))
 
 
+def _http_reply(request):
+    """A document's score is its length, a text's label its first word, and audio its own text."""
+    body, usage = json.loads(request.body), {"usage": {"prompt_tokens": 1}}
+    if request.path == "/rerank":
+        scores = sorted(enumerate(map(len, body["documents"])), key=lambda each: -each[1])
+        return {"results": [{"index": i, "relevance_score": each} for i, each in scores], **usage}
+    if request.path == "/classify":
+        return {"data": [{"label": body["input"].split()[0], "probs": [0.25, 0.75]}], **usage}
+    if request.file:
+        return {"text": request.file.decode(errors="replace"), "duration": 1.0, "language": "en"}
+    raise NotFoundError("the scripted engine has no HTTP app")
+
+
 def create(spec, stats, server):
     return ScriptedEngine(spec.settings, stats)
 
@@ -82,7 +95,7 @@ class ScriptedEngine:
         args = self._settings.engine_args
         if typos := args.keys() - _SETTINGS:
             raise SettingsError(f"model.json: unknown key {min(typos)!r}")
-        task = "embed" if args.get("runner") == "pooling" else "generate"
+        task = args.get("runner", "generate").replace("pooling", "embed")
         limit = self._settings.max_memory or 1 << 40
         need = MemoryNeed(
             (args.get("device", MAIN_MEMORY),), int(args.get("gib", 0) * 2**30), limit
@@ -111,7 +124,9 @@ class ScriptedEngine:
                 text = _text_of(request)
                 job.emit(Tokens(job.id, [len(word) for word in text.split()], text))
             else:
-                raise NotFoundError("the scripted engine has no HTTP app")
+                reply = json.dumps(_http_reply(request)).encode()
+                job.emit(HttpHead(job.id, 200, "application/json"))
+                job.emit(HttpBody(job.id, reply))
         finally:
             self._working -= 1
             self._stats.running = self._working

@@ -6,14 +6,19 @@ variable to export; with that set, pytest attaches, and this command comes back 
 
 import contextlib
 import os
+import shutil
 import signal
 
-from tests.support import models
+from tests.support import models, weights
 from tests.support.endpoints import Endpoints
+from tests.support.runtime import ROOT
 from tests.support.server import Server
 
 VARIABLE = "TRITON_VLLM_TEST_STACK"
 MODEL_NAMES = ("vllm_model", "tiny", "embedder", "vision")
+MODEL_NAMES += ("reranker", "classifier", "whisper", "thinker")
+PIPELINES = ("retrieval", "guarded")
+"""Those of `examples/`, which find the models that they call here too."""
 
 
 def new_stack(ports=None):
@@ -23,8 +28,16 @@ def new_stack(ports=None):
         models.tiny(["gamma", "delta"], max_loras=2),
         models.embedder(),
         models.vision(),
+        models.Model({"model": weights.CROSS_ENCODER}),
+        models.Model({"model": weights.classifier_weights()}),
+        models.Model({"model": weights.WHISPER, "max_audio_seconds": 90, "max_num_seqs": 16}),
+        models.parrot("qwen3"),
     )
-    return Server(dict(zip(MODEL_NAMES, served, strict=True)), ports=ports)
+    stack = Server(dict(zip(MODEL_NAMES, served, strict=True)), ports=ports)
+    for folder in (ROOT / "examples").glob("*/models/*"):
+        if folder.name not in MODEL_NAMES:
+            shutil.copytree(folder, stack.repository / folder.name)
+    return stack
 
 
 def open_stack():

@@ -6,15 +6,20 @@ import subprocess
 
 from filelock import FileLock
 
+from tests.support.families import FAMILIES
 from tests.support.runtime import CACHE, SCRIPTS, content_key, runtime_python
 
 SMOLLM = "HuggingFaceTB/SmolLM2-135M-Instruct"
 MINILM = "sentence-transformers/all-MiniLM-L6-v2"
 SMOLVLM = "HuggingFaceTB/SmolVLM-256M-Instruct"
+CROSS_ENCODER = "cross-encoder/ms-marco-MiniLM-L6-v2"
+WHISPER = "openai/whisper-tiny"
 
+LABELS = ["billing", "delivery", "praise"]
 TINY_BOS, TINY_EOS = 0, 1
 
 _SCRIPT = SCRIPTS / "make_weights.py"
+_TASK_SCRIPT = SCRIPTS / "make_task_weights.py"
 _ADAPTERS = {
     "alpha": {"base": SMOLLM, "seed": 1},
     "beta": {"base": SMOLLM, "seed": 2},
@@ -30,7 +35,17 @@ def tiny_weights(seed=0):
     Its tokenizer adds BOS, and its chat template writes one too. Its text is printable, with
     characters that span two tokens. It runs to `max_tokens` unless `logit_bias` favours EOS.
     """
-    return _made("tiny", seed=seed)
+    return made("tiny", _SCRIPT, seed=seed)
+
+
+def classifier_weights():
+    return made("classifier", _TASK_SCRIPT, base=CROSS_ENCODER, labels=LABELS)
+
+
+def parrot_weights(family):
+    """A model with the template of one of `FAMILIES`, which gives its answer to any prompt."""
+    _, template, says, markers = FAMILIES[family]
+    return made("parrot", _TASK_SCRIPT, template=template, says=says, markers=markers)
 
 
 def adapter(name):
@@ -41,19 +56,26 @@ def adapter(name):
 def make_adapter(base=None, *, seed, rank=8, hidden_size=None, lm_head=False):
     """A random adapter on v_proj for `base` (tiny by default). A `hidden_size` makes a misfit."""
     base = str(base or tiny_weights())
-    return _made(
-        "adapter", base=base, seed=seed, rank=rank, hidden_size=hidden_size, lm_head=lm_head
+    return made(
+        "adapter",
+        _SCRIPT,
+        base=base,
+        seed=seed,
+        rank=rank,
+        hidden_size=hidden_size,
+        lm_head=lm_head,
     )
 
 
-def _made(name, **recipe):
-    home = CACHE / "weights" / content_key(_SCRIPT.read_bytes(), recipe)
+def made(name, script, /, **recipe):
+    """The folder that a script fills, in the server's runtime."""
+    home = CACHE / "weights" / content_key(script.read_bytes(), recipe)
     folder, draft = home / name, home / "draft"
     home.mkdir(parents=True, exist_ok=True)
     with FileLock(home / "lock"):
         if not folder.exists():
             shutil.rmtree(draft, ignore_errors=True)
             draft.mkdir()
-            subprocess.run([runtime_python(), _SCRIPT, draft, json.dumps(recipe)], check=True)
+            subprocess.run([runtime_python(), script, draft, json.dumps(recipe)], check=True)
             draft.rename(folder)
     return folder

@@ -68,6 +68,9 @@ class Answer:
             event.logprobs,
         )
 
+    def end(self) -> None:
+        """Called once all events of a request that succeeded have been added."""
+
     def _start(self, event: Started) -> None:
         if self._started is None or not any(choice.pieces for choice in self._choices):
             self._started = event

@@ -10,6 +10,7 @@ from triton_vllm_client._replicas.pool import Pool
 from triton_vllm_client._request import PreparedRequest, ResumePoint
 from triton_vllm_protocol.errors import InternalError, ResourceExhaustedError, UnavailableError
 from triton_vllm_protocol.events import Event, HttpBody, HttpHead
+from triton_vllm_protocol.http_errors import read_refusal
 
 MAX_UNREAD_BYTES: Final = 16 << 20
 MAX_UNREAD_SECONDS: Final = 10
@@ -124,6 +125,15 @@ class HttpReply:
                     f"the reply broke off, and began again as HTTP {event.status}"
                 )
         return b"".join(pieces)
+
+
+def whole_reply(events: Iterable[Event]) -> bytes:
+    """The body of a reply that is no stream. A refusal is raised."""
+    head, *rest = events
+    body = b"".join(event.data for event in rest if isinstance(event, HttpBody))
+    if isinstance(head, HttpHead) and head.status >= 400:
+        raise read_refusal(body)
+    return body
 
 
 @asynccontextmanager

@@ -57,6 +57,7 @@ class Stream:
         finally:
             call.abort()
         call.raise_if_failed()
+        self._answer.end()
 
     async def __anext__(self) -> Chunk:
         """Read one chunk. Cancelling this, as `asyncio.wait_for` does, loses nothing."""
@@ -68,6 +69,7 @@ class Stream:
                 call.delivered = True
                 return chunk
         call.raise_if_failed()
+        self._answer.end()
         raise StopAsyncIteration
 
     def __del__(self) -> None:

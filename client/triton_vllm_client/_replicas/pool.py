@@ -2,12 +2,16 @@
 
 import asyncio
 import contextvars
-from collections.abc import Callable, Coroutine
+import itertools
+import zlib
+from collections.abc import AsyncIterator, Awaitable, Callable, Coroutine
+from contextlib import asynccontextmanager
 from typing import Any, TypeVar
 
 from triton_vllm_client._policy import FailurePolicy
 from triton_vllm_client._replicas.group import Group
-from triton_vllm_client._replicas.merge import collect
+from triton_vllm_client._replicas.merge import collect, merge_errors
+from triton_vllm_client._request import RawRequest
 from triton_vllm_client._results import RetryReport
 from triton_vllm_client._settings import Retry
 from triton_vllm_client._transport.addresses import Endpoint
@@ -35,10 +39,11 @@ class Pool:
         self._transport = make_transport(self._spawn)
         self._groups: dict[str, Group] = {}
         self._tasks: set[asyncio.Task[Any]] = set()
-        self._closed = False
+        self._turns = itertools.count()
+        self._closing: asyncio.Future[None] = self.loop.create_future()
 
     def group(self, model: str) -> Group:
-        if self._closed:
+        if self._closing.done():
             raise RequestCancelledError("the client is closed")
         if (group := self._groups.get(model)) is None:
             group = self._groups[model] = Group(
@@ -48,11 +53,41 @@ class Pool:
         return group
 
     async def models(self) -> list[str]:
-        queries = [self._spawn(self._models_at(each)) for each in await self._transport.endpoints()]
+        endpoints = await self._transport.endpoints()
+        queries = [self._spawn(_caught(self._transport.models(each))) for each in endpoints]
         return sorted({name for names in await collect(queries, bool) for name in names})
 
+    async def metadata(self, model: str) -> dict[str, Any]:
+        return (await self._locate(model))[1]
+
+    @asynccontextmanager
+    async def infer(self, request: RawRequest) -> AsyncIterator[AsyncIterator[Any]]:
+        endpoint, metadata = await self._locate(
+            request.model, request.parameters.get("sequence_id")
+        )
+        async with self._transport.infer(endpoint, metadata, request, self._closing) as results:
+            yield results
+
+    async def _locate(self, model: str, sequence: object = None) -> tuple[Endpoint, dict[str, Any]]:
+        """The next server in turn that has the model. One sequence's requests start at one."""
+        if self._closing.done():
+            raise RequestCancelledError("the client is closed")
+        endpoints, errors = await self._transport.endpoints(), []
+        start = zlib.crc32(str(sequence).encode()) if sequence else next(self._turns)
+        for step in range(len(endpoints)):
+            endpoint = endpoints[(start + step) % len(endpoints)]
+            # In a task of its own, since a caller who leaves must not cancel a gRPC call.
+            found = await asyncio.shield(
+                self._spawn(_caught(self._transport.metadata(endpoint, model)))
+            )
+            if not isinstance(found, TritonVLLMError):
+                return endpoint, found
+            errors.append(found)
+        raise merge_errors([error for error in errors if error.retryable] or errors)
+
     async def close(self) -> None:
-        self._closed = True
+        if not self._closing.done():
+            self._closing.set_result(None)
         self._wake()
         for group in list(self._groups.values()):
             group.close(RequestCancelledError("the client was closed"))
@@ -72,8 +107,9 @@ class Pool:
         task.add_done_callback(self._tasks.discard)
         return task
 
-    async def _models_at(self, endpoint: Endpoint) -> list[str] | TritonVLLMError:
-        try:
-            return await self._transport.models(endpoint)
-        except TritonVLLMError as error:
-            return error
+
+async def _caught(query: Awaitable[_T]) -> _T | TritonVLLMError:
+    try:
+        return await query
+    except TritonVLLMError as error:
+        return error

@@ -1,10 +1,11 @@
 """What the rest of the SDK knows of the network. Tests put a script behind this seam."""
 
 import asyncio
-from collections.abc import Callable, Coroutine
+from collections.abc import AsyncIterator, Callable, Coroutine
+from contextlib import AbstractAsyncContextManager
 from typing import Any, Protocol
 
-from triton_vllm_client._request import PreparedRequest
+from triton_vllm_client._request import PreparedRequest, RawRequest
 from triton_vllm_client._transport.addresses import Endpoint
 from triton_vllm_protocol.control import ModelStatus
 from triton_vllm_protocol.errors import TritonVLLMError
@@ -54,4 +55,12 @@ class Transport(Protocol):
     async def endpoints(self) -> list[Endpoint]: ...
     async def connect(self, endpoint: Endpoint, model: str, on_failure: OnFailure) -> Link: ...
     async def models(self, endpoint: Endpoint) -> list[str]: ...
+    async def metadata(self, endpoint: Endpoint, model: str) -> dict[str, Any]: ...
+    def infer(
+        self,
+        endpoint: Endpoint,
+        metadata: dict[str, Any],
+        request: RawRequest,
+        closing: asyncio.Future[None],
+    ) -> AbstractAsyncContextManager[AsyncIterator[Any]]: ...
     async def close(self) -> None: ...

@@ -69,6 +69,9 @@ class Channel:
             known = ""
         raise NotFoundError(f"{self.endpoint} has no model {brief(model)}{known}")
 
+    async def steps(self, ensemble: str) -> list[Any]:
+        return list((await self._ask("ModelConfig", name=ensemble)).config.ensemble_scheduling.step)
+
     async def is_ready(self, model: str) -> bool:
         return bool((await self._ask("ModelReady", name=model)).ready)
 

@@ -28,6 +28,7 @@ from triton_vllm_protocol.errors import (
 )
 
 CLOSE_TIMEOUT: Final = 5.0
+WRITE_ERRORS: Final = (grpc.RpcError, grpc.aio.InternalError, asyncio.InvalidStateError)
 _TICK: Final = 0.5
 _PROBE: Final = "status"
 _ABORT: Final = "abort"
@@ -172,7 +173,7 @@ class GrpcLink(ABC):
 
     async def _write(self) -> None:
         # A failed write also fails the reader, which has the reason.
-        with contextlib.suppress(grpc.RpcError, grpc.aio.InternalError, asyncio.InvalidStateError):
+        with contextlib.suppress(*WRITE_ERRORS):
             while True:
                 if self._probe_due and self.error is None:
                     self._probe_due = False

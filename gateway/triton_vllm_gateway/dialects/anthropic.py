@@ -10,6 +10,7 @@ from triton_vllm_gateway.dialects.relay import CHAT_EXAMPLE, relay
 from triton_vllm_gateway.http.errors import ErrorFormat, status_of
 from triton_vllm_gateway.http.routing import Operation
 from triton_vllm_protocol.errors import TritonVLLMError
+from triton_vllm_protocol.tasks import COUNT_MESSAGES, MESSAGES
 
 _TYPES: Final = {
     401: "authentication_error",
@@ -34,4 +35,8 @@ def _event(error: TritonVLLMError) -> bytes:
 class AnthropicApi(Api):
     def operations(self) -> list[Operation]:
         chat, errors = partial(relay, self), ErrorFormat(_fields, event=_event)
-        return [Operation("POST", "/v1/messages", chat, "Answer a chat", CHAT_EXAMPLE, errors)]
+        count = partial(relay, self, streams=False)
+        return [
+            Operation("POST", MESSAGES, chat, "Answer a chat", CHAT_EXAMPLE, errors),
+            Operation("POST", COUNT_MESSAGES, count, "Count its tokens", CHAT_EXAMPLE, errors),
+        ]

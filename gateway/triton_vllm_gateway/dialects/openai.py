@@ -29,6 +29,7 @@ def _error_event(error: TritonVLLMError) -> bytes:
     return b"event: error\ndata: %b\n\n" % encode(flat | openai_error(error))
 
 
+CHUNK_ERRORS: Final = ErrorFormat(event=_error_chunk)
 RESPONSE_ERRORS: Final = ErrorFormat(event=_error_event)
 
 
@@ -36,7 +37,6 @@ class OpenAIApi(Api):
     def operations(self) -> list[Operation]:
         post, generate = partial(Operation, "POST"), partial(relay, self)
         whole = partial(relay, self, streams=False)
-        chunks = ErrorFormat(event=_error_chunk)
         prompt = {"model": "vllm_model", "prompt": "one, two, three,"}
         completion = prompt | {"max_tokens": 16, "temperature": 0.7, "stream": False}
         texts = {"model": "embedder", "input": ["a cat", "a dog"]}
@@ -44,9 +44,9 @@ class OpenAIApi(Api):
         return [
             Operation("GET", "/v1/models", self._list_models, "The models, adapters and aliases"),
             Operation("GET", "/v1/models/{model:path}", self._show_model, "One of them"),
-            post("/v1/completions", generate, "Continue a text", completion, chunks),
-            post("/v1/chat/completions", generate, "Answer a chat", CHAT_EXAMPLE, chunks),
-            post("/v1/embeddings", partial(whole, task="embed"), "Embed texts", texts),
+            post("/v1/completions", generate, "Continue a text", completion, CHUNK_ERRORS),
+            post("/v1/chat/completions", generate, "Answer a chat", CHAT_EXAMPLE, CHUNK_ERRORS),
+            post("/v1/embeddings", whole, "Embed texts", texts),
             post("/tokenize", whole, "The token ids of a text or a chat", prompt),
             post("/detokenize", whole, "The text of token ids", tokens),
         ]
@@ -69,4 +69,5 @@ def _card(target: Target) -> dict[str, Any]:
         "root": target.status.source,
         "parent": None if target.name == target.status.name else target.status.name,
         "max_model_len": target.status.context_length,
+        "task": target.status.task,
     }

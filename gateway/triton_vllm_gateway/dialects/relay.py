@@ -9,10 +9,13 @@ from starlette.responses import Response
 
 from triton_vllm_client import HttpReply
 from triton_vllm_gateway.api import BACKGROUND_TIER, Api
+from triton_vllm_gateway.dialects.pipelines import answer_by_pipeline
 from triton_vllm_gateway.http.errors import HttpRefusal
 from triton_vllm_gateway.http.request import ApiRequest
-from triton_vllm_gateway.http.responses import HeldStream
+from triton_vllm_gateway.http.responses import event_stream
 from triton_vllm_protocol.errors import InvalidArgumentError
+from triton_vllm_protocol.model_names import Target
+from triton_vllm_protocol.tasks import ROUTES
 
 CHAT_EXAMPLE: Final = {
     "model": "vllm_model",
@@ -33,21 +36,28 @@ class _Envelope(msgspec.Struct):
 _ENVELOPE: Final = msgspec.json.Decoder(_Envelope)
 
 
-async def relay(
-    api: Api, request: ApiRequest, task: str = "generate", streams: bool = True
-) -> Response:
+async def relay(api: Api, request: ApiRequest, streams: bool = True) -> Response:
     try:
         envelope = _ENVELOPE.decode(request.content)
     except (msgspec.DecodeError, RecursionError, UnicodeError):
         request.fields()  # raises, with the better message, for all but a mistyped name
         raise InvalidArgumentError("model must be a string") from None
-    target = await api.admit(request, envelope.model, task)
+    target = await api.admit(request, envelope.model, ROUTES[request.scope["path"]] or "generate")
     body = _with_default_length(request.content, api.settings.default_max_tokens)
     request.background |= envelope.service_tier == BACKGROUND_TIER
-    options = target.address | request.labels
-    call = api.client.relay(request.scope["path"], body, reply_model=target.name, **options)
-    if streams and str(envelope.stream).lower() in ("true", "1"):
-        return HeldStream(_events(call), "text/event-stream", filler=b": keep-alive\n\n")
+    streams = streams and str(envelope.stream).lower() in ("true", "1")
+    return await forward(api, request, target, body, streams)
+
+
+async def forward(
+    api: Api, request: ApiRequest, target: Target, body: bytes, streams: bool, file: bytes = b""
+) -> Response:
+    if target.status.pipeline_inputs:
+        return await answer_by_pipeline(api, request, target)
+    path, options = request.scope["path"], target.address | request.labels
+    call = api.client.relay(path, body, file=file, reply_model=target.name, **options)
+    if streams:
+        return event_stream(_events(call))
     async with call as reply:
         await _raise_for_status(reply)
         return Response(await _read(reply), reply.status, media_type=reply.content_type)

@@ -65,3 +65,7 @@ class HeldStream(StreamingResponse):
             await send({"type": "http.response.start", "status": 200, "headers": self.raw_headers})
         await send({"type": "http.response.body", "body": piece, "more_body": more})
         self._silent_since = self._now()
+
+
+def event_stream(events: AsyncGenerator[bytes, None]) -> HeldStream:
+    return HeldStream(events, "text/event-stream", filler=b": keep-alive\n\n")

@@ -23,6 +23,7 @@ from triton_vllm_gateway.stateful.response_keeper import ResponseKeeper
 from triton_vllm_gateway.store.keys import ANONYMOUS
 from triton_vllm_gateway.store.responses import StoredResponse
 from triton_vllm_protocol.errors import InvalidArgumentError
+from triton_vllm_protocol.tasks import COUNT_RESPONSE
 from triton_vllm_protocol.values import boolean, brief, parse_json, refusal
 
 _PREVIOUS: Final = "previous_response_id"
@@ -43,6 +44,7 @@ class ResponsesApi(Api):
         summary = "Answer, going on from previous_response_id"
         return [
             Operation("POST", "/v1/responses", self._create, summary, _EXAMPLE, RESPONSE_ERRORS),
+            Operation("POST", COUNT_RESPONSE, self._count, "Count its input's tokens", _EXAMPLE),
             route("GET", one, self._show, "A stored response"),
             route("DELETE", one, self._delete, "Delete it"),
             route("GET", f"{one}/input_items", self._list_input, "The conversation before it"),
@@ -68,6 +70,10 @@ class ResponsesApi(Api):
             response.rewrite = partial(_amend_events, amend)
             return response
         return Response(amend(bytes(response.body), True), media_type=JSON)
+
+    async def _count(self, request: ApiRequest) -> Response:
+        await self.recall(request)
+        return await relay(self, request, streams=False)
 
     async def recall(self, request: ApiRequest) -> dict[str, Raw]:
         """Put the earlier turns into the request's content, and return its fields."""

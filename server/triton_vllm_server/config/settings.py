@@ -47,6 +47,8 @@ class Settings:
     max_images: int = _setting(32, _size)
     max_image_bytes: int = _setting(20 * _MIB, _size)
     max_image_pixels: int = _setting(50_000_000, _size)
+    max_audio_bytes: int = _setting(128 * _MIB, _size)
+    max_audio_seconds: int = _setting(2 * 3600, _size)
     max_lora_bytes: int = _setting(4096 * _MIB, _size)
     max_unread_bytes: int = _setting(128 * _MIB, integer(8 * _MIB, 1 << 40))
     on_demand: bool = _setting(False, boolean)

@@ -7,6 +7,7 @@ import importlib
 import pkgutil
 import sys
 
+from triton_vllm_protocol.tasks import ROUTES, TASKS
 from triton_vllm_server import engine
 from triton_vllm_server.config.settings import SettingsError
 from triton_vllm_server.engine.versions import check_internals, check_versions
@@ -23,13 +24,9 @@ def check() -> str:
             importlib.import_module(module.name)
 
     from triton_vllm_server.engine.http.app import build_app
-    from triton_vllm_server.engine.http.body import ROUTES
 
-    for task in set(filter(None, ROUTES.values())):
-        served = {route.path for route in build_app(task)[0].routes}
-        for path, needs in ROUTES.items():
-            if needs in (task, None) and path not in served:
-                raise SettingsError(f"vLLM {version} has no route {path} where we look for it")
+    if missing := ROUTES.keys() - {route.path for route in build_app(TASKS)[0].routes}:
+        raise SettingsError(f"vLLM {version} has no route {min(missing)} where we look for it")
     return f"the backend can use vLLM {version}"
 
 

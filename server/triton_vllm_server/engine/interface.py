@@ -5,7 +5,7 @@ import time
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Final, Literal, Protocol
+from typing import Final, Protocol
 
 import msgspec
 
@@ -97,12 +97,17 @@ class MemoryNeed(msgspec.Struct, frozen=True):
 
 @dataclass(frozen=True)
 class EngineFacts:
-    task: Literal["generate", "embed"]
+    task: str  # of `tasks.TASKS`
     source: str
     context_length: int
     takes_images: bool
     takes_adapters: bool
     memory: MemoryNeed = field(default_factory=MemoryNeed)
+    other_tasks: tuple[str, ...] = ()
+
+    @property
+    def tasks(self) -> tuple[str, ...]:
+        return (self.task, *self.other_tasks)
 
 
 class Engine(Protocol):

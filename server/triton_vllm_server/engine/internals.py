@@ -24,7 +24,7 @@ INTERNALS: Listing = {
         "ModelConfig: max_model_len quantization runner_type get_vocab_size get_hidden_size",
         "ModelConfig: embedding_size get_total_num_hidden_layers",
         "ModelConfig: architectures convert_type get_head_size get_num_experts registry",
-        "ModelConfig: get_total_num_kv_heads renderer_num_workers",
+        "ModelConfig: architecture get_total_num_kv_heads renderer_num_workers skip_tokenizer_init",
         "VllmConfig: structured_outputs_config",
         "CacheConfig: gpu_memory_utilization kv_cache_memory_bytes",
         "ParallelConfig: data_parallel_size distributed_executor_backend numa_bind worker_cls",
@@ -61,13 +61,29 @@ INTERNALS: Listing = {
         "current_platform.get_device_total_memory()",
     ],
     "platforms.interface": ["in_wsl()"],
-    "reasoning": ["ReasoningParserManager.import_reasoning_parser(plugin_path)"],
-    "tool_parsers": ["ToolParserManager.import_tool_parser(plugin_path)"],
+    "reasoning": [
+        "ReasoningParserManager.get_reasoning_parser(name)",
+        "ReasoningParserManager.import_reasoning_parser(plugin_path)",
+    ],
+    "tool_parsers": [
+        "ToolParser.extract_tool_calls(model_output, request)",
+        "ToolParser: extract_tool_calls_streaming supports_required_and_named",
+        "ToolParserManager.get_tool_parser(name)",
+        "ToolParserManager.import_tool_parser(plugin_path)",
+        "ToolParserManager.register_lazy_module(name, module_path, class_name)",
+    ],
+    "entrypoints.generate.base.protocol": [
+        "DeltaMessage: content",
+        "ExtractedToolCallInformation: content tool_calls tools_called",
+    ],
+    "renderers.hf": ["resolve_chat_template(tokenizer, chat_template, tools, model_config=)"],
+    "tokenizers": ["cached_tokenizer_from_config(model_config)"],
+    "utils.mistral": ["is_mistral_tokenizer(obj)"],
     "usage.usage_lib": ["UsageContext.OPENAI_API_SERVER"],
     "utils.argparse_utils": ["FlexibleArgumentParser"],
     "model_executor.models.registry": [
         "ModelRegistry.inspect_model_cls(architectures, model_config)",
-        "_ModelInfo: supports_transcription_only",
+        "_ModelInfo: supports_transcription supports_transcription_only",
     ],
     # The engine
     "v1.engine.utils": ["get_mp_context()"],  # patched, since on a CPU it would never fork
@@ -75,7 +91,7 @@ INTERNALS: Listing = {
     "v1.engine.async_llm": [
         "AsyncLLM.from_vllm_config(vllm_config, usage_context=)",
         "AsyncLLM.generate(prompt, sampling_params, request_id, lora_request=, trace_headers=,"
-        " priority=)",
+        " priority=, reasoning_ended=)",
         "AsyncLLM.encode(prompt=, pooling_params=, request_id=, lora_request=, trace_headers=)",
         "AsyncLLM.add_lora(lora_request)",
         "AsyncLLM.remove_lora(lora_id)",
@@ -195,6 +211,24 @@ INTERNALS: Listing = {
     "entrypoints.openai.completion.api_router": ["router"],
     "entrypoints.openai.responses.api_router": ["router"],
     "entrypoints.pooling.embed.api_router": ["router"],
+    "entrypoints.pooling.classify.api_router": ["router"],
+    "entrypoints.pooling.pooling.api_router": ["router"],
+    "entrypoints.pooling.scoring.api_router": ["router"],
+    "entrypoints.speech_to_text.base.serving": [
+        "SpeechToTextBaseServing: asr_config _decode_and_chunk_speech_async"  # patched
+    ],
+    "entrypoints.speech_to_text.transcription.protocol": ["TranscriptionRequest: file language"],
+    "entrypoints.speech_to_text.transcription.serving": [
+        "OpenAIServingTranscription.create_transcription(audio_data, request, raw_request)"
+    ],
+    "entrypoints.speech_to_text.translation.protocol": ["TranslationRequest: file language"],
+    "entrypoints.speech_to_text.translation.serving": [
+        "OpenAIServingTranslation.create_translation(audio_data, request, raw_request)"
+    ],
+    "multimodal.audio": [
+        "split_audio(audio_data, sample_rate, max_clip_duration_s, overlap_duration_s,"
+        " min_energy_window_size)"
+    ],
     "entrypoints.serve.tokenize.api_router": ["router"],
     "entrypoints.anthropic.serving": ["AnthropicServingMessages.create_chat_completion"],  # patched
     "entrypoints.openai.responses.protocol": [
@@ -202,7 +236,10 @@ INTERNALS: Listing = {
         "ResponsesRequest.build_tok_params(model_config)",
     ],
     # The replies' `model_dump` is patched.
-    "entrypoints.openai.chat_completion.protocol": ["ChatCompletionResponse: choices model_dump"],
+    "entrypoints.openai.chat_completion.protocol": [
+        "ChatCompletionResponse: choices model_dump",
+        "ChatCompletionRequest.build_tok_params(model_config)",  # patched
+    ],
     "entrypoints.openai.completion.protocol": ["CompletionResponse: choices model_dump"],
     "entrypoints.serve.tokenize.protocol": ["TokenizeResponse: tokens model_dump"],
     "entrypoints.openai.completion.serving": [
@@ -215,7 +252,8 @@ INTERNALS: Listing = {
     "entrypoints.serve.exception_handling.register": ["init_exception_handler(app)"],
     "entrypoints.serve.utils.api_utils": [
         "get_max_tokens(max_model_len, max_tokens, input_length, default_sampling_params,"
-        " override_max_tokens)"
+        " override_max_tokens)",
+        "with_cancellation(handler_func)",
     ],
 }
 

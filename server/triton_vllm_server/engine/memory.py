@@ -48,7 +48,8 @@ def cache_bytes(model: Any, sequences: int | None, element_bytes: int, spare: fl
     """At least one full context, and no more than a full batch could use."""
     width = model.get_total_num_kv_heads() * model.get_head_size()
     token_bytes = 2 * model.get_total_num_hidden_layers() * width * element_bytes
-    context_bytes = token_bytes * (model.max_model_len + 2 * _BLOCK_TOKENS)
+    heard = getattr(model.hf_config, "max_source_positions", 0)  # Whisper caches its audio too
+    context_bytes = token_bytes * (model.max_model_len + heard + 2 * _BLOCK_TOKENS)
     useful = context_bytes * (1 if model.runner_type == "pooling" else sequences or _MAX_SEQUENCES)
     return int(max(context_bytes, min(useful, spare * _CACHE_SHARE), 64 * _MIB))
 

@@ -5,7 +5,6 @@ import gc
 import importlib
 import logging
 import os
-from collections.abc import Iterable
 from typing import TYPE_CHECKING, Any
 
 import msgspec
@@ -31,9 +30,11 @@ from triton_vllm_server.engine.interface import PROCESS_DIED, Adapter, EngineFac
 from triton_vllm_server.engine.memory import plan_memory
 from triton_vllm_server.engine.offload.turns import LoopTurns
 from triton_vllm_server.engine.offload.work import HEAVY_BYTES, aside, mark_heavy, working_for
+from triton_vllm_server.engine.parsers.choice import choose_parsers
 from triton_vllm_server.engine.scheduling.scheduler import install_scheduler
 from triton_vllm_server.engine.stat_logger import StatLogger
 from triton_vllm_server.engine.stats import Stats
+from triton_vllm_server.engine.tasks import check_loaded, tasks_of
 
 if TYPE_CHECKING:
     from triton_vllm_server.engine.http.app import HttpApp
@@ -55,11 +56,10 @@ class VllmEngine:
 
     async def describe(self) -> EngineFacts:
         self._args = build_arguments(self._settings, self._placement)
+        choose_parsers(self._args, self._settings.engine_args)
         self._config = AsyncEngineArgs.from_cli_args(self._args).create_engine_config(_CONTEXT)
         install_scheduler(self._config, fair="scheduling_policy" not in self._settings.engine_args)
         self._memory = plan_memory(self._config, self._settings, self._placement)
-        if task := _other_task(self._config.model_config):
-            raise _unserved([task])
         return self._facts()
 
     async def load(self) -> EngineFacts:
@@ -69,8 +69,7 @@ class VllmEngine:
         unburden(self._llm)
         self._prompts = Prompts(self._llm, self._args, self._settings)
         facts = self._facts()  # again, since vLLM may have fitted the context to the memory
-        if facts.task not in (tasks := await self._llm.get_supported_tasks()):
-            raise _unserved(tasks)
+        check_loaded(facts.task, await self._llm.get_supported_tasks())
         await self._llm.reset_mm_cache()  # of the profiling run's pictures
         gc.freeze()  # or every full collection would walk the tokenizer and the configuration
         return facts
@@ -126,11 +125,13 @@ class VllmEngine:
 
     def _facts(self) -> EngineFacts:
         model, source = self._config.model_config, self._args.model
+        task, *other_tasks = tasks_of(model)
         return EngineFacts(
-            task="embed" if model.runner_type == "pooling" else "generate",
+            task=task,
+            other_tasks=tuple(other_tasks),
             source=os.path.basename(source.rstrip("/")) if os.path.exists(source) else source,
             context_length=model.max_model_len,
-            takes_images=model.is_multimodal_model,
+            takes_images=model.is_multimodal_model and task != "transcribe",
             takes_adapters=self._config.lora_config is not None,
             memory=self._memory,
         )
@@ -162,21 +163,3 @@ def _prompt_size(request: Generate | Embed | Tokenize) -> int:
     if isinstance(request, Embed):
         return len(request.input)
     return len(request.text or msgspec.msgpack.encode(request.messages))
-
-
-def _other_task(model: Any) -> str:
-    """What the configuration alone shows of a model that neither generates text nor embeds."""
-    if model.runner_type != "pooling":
-        info, _ = model.registry.inspect_model_cls(model.architectures, model)
-        return "transcribe" if info.supports_transcription_only else ""
-    is_classifier = any(name.endswith("Classification") for name in model.architectures)
-    classifies = model.convert_type == "classify" or (
-        is_classifier and model.convert_type == "none"
-    )
-    return "classify" if classifies else ""
-
-
-def _unserved(tasks: Iterable[str]) -> SettingsError:
-    return SettingsError(
-        f"this model can only {', '.join(tasks)}; the backend serves generate and embed"
-    )

@@ -8,6 +8,7 @@ import traceback
 from pathlib import Path
 
 import torch
+import transformers
 from safetensors.torch import load_file
 from transformers import AutoModel, AutoModelForCausalLM, AutoTokenizer
 
@@ -87,13 +88,36 @@ def embedding(model, prompt):
     return torch.nn.functional.normalize(states.mean(0), dim=0).tolist()
 
 
+@functools.cache
+def pretrained(kind, model):
+    return getattr(transformers, kind).from_pretrained(model, dtype=torch.float32)
+
+
+def logits(model, texts):
+    inputs = tokenizer_of(model)(*texts, truncation=True, return_tensors="pt")
+    return pretrained("AutoModelForSequenceClassification", model)(**inputs).logits[0].tolist()
+
+
+def transcript(model, path, language, task, prompt):
+    import soundfile
+
+    processor = transformers.AutoProcessor.from_pretrained(model)
+    samples, rate = soundfile.read(path, dtype="float32")
+    features = processor(samples, sampling_rate=rate, return_tensors="pt").input_features
+    hint = {"prompt_ids": processor.get_prompt_ids(prompt, return_tensors="pt")} if prompt else {}
+    whisper = pretrained("AutoModelForSpeechSeq2Seq", model)
+    ids = whisper.generate(features, language=language, task=task, **hint)
+    return processor.decode(ids[0], skip_special_tokens=True).strip()
+
+
 def main():
     replies = os.fdopen(os.dup(1), "w", buffering=1)
     os.dup2(2, 1)  # whatever the libraries print must stay out of the replies
     torch.set_grad_enabled(False)
     torch.set_num_threads(1)
     kinds = {
-        kind.__name__: kind for kind in (greedy, prompt_logprobs, embedding, token_ids, decode)
+        kind.__name__: kind
+        for kind in (greedy, prompt_logprobs, embedding, token_ids, decode, logits, transcript)
     }
     for line in sys.stdin:
         question = json.loads(line)

@@ -21,6 +21,7 @@ def test_public_names_are_frozen():
         *("Client", "Caller", "Retry", "TLS", "Stream", "HttpReply", "Prompt", "Message"),
         *("Completion", "Choice", "Chunk", "Usage", "Logprob"),
         *("Embedding", "Tokenized", "ModelStatus", "Reason", "RetryReport"),
+        *("ToolCall", "Ranking", "ScoredDocument", "Classification", "Transcript", "Segment"),
         *("TritonVLLMError", "InvalidArgumentError", "NotFoundError", "FailedPreconditionError"),
         *("PermissionDeniedError", "ResourceExhaustedError", "UnavailableError"),
         *("DeadlineExceededError", "RequestCancelledError", "InternalError"),
@@ -28,6 +29,7 @@ def test_public_names_are_frozen():
     assert public(sdk) - {"batch", "connection_flags"} == set(sdk.__all__)
     assert public(sdk.Client) == {
         *("generate", "stream", "embed", "tokenize", "relay"),
+        *("rerank", "classify", "transcribe", "infer", "metadata"),
         *("status", "replicas", "is_healthy", "models", "aclose"),
     }
     assert public(sdk.Stream) == {"usage", "completion", "aclose"}

@@ -3,10 +3,13 @@
 import secrets
 from typing import Any
 
+from msgspec.structs import replace
+
 from triton_vllm_client._transport.base import Receiver
 from triton_vllm_client._transport.grpc_link import GrpcLink
 from triton_vllm_client._transport.plain.reply import PlainReply
 from triton_vllm_client._transport.plain.request import Signature
+from triton_vllm_client._transport.plain.steps import name_the_caller
 from triton_vllm_protocol import tensors
 from triton_vllm_protocol.control import Abort, ModelStatus
 from triton_vllm_protocol.errors import TritonVLLMError
@@ -19,7 +22,9 @@ class PlainLink(GrpcLink):
         super().__init__(*link)
         self._signature, inputs = signature, signature.inputs
         self._has_control = tensors.CONTROL in inputs
-        self._can_abort = self._has_control and tensors.ABORT_TOKEN in inputs
+        self._abort_at = signature.reach.models or (self._model,) * self._has_control
+        self._can_abort = bool(self._abort_at) and tensors.ABORT_TOKEN in inputs
+        self._aborts: list[Any] = []
         self._secret = secrets.token_hex(16)
         self._replies: dict[int, PlainReply] = {}
 
@@ -34,8 +39,9 @@ class PlainLink(GrpcLink):
         super().abort(number)
 
     async def status(self) -> ModelStatus:
+        inputs = tuple(sorted(self._signature.inputs))
         if self._has_control:
-            return await super().status()
+            return replace(await super().status(), pipeline_inputs=inputs)
         await self._check_ready()
         self.silent_for = 0.0
         return ModelStatus(
@@ -44,12 +50,18 @@ class PlainLink(GrpcLink):
             task=self._signature.task,
             source="",
             context_length=0,
+            pipeline_inputs=inputs,
         )
 
     def _next_request(self) -> Any | None:
         aborted, self._aborted = self._aborted, []
         if aborted and self._can_abort:
-            return self._control_request(Abort([f"{self._secret}{number}" for number in aborted]))
+            for model in self._abort_at:
+                order = self._control_request(Abort([f"{self._secret}{each}" for each in aborted]))
+                order.model_name = model
+                self._aborts.append(order)
+        if self._aborts:
+            return self._aborts.pop()
         if not self._unsent:
             return None
         number = next(iter(self._unsent))
@@ -61,9 +73,9 @@ class PlainLink(GrpcLink):
         # NVIDIA's backend gives this id to vLLM, so it must differ from other clients' too.
         id = f"{number}-{secrets.token_hex(4)}-{call.request.label}"
         request = self._signature.build(id, inputs)
-        if call.request.server_version >= 2:  # any other would take these for sampling fields
-            request.parameters[tensors.CALLER].string_param = call.request.turn.caller
-            request.parameters[tensors.BACKGROUND].bool_param = call.request.turn.background
+        # Any other model would take these for sampling fields.
+        if call.request.server_version >= 2 or self._signature.reach.models:
+            name_the_caller(request, call.request.turn, self._signature.reach)
         return request
 
     def _take_response(self, response: Any) -> None:

@@ -4,10 +4,10 @@ import base64
 from typing import Any, Final
 
 import msgspec
-import numpy
 from tritonclient.grpc import service_pb2
-from tritonclient.utils import serialize_byte_tensor, triton_to_np_dtype
 
+from triton_vllm_client._transport.plain.arrays import add_input
+from triton_vllm_client._transport.plain.steps import Reach
 from triton_vllm_protocol import tensors
 from triton_vllm_protocol.errors import FailedPreconditionError, Reason
 from triton_vllm_protocol.requests import Embed, Generate, Request, Tokenize
@@ -23,8 +23,9 @@ Inputs = dict[str, list[Any]]
 class Signature:
     """The tensors that a model's metadata lists."""
 
-    def __init__(self, model: str, metadata: Any) -> None:
+    def __init__(self, model: str, metadata: Any, reach: Reach = Reach()) -> None:  # noqa: B008
         self.model = model
+        self.reach = reach
         self.is_ensemble = metadata.platform == "ensemble"
         self.inputs = {tensor.name: len(tensor.shape) for tensor in metadata.inputs}  # to ranks
         self.outputs = {tensor.name for tensor in metadata.outputs}
@@ -33,9 +34,11 @@ class Signature:
                 f"{model!r} is not a language model: it has no {tensors.TEXT_INPUT!r} input",
                 Reason.NOT_A_LANGUAGE_MODEL,
             )
-        # Any model may call its input `text_input`; an ensemble may hide the sampling fields.
+        self._stand_ins = reach.stand_ins - self.inputs.keys()
+        self.inputs |= dict.fromkeys(self._stand_ins, 0)
+        # Any model may call its input `text_input`; a pipeline may hide the sampling fields.
         known = self.inputs.keys() & {tensors.SAMPLING_PARAMETERS, tensors.EMBEDDING_REQUEST}
-        self.task = "generate" if known or self.is_ensemble else "other"
+        self.task = "generate" if known or tensors.TEXT_OUTPUT in self.outputs else "other"
 
     def inputs_for(self, request: Request) -> Inputs:
         """Raises if the model lacks a tensor that the request cannot do without."""
@@ -46,8 +49,8 @@ class Signature:
         else:
             action = "tokenize" if isinstance(request, Tokenize) else "relay HTTP requests"
             raise self._lacks(tensors.CARRIER, action)
-        if tensors.TEXT_INPUT in self.inputs and isinstance(request, Embed):
-            inputs[tensors.TEXT_INPUT] = [b""]  # ignored, but NVIDIA's backend requires it
+        if tensors.TEXT_INPUT in self.inputs and tensors.TEXT_INPUT not in inputs:
+            inputs[tensors.TEXT_INPUT] = [b""]  # ignored, but many models require it
         for output, flag in tensors.RETURN_FLAGS.items():
             if flag in self.inputs:
                 inputs[flag] = [output in self.outputs and _is_wanted(output, request)]
@@ -58,12 +61,12 @@ class Signature:
         request.parameters["triton_enable_empty_final_response"].bool_param = True
         for name, values in inputs.items():
             datatype = tensors.INPUTS[name].datatype
-            shape = [1] * (self.inputs[name] - 1) + [len(values)]  # a batch of one, if it batches
-            request.inputs.add(name=name, datatype=datatype, shape=shape)
-            array = numpy.array(values, triton_to_np_dtype(datatype))
-            request.raw_input_contents.append(
-                serialize_byte_tensor(array).item() if datatype == "BYTES" else array.tobytes()
-            )
+            if name not in self._stand_ins:
+                add_input(request, name, datatype, self.inputs[name], values)
+            elif datatype == "BOOL":
+                request.parameters[name].bool_param = values[0]
+            else:
+                request.parameters[name].string_param = values[0]
         return request
 
     def _generation(self, request: Generate) -> Inputs:

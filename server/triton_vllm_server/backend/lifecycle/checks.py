@@ -5,10 +5,11 @@ from typing import Any
 
 import msgspec
 
-from triton_vllm_protocol.errors import InvalidArgumentError
+from triton_vllm_protocol.errors import InvalidArgumentError, NotFoundError
 from triton_vllm_protocol.requests import Embed, Generate, Http, Message, Request, Resume, Tokenize
 from triton_vllm_protocol.sampling import FIELDS, check_sampling
-from triton_vllm_protocol.values import check_json, refusal
+from triton_vllm_protocol.tasks import ROUTES, require_task
+from triton_vllm_protocol.values import brief, check_json, refusal
 from triton_vllm_server.backend.wire.json_size import check_json_size
 from triton_vllm_server.config.settings import Settings
 from triton_vllm_server.engine.interface import EngineFacts
@@ -26,9 +27,7 @@ def check_request(request: Request, settings: Settings, facts: EngineFacts) -> N
     elif isinstance(request, Tokenize):
         _check_prompt(settings, facts, request.text, None, request.messages)
     else:
-        check_json_size("the body", request.body, settings)
-        if len(request.resume) > (limit := _RESUME_TO_JSON * settings.max_json_bytes):
-            raise InvalidArgumentError(f"resume has {len(request.resume)} bytes of at most {limit}")
+        _check_http(request, settings, facts)
 
 
 def lora_name_of(request: Request) -> str | None:
@@ -38,11 +37,7 @@ def lora_name_of(request: Request) -> str | None:
 
 
 def _check_generate(request: Generate, settings: Settings, facts: EngineFacts) -> None:
-    if facts.task != "generate":
-        raise InvalidArgumentError(
-            "this model makes embeddings, not text: send embedding_request, or load a "
-            'generative model (one without "runner": "pooling" in its model.json)'
-        )
+    require_task("generate", facts.tasks)
     _check_prompt(settings, facts, request.text, request.token_ids, request.messages)
     if request.images:
         _require_vision(facts)
@@ -69,11 +64,7 @@ def _check_resume(
 
 
 def _check_embed(request: Embed, settings: Settings, facts: EngineFacts) -> None:
-    if facts.task != "embed":
-        raise InvalidArgumentError(
-            "this model generates text, not embeddings: load an embedding model, or the same "
-            'weights as a second model with "runner": "pooling" and "convert": "embed"'
-        )
+    require_task("embed", facts.tasks)
     if isinstance(request.input, str):
         _check_prompt(settings, facts, request.input, None, None)
     else:
@@ -82,6 +73,21 @@ def _check_embed(request: Embed, settings: Settings, facts: EngineFacts) -> None
         if (value := getattr(request, name)) is not None and not 0 < value < 1 << 31:
             raise refusal(name, "a positive integer", value)
     FIELDS["priority"]("priority", request.priority)
+
+
+def _check_http(request: Http, settings: Settings, facts: EngineFacts) -> None:
+    """The engine reads the body, since that can take long."""
+    if (path := request.path) not in ROUTES:
+        raise NotFoundError(f"there is no route {brief(path)}; the routes are {', '.join(ROUTES)}")
+    require_task(ROUTES[path], facts.tasks)
+    check_json_size("the body", request.body, settings)
+    if bool(request.file) != (ROUTES[path] == "transcribe"):
+        raise InvalidArgumentError(
+            f"{path} takes no file" if request.file else "the audio is empty"
+        )
+    settings.check_size("the audio file", len(request.file), "max_audio_bytes")
+    if len(request.resume) > (limit := _RESUME_TO_JSON * settings.max_json_bytes):
+        raise InvalidArgumentError(f"resume has {len(request.resume)} bytes of at most {limit}")
 
 
 def _check_prompt(

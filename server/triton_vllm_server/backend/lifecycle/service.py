@@ -123,6 +123,7 @@ class Service:
             detail=leaving or supervisor.trouble() or self.revisions.fault,
             removed=self.revisions.is_removed,
             task=facts.task,
+            other_tasks=facts.other_tasks,
             source=facts.source,
             context_length=facts.context_length,
             takes_images=facts.takes_images,
@@ -195,7 +196,7 @@ class Service:
             self.stats.errors[error.code] += 1
         if job.metered:
             emit(Used(job.id, job.usage.prompt_tokens, job.usage.output_tokens))
-        emit(Failed(job.id, _wire_text(error), error.reason) if error else Done(job.id))
+        emit(Failed(job.id, wire_text(error), error.reason) if error else Done(job.id))
 
     def _release(self, job: Job, request: Request, running: _Running) -> None:
         """The engine has let go of it, and has said what it used."""
@@ -219,6 +220,6 @@ def _coded(error: Exception) -> TritonVLLMError:
     return InternalError(f"{type(error).__name__}: {error}")
 
 
-def _wire_text(error: TritonVLLMError) -> str:
+def wire_text(error: TritonVLLMError) -> str:
     """vLLM's messages can quote a whole schema, or text that UTF-8 cannot hold."""
     return str(error)[:2000].encode(errors="backslashreplace").decode().replace("\0", "\\x00")

@@ -8,8 +8,20 @@ from typing import Any
 import msgspec
 
 from triton_vllm_protocol import tensors as names
-from triton_vllm_protocol.events import Delta, Done, Event, Failed, Started, TokenLogprobs, Vector
+from triton_vllm_protocol.events import (
+    Delta,
+    Done,
+    Event,
+    Failed,
+    HttpBody,
+    HttpHead,
+    Started,
+    TokenLogprobs,
+    Vector,
+)
+from triton_vllm_protocol.http_errors import read_refusal
 from triton_vllm_protocol.requests import Generate
+from triton_vllm_server.backend.lifecycle.service import wire_text
 from triton_vllm_server.backend.wire.outbox import Outbox, Tensors
 from triton_vllm_server.backend.wire.plain_request import PlainRequest
 
@@ -46,6 +58,8 @@ class PlainResponder:
         self._choices: list[_UnsentChoice] = []
         self._prompt_tokens = 0
         self._prompt_logprobs: object = None
+        self._http_status = 0
+        self._http_body: list[HttpBody] = []
 
     def emit(self, event: Event) -> None:
         if isinstance(event, Delta):
@@ -55,15 +69,28 @@ class PlainResponder:
         elif isinstance(event, Started):
             self._events.append(event)
         elif isinstance(event, Vector):
-            self._outbox.send(self._key, self._vector_tensors(event))
-        elif isinstance(event, Done):
-            if self._events:
-                self._queue()
-            self._outbox.close(self._key)
+            self._send_whole(msgspec.json.encode(event.values), event.prompt_tokens, 0)
+        elif isinstance(event, HttpHead):
+            self._http_status = event.status
+        elif isinstance(event, HttpBody):
+            self._http_body.append(event)
+        elif isinstance(event, Done | Failed):
+            self._outbox.close(
+                self._key, event.error if isinstance(event, Failed) else self._finish()
+            )
             self._on_end()
-        elif isinstance(event, Failed):
-            self._outbox.close(self._key, event.error)
-            self._on_end()
+
+    def _finish(self) -> str | None:
+        """Send what is left, or return the error to end with."""
+        body = b"".join(piece.data for piece in self._http_body)
+        if self._http_status >= 400:
+            return wire_text(read_refusal(body))
+        if self._http_status:
+            last = self._http_body[-1] if body else HttpBody(0, body)
+            self._send_whole(body, last.prompt_tokens, last.completion_tokens)
+        elif self._events:
+            self._queue()
+        return None
 
     def _queue(self) -> None:
         if self._queued:
@@ -145,11 +172,11 @@ class PlainResponder:
             case _:
                 return [self._prompt_tokens]
 
-    def _vector_tensors(self, vector: Vector) -> Tensors:
+    def _send_whole(self, text: bytes, prompt_tokens: int, output_tokens: int) -> None:
         tensors: Tensors = {
-            names.TEXT_OUTPUT: [msgspec.json.encode(vector.values)],
+            names.TEXT_OUTPUT: [text],
             names.FINISH_REASON: [b"stop"],
-            names.NUM_INPUT_TOKENS: [vector.prompt_tokens],
-            names.NUM_OUTPUT_TOKENS: [0],
+            names.NUM_INPUT_TOKENS: [prompt_tokens],
+            names.NUM_OUTPUT_TOKENS: [output_tokens],
         }
-        return {name: values for name, values in tensors.items() if name in self._outputs}
+        self._outbox.send(self._key, {name: tensors[name] for name in self._outputs & set(tensors)})

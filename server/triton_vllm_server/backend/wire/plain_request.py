@@ -4,15 +4,19 @@ from collections.abc import Collection, Mapping
 from dataclasses import dataclass
 from typing import Any
 
+import msgspec
+
+from triton_vllm_protocol import tasks
 from triton_vllm_protocol import tensors as names
 from triton_vllm_protocol.errors import InvalidArgumentError
-from triton_vllm_protocol.requests import Embed, Generate
+from triton_vllm_protocol.requests import Embed, Generate, Http
 from triton_vllm_protocol.sampling import FIELDS
 from triton_vllm_protocol.values import (
     Reader,
     boolean,
     decode_base64,
     integer,
+    json_object,
     list_of,
     parse_json,
     read_fields,
@@ -27,16 +31,23 @@ Inputs = Mapping[str, list[Any]]
 
 _TRACE_HEADERS = ("traceparent", "tracestate")
 _LOGPROB_FIELDS = ("logprobs", "logprob_token_ids")
+_BODIES = {
+    names.RERANK_REQUEST: tasks.RERANK,
+    names.CLASSIFY_REQUEST: tasks.CLASSIFY,
+    names.TRANSCRIPTION_REQUEST: tasks.TRANSCRIPTIONS,
+    names.AUDIO: tasks.TRANSCRIPTIONS,
+}
 _INT32 = 2**31 - 1
 _token_ids = list_of(integer(0, _INT32), _INT32)
 _dimension = integer(1, _INT32)
 _caller = string(1, 256)
+_scope = string(0, 1024)
 _abort_token = string(16, 256)
 
 
 @dataclass(slots=True)
 class PlainRequest:
-    request: Generate | Embed
+    request: Generate | Embed | Http
     outputs: frozenset[str]
     echo: bool
     shows_logprobs: bool
@@ -45,6 +56,7 @@ class PlainRequest:
     trace: dict[str, str] | None
     caller: str
     background: bool
+    cache_scope: str
 
 
 def read_plain_request(
@@ -56,9 +68,13 @@ def read_plain_request(
     # Triton does not say which connection a request came by, so those without a name are one.
     caller = _caller(names.CALLER, scalars.pop(names.CALLER, "plain"))
     background = boolean(names.BACKGROUND, scalars.pop(names.BACKGROUND, False))
-    request: Generate | Embed
+    cache_scope = _scope(names.CACHE_SCOPE, scalars.pop(names.CACHE_SCOPE, ""))
+    inputs = {**_take_stand_ins(scalars), **inputs}
+    request: Generate | Embed | Http
     if names.EMBEDDING_REQUEST in inputs:
         request, echo = _read_embed(inputs, scalars, settings), False
+    elif tensor := next((each for each in _BODIES if each in inputs), None):
+        request, echo = _read_body(tensor, inputs, settings), False
     else:
         request = _read_generate(inputs, scalars, settings)
         answer_alone = request.stream or request.messages is not None
@@ -81,7 +97,34 @@ def read_plain_request(
         trace=trace or None,
         caller=caller,
         background=background,
+        cache_scope=cache_scope,
     )
+
+
+def _take_stand_ins(scalars: dict[str, Any]) -> Inputs:
+    found: dict[str, list[Any]] = {}
+    for name in scalars.keys() & names.STAND_INS:
+        is_flag, value = names.INPUTS[name].datatype == "BOOL", scalars.pop(name)
+        found[name] = [boolean(name, value) if is_flag else str(value).encode()]
+    return found
+
+
+def _read_body(tensor: str, inputs: Inputs, settings: Settings) -> Http:
+    """These tensors hold the body of an HTTP route, whose reply becomes `text_output`."""
+    path, audio = _BODIES[tensor], _one(inputs, names.AUDIO, b"")
+    body = {}
+    if tensor != names.AUDIO:
+        body = json_object(tensor, _json(tensor, _one(inputs, tensor), settings))
+    if body.get("stream"):
+        raise InvalidArgumentError(f"{tensor} cannot stream; the gateway's {path} can")
+    if path == tasks.TRANSCRIPTIONS:
+        body.setdefault("response_format", "text")  # so that it can feed an ensemble's next step
+        path = tasks.TRANSLATIONS if boolean("translate", body.pop("translate", False)) else path
+    if audio.isascii():  # as no audio format is
+        audio = decode_base64(names.AUDIO, audio)
+    if (lora := body.pop("lora_name", None)) is not None:
+        lora = FIELDS["lora_name"]("lora_name", lora)
+    return Http(path, msgspec.json.encode(body), settings.folder.parent.name, lora, file=audio)
 
 
 def _read_generate(inputs: Inputs, scalars: dict[str, Any], settings: Settings) -> Generate:

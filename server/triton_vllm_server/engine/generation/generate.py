@@ -21,7 +21,7 @@ from triton_vllm_server.engine.generation.logprobs import has_logprobs
 from triton_vllm_server.engine.generation.prompts import Prompts
 from triton_vllm_server.engine.generation.reply_size import fit_reply
 from triton_vllm_server.engine.generation.resume import resume
-from triton_vllm_server.engine.generation.submit import submit
+from triton_vllm_server.engine.generation.submit import for_raw_text, submit
 from triton_vllm_server.engine.interface import Job
 from triton_vllm_server.engine.offload.work import aside, in_thread, mark_heavy
 
@@ -69,6 +69,7 @@ async def generate(
             "lora_request": lora,
             "trace_headers": job.trace,
             "priority": request.sampling.get("priority", 0),
+            **for_raw_text(settings),
         }
         if request.resume is None:
             outputs = submit(llm, job, prompt, params, request_id, **options)

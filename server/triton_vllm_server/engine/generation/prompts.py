@@ -10,12 +10,14 @@ from vllm.exceptions import VLLMClientError
 from vllm.renderers import ChatParams
 
 from triton_vllm_protocol.errors import InvalidArgumentError, Reason
+from triton_vllm_protocol.http_errors import TOO_LONG
 from triton_vllm_protocol.requests import Generate, Message, Tokenize
 from triton_vllm_protocol.values import decode_base64
 from triton_vllm_server.config.settings import Settings
 from triton_vllm_server.engine import internals
 from triton_vllm_server.engine.generation.limits import check_token_ids
 from triton_vllm_server.engine.generation.pictures import decode_pictures
+from triton_vllm_server.engine.tasks import tasks_of
 
 EngineInput = dict[str, Any]
 
@@ -30,7 +32,6 @@ _PLACEHOLDER_HINT = "; the text needs the model's marker for each image, or send
 # How vLLM turns a prompt down. Anything else is a fault of the server, and must be logged as one.
 _REFUSALS = (VLLMClientError, ValueError)
 _PICTURE_REFUSALS = (*_REFUSALS, AssertionError, RuntimeError)  # markers that match no picture
-_TOO_LONG = ("input_text", "input_tokens")  # the `parameter` of vLLM's error
 
 
 class Prompts:
@@ -40,7 +41,9 @@ class Prompts:
         self._settings = settings
         self._args = args
         has_template = getattr(llm.renderer.tokenizer, "chat_template", True)
-        if not (args.chat_template or has_template or llm.model_config.is_multimodal_model):
+        # vLLM would write a reranker's query and document as a chat, and spoil its scores.
+        needs_none = llm.model_config.is_multimodal_model or "rerank" in tasks_of(llm.model_config)
+        if not (args.chat_template or has_template or needs_none):
             args.chat_template = _PLAIN_CHAT_TEMPLATE  # the HTTP app reads it there too
         self._template = internals.find("load_chat_template")(args.chat_template)
         if llm.model_config.hf_config.model_type in ("idefics3", "smolvlm"):
@@ -163,6 +166,6 @@ def _count_unsplit_pictures() -> None:
 
 
 def _unrenderable(name: str, error: Exception, hint: str = "") -> InvalidArgumentError:
-    if getattr(error, "parameter", None) in _TOO_LONG:
+    if getattr(error, "parameter", None) in TOO_LONG:
         return InvalidArgumentError(f"{name}: {error}", Reason.CONTEXT_LENGTH)
     return InvalidArgumentError(f"{name}: {str(error) or type(error).__name__}{hint}")

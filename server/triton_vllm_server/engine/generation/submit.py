@@ -8,6 +8,7 @@ from typing import Any, Final
 from vllm.sampling_params import RequestOutputKind
 
 from triton_vllm_protocol.errors import InternalError, InvalidArgumentError
+from triton_vllm_server.config.settings import Settings
 from triton_vllm_server.engine.generation import limits
 from triton_vllm_server.engine.generation.aborted import AbortWitness
 from triton_vllm_server.engine.generation.front_end import check_grammar
@@ -54,6 +55,12 @@ async def submit(
         if unread := witness.unread_tokens():
             usage.output_tokens += unread
             usage.prompt_tokens += len(prompt.get("prompt_token_ids", ())) if is_first else 0
+
+
+def for_raw_text(settings: Settings) -> dict[str, Any]:
+    """With a reasoning parser, vLLM holds a grammar back until the thinking ends. A parser that we
+    chose must not do that to an answer which nothing parses."""
+    return {} if "reasoning_parser" in settings.engine_args else {"reasoning_ended": True}
 
 
 async def submit_embedding(llm: Any, job: Job, prompt: EngineInput, **options: Any) -> Any:

@@ -2,18 +2,21 @@
 
 import asyncio
 import functools
-import importlib
 from argparse import Namespace
+from collections.abc import Collection
 from dataclasses import replace
+from importlib import import_module
 from types import SimpleNamespace
 from typing import Any, Final, get_type_hints
 
 from triton_vllm_protocol.requests import Http
+from triton_vllm_protocol.tasks import ROUTES, TASKS
 from triton_vllm_server.config.settings import Settings
 from triton_vllm_server.engine.errors import name_settings
 from triton_vllm_server.engine.generation.limits import no_room_to_answer
 from triton_vllm_server.engine.generation.pictures import decode_pictures
-from triton_vllm_server.engine.http.body import ROUTES, check_route, plan_request
+from triton_vllm_server.engine.http import counting, speech
+from triton_vllm_server.engine.http.body import plan_request
 from triton_vllm_server.engine.http.call import CURRENT_CALL, HttpCall
 from triton_vllm_server.engine.http.engine_client import RelayEngine
 from triton_vllm_server.engine.http.large_replies import write_in_pieces
@@ -25,45 +28,51 @@ from triton_vllm_server.engine.offload.work import (
     in_thread,
     mark_heavy,
 )
+from triton_vllm_server.engine.tasks import tasks_of
 
 _ROUTERS: Final = {
     "generate": ("openai.completion", "openai.chat_completion", "openai.responses", "anthropic"),
     "embed": ("pooling.embed",),
+    "rerank": ("pooling.scoring",),
+    "classify": ("pooling.classify",),
+    "pool": ("pooling.pooling",),
 }
+_OWN_ROUTERS: Final = {"generate": counting.router, "transcribe": speech.router}
 _WIND_DOWN_SECONDS: Final = 5
 # A handler's own reckoning for a full context, since a caller's 0 never gets this far.
 _NO_ROOM: Final = "max_tokens must be at least 1, got 0"
 
 
 class HttpApp:
-    def __init__(self, app: Any, llm: Any, task: str, limits: Settings) -> None:
+    def __init__(self, app: Any, llm: Any, limits: Settings) -> None:
         self._app = app
         self._llm = llm
-        self._task = task
         self._limits = limits
         self._fields = {route.path: _fields_of(route) for route in app.router.routes}
         self._running: set[asyncio.Task[None]] = set()
 
     @classmethod
     async def create(cls, llm: Any, args: Namespace, limits: Settings) -> "HttpApp":
-        task = "embed" if llm.model_config.runner_type == "pooling" else "generate"
-        app, init_app_state = await asyncio.to_thread(build_app, task)
+        tasks = tasks_of(llm.model_config)
+        app, init_app_state = await asyncio.to_thread(build_app, tasks)
         engine = RelayEngine(llm, limits)
         write_in_pieces()
-        await init_app_state(engine, app.state, args, (task,))
+        await init_app_state(engine, app.state, args, await llm.get_supported_tasks())
         engine.completions = getattr(app.state, "openai_serving_completion", None)
         app.state.server = SimpleNamespace(should_exit=False)  # set when the engine dies
         # The backend has already chosen the model and the adapter, and knows what to call them.
         models = app.state.openai_serving_models
         models.is_base_model = lambda name: True
         models.model_name = lambda lora=None: CURRENT_CALL.get().request.reply_model
-        if task == "generate":
+        if "transcribe" in tasks:
+            app.state.speech = speech.Speech(app.state, limits)
+        if "generate" in tasks:
+            counting.lift_the_limit_for_counts()
             _pass_chat_fields(app.state.anthropic_serving_messages)
             _leave_bos_to_the_template()
-        return cls(app, llm, task, limits)
+        return cls(app, llm, limits)
 
     async def call(self, job: Job, request: Http, lora: Any) -> None:
-        check_route(request.path, self._task)
         args, model = self._app.state.args, self._llm.model_config
         inputs = (request, self._limits, args, model, self._fields[request.path])
         if len(request.body) <= HEAVY_BYTES:
@@ -106,7 +115,7 @@ class HttpApp:
 
 def _fields_of(route: Any) -> frozenset[str]:
     """Those of the route's body. It ignores any other in silence."""
-    return frozenset(getattr(get_type_hints(route.endpoint)["request"], "model_fields", ()))
+    return frozenset(getattr(get_type_hints(route.endpoint).get("request"), "model_fields", ()))
 
 
 def _pass_chat_fields(messages: Any) -> None:
@@ -131,22 +140,22 @@ def _leave_bos_to_the_template() -> None:
 
 def import_routers() -> None:
     """For the warm parent."""
-    for task in _ROUTERS:
-        build_app(task)
+    build_app(TASKS)
 
 
-def build_app(task: str) -> tuple[Any, Any]:
+def build_app(tasks: Collection[str]) -> tuple[Any, Any]:
     """An app with only the allowed routes, and none of `vllm serve`'s middleware.
 
     The imports take seconds, so this runs in a thread.
     """
-    from fastapi import FastAPI  # type: ignore[import-not-found]  # only in the runtime
+    from fastapi import FastAPI
     from vllm.entrypoints.launchers.api_server.app_state import init_app_state
     from vllm.entrypoints.serve.exception_handling.register import init_exception_handler
 
     app = FastAPI(openapi_url=None)
-    for package in (*_ROUTERS[task], "serve.tokenize"):
-        router = importlib.import_module(f"vllm.entrypoints.{package}.api_router").router
+    packages = ["serve.tokenize", *(each for task in tasks for each in _ROUTERS.get(task, ()))]
+    routers = [import_module(f"vllm.entrypoints.{each}.api_router").router for each in packages]
+    for router in (*routers, *(_OWN_ROUTERS[task] for task in tasks if task in _OWN_ROUTERS)):
         app.router.routes += [route for route in router.routes if route.path in ROUTES]
     init_exception_handler(app)
     return app, init_app_state

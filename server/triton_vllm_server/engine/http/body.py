@@ -7,37 +7,35 @@ from typing import Any, Final
 
 import msgspec
 
-from triton_vllm_protocol.errors import InvalidArgumentError, NotFoundError
+from triton_vllm_protocol.errors import InvalidArgumentError
 from triton_vllm_protocol.requests import Http
 from triton_vllm_protocol.sampling import FIELDS, asked_for
-from triton_vllm_protocol.values import Reader, brief, integer, parse_json, refusal, string
+from triton_vllm_protocol.tasks import (
+    CHAT,
+    COMPLETIONS,
+    EMBEDDINGS,
+    MESSAGES,
+    POOLING,
+    RESPONSES,
+    ROUTES,
+    TASKS,
+)
+from triton_vllm_protocol.values import Reader, integer, parse_json, refusal, string
 from triton_vllm_server.config.settings import Settings
 from triton_vllm_server.engine.generation.beam_search import check_beam_search
 from triton_vllm_server.engine.generation.embed import shortened_to
 from triton_vllm_server.engine.http.media import read_media
-from triton_vllm_server.engine.http.tools import hold_forced_calls_to_their_schemas
+from triton_vllm_server.engine.http.scoring import prepare_pairs
+from triton_vllm_server.engine.http.tools import (
+    hold_forced_calls_to_their_schemas,
+    refuse_unparsed_calls,
+)
 from triton_vllm_server.engine.offload.work import HEAVY_BYTES
 
-COMPLETIONS: Final = "/v1/completions"
-CHAT: Final = "/v1/chat/completions"
-RESPONSES: Final = "/v1/responses"
-MESSAGES: Final = "/v1/messages"
-EMBEDDINGS: Final = "/v1/embeddings"
-
-ROUTES: Final = {
-    COMPLETIONS: "generate",
-    CHAT: "generate",
-    RESPONSES: "generate",
-    MESSAGES: "generate",
-    EMBEDDINGS: "embed",
-    "/tokenize": None,
-    "/detokenize": None,
-}
-"""The allow-list, with the task that a model needs for each route."""
-
 MAX_SEQUENCES: Final = 4096
-"""Of one request: its prompts times its choices."""
+"""Of one request: its prompts, inputs or documents, times its choices."""
 _MANY_SEQUENCES: Final = 16
+_GENERATING: Final = (COMPLETIONS, CHAT, RESPONSES, MESSAGES)
 
 _ENGINE_INTERNALS: Final = "it reaches into the engine"
 _NO_STORE: Final = "responses are not stored, so send the whole conversation"
@@ -88,7 +86,7 @@ class Plan:
 
     body: bytes
     pictures: list[bytes]
-    stream: bool
+    stream: bool  # of generated text, which a journal lets another engine continue
     priority: int
     chat_fields: dict[str, Any]  # for the chat request that an Anthropic message becomes
     is_heavy: bool
@@ -97,14 +95,6 @@ class Plan:
     fill_context: bool = False
     default_max_tokens: int | None = None  # unlike `max_tokens`, it yields to a full context
     keep_best: int | None = None
-
-
-def check_route(path: str, task: str) -> None:
-    if path not in ROUTES:
-        raise NotFoundError(f"there is no route {brief(path)}; the routes are {', '.join(ROUTES)}")
-    if ROUTES[path] not in (None, task):
-        kind = "an embedding model" if task == "embed" else "a text generation model"
-        raise InvalidArgumentError(f"model names {kind}, which cannot answer {path}")
 
 
 def plan_request(
@@ -120,16 +110,22 @@ def plan_request(
     body["model"] = request.reply_model
     if request.path == RESPONSES:
         body["store"] = False
-    if request.path == EMBEDDINGS:
+    if request.path in (EMBEDDINGS, POOLING):
         _check_encoding(body)
+    if request.path == EMBEDDINGS:
         body["dimensions"] = shortened_to(body.get("dimensions"), model)
+    if ROUTES[request.path] == "rerank":
+        prepare_pairs(request.path, body, limits, model.max_model_len)
+    if request.path == MESSAGES and not args.structured_outputs_config.reasoning_parser:
+        _drop_thinking_budget(body)
     hold_forced_calls_to_their_schemas(body)
     wishes = _take_length_wishes(request.path, body)
     keep_best = _take_best_of(request.path, body)
     priority = body.pop("priority", None) or 0
     chat_fields = _take_chat_fields(body) if request.path == MESSAGES else {}
-    generates = ROUTES[request.path] == "generate"
+    generates = request.path in _GENERATING
     if generates:
+        refuse_unparsed_calls(body, args)
         if dropped := asked_for(body).difference(route_fields):
             raise InvalidArgumentError(f"{min(dropped)} is not supported on {request.path}")
         check_beam_search(body, model, honoured=("stream_interval", "skip_special_tokens"))
@@ -182,12 +178,13 @@ def _count_sequences(path: str, body: dict[str, Any], limits: Settings) -> int:
     for name in ("n", "best_of"):
         choices = max(choices, body.get(name) or 1)
         limits.check_size(name, choices, "max_n")
-    fields = {COMPLETIONS: ("prompt",), EMBEDDINGS: ("input", "messages")}.get(path, ())
-    for name in fields:
+    fields = TASKS[task].batches if (task := ROUTES[path]) else ()
+    for name in (*fields, "messages") if path == EMBEDDINGS else fields:
         prompts = body.get(name)
         if prompts == []:
             raise InvalidArgumentError(f"{name} must not be empty")
-        is_batch = type(prompts) is list and type(prompts[0]) in (str, list)
+        kinds = (list,) if name == "messages" else (str, list, dict)
+        is_batch = type(prompts) is list and type(prompts[0]) in kinds
         if is_batch and (sequences := len(body[name]) * choices) > MAX_SEQUENCES:
             raise InvalidArgumentError(
                 f"{name} asks for {sequences} sequences; the limit is {MAX_SEQUENCES} a request"
@@ -201,6 +198,13 @@ def _check_encoding(body: dict[str, Any]) -> None:
         body.pop("encoding_format", None)
     elif body["encoding_format"] not in ("float", "base64"):
         raise refusal("encoding_format", "'float' or 'base64'", body["encoding_format"])
+
+
+def _drop_thinking_budget(body: dict[str, Any]) -> None:
+    """Coding agents send one to any model. One that does not think keeps within it."""
+    match body.get("thinking"):
+        case {"type": "enabled"}:
+            del body["thinking"]
 
 
 def _take_chat_fields(body: dict[str, Any]) -> dict[str, Any]:

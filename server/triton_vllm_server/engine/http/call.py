@@ -135,7 +135,7 @@ class HttpCall:
         for start in range(0, len(body), _PIECE_BYTES):
             if start:
                 await asyncio.sleep(_PIECE_SECONDS)
-            self.job.emit(HttpBody(self.job.id, body[start : start + _PIECE_BYTES]))
+            self._emit(body[start : start + _PIECE_BYTES])
 
     def _send_head(self) -> None:
         self._flowing = True
@@ -147,13 +147,16 @@ class HttpCall:
 
     def _pass_on(self, events: bytes) -> None:
         try:
-            data, checkpoint = self.journal.splice(events)
+            data, checkpoint = self.journal.splice(events) if self.plan.stream else (events, b"")
         except TritonVLLMError as error:
             self.break_off(error)
         else:
             if data:
-                used = (self.job.usage.prompt_tokens, self.job.usage.output_tokens)
-                self.job.emit(HttpBody(self.job.id, data, checkpoint, *used))
+                self._emit(data, checkpoint)
+
+    def _emit(self, data: bytes, checkpoint: bytes = b"") -> None:
+        used = (self.job.usage.prompt_tokens, self.job.usage.output_tokens)
+        self.job.emit(HttpBody(self.job.id, data, checkpoint, *used))
 
     def _server_error(self, engine_dead: bool) -> TritonVLLMError:
         if engine_dead:

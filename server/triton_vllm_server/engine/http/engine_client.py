@@ -11,9 +11,10 @@ from typing import Any
 
 from vllm.entrypoints.serve.utils.api_utils import get_max_tokens
 
+from triton_vllm_protocol.tasks import COMPLETIONS
 from triton_vllm_server.config.settings import Settings
 from triton_vllm_server.engine.generation.reply_size import fit_reply
-from triton_vllm_server.engine.generation.submit import submit, submit_embedding
+from triton_vllm_server.engine.generation.submit import for_raw_text, submit, submit_embedding
 from triton_vllm_server.engine.http.call import CURRENT_CALL, HttpCall
 from triton_vllm_server.engine.http.stream import journalled
 from triton_vllm_server.engine.offload.work import from_the_engine
@@ -41,6 +42,8 @@ class RelayEngine:
         self, call: HttpCall, place: int, prompt: Any, params: Any, request_id: str, options: Any
     ) -> AsyncGenerator[Any, None]:
         options |= {"lora_request": call.lora, "priority": call.plan.priority}
+        if call.request.path == COMPLETIONS:
+            options |= for_raw_text(self._settings)
         try:
             self._measure(call)
             call.raise_if_broken_off()

@@ -4,7 +4,7 @@ import functools
 from typing import Any, Final
 
 import msgspec
-from fastapi.responses import JSONResponse  # type: ignore[import-not-found]  # only in the runtime
+from fastapi.responses import JSONResponse
 from pydantic import BaseModel
 from pydantic_core import to_json
 from vllm.entrypoints.openai.chat_completion.protocol import ChatCompletionResponse

@@ -7,11 +7,14 @@ from typing import Any, Final
 from urllib.parse import urlsplit
 
 from triton_vllm_protocol.errors import InvalidArgumentError
+from triton_vllm_protocol.tasks import TASKS
 from triton_vllm_protocol.values import brief
 from triton_vllm_server.config.settings import Settings
+from triton_vllm_server.engine.http.scoring import QUERIES
 
 _PICTURE: Final = "image_url"
 _URL_FIELDS: Final = (_PICTURE, "audio_url", "video_url")
+_WITH_MEDIA: Final = ("messages", "input", *QUERIES, *TASKS["rerank"].batches)
 
 
 class Media:
@@ -24,7 +27,7 @@ class Media:
 def read_media(body: dict[str, Any], limits: Settings, args: Namespace) -> Media:
     media = Media()
     pictures = 0
-    for field in ("messages", "input"):
+    for field in _WITH_MEDIA:
         for name, kind, url in _media(field, body.get(field)):
             pictures += kind == _PICTURE
             limits.check_size("the number of images", pictures, "max_images")

@@ -1,0 +1,1 @@
+"""Triton's own inference routes, for any of its models."""

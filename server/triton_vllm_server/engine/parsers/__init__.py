@@ -1,0 +1,1 @@
+"""Which of vLLM's parsers read a model's tool calls and reasoning."""
