@@ -18,7 +18,7 @@ from pathlib import Path
 
 import uvloop
 
-from benchmarks.common import describe_machine, markdown_table, positive, prepare_process, say
+from benchmarks.common import describe_machine, positive, prepare_process, print_targets, say
 from tests.support.runtime import command
 from tests.support.server import Server, scripted, tiny
 from triton_vllm_client import Client
@@ -142,13 +142,7 @@ def report(sizes, plain, stuck, best):
             for name, bare in (("llm-client", "bare"), ("llm-client -s", "bare -s"))
         ),
     ]
-    table, all_met = [], True
-    for name, value, base, side, target in figures:
-        met = value / base <= target if side == "at most" else value / base >= target
-        all_met &= met
-        verdict = f"{side} {target}" + ("" if met else " (missed)")
-        table.append((name, f"{value:,.5g}", f"{base:,.5g}", f"{value / base:.2f}", verdict))
-    print(markdown_table(("Figure", "Measured", "Against", "Ratio", "Target"), table))
+    all_met = print_targets(*figures)
     print(f"\n{describe_machine()}")
     return all_met
 

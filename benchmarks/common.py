@@ -46,6 +46,18 @@ def markdown_table(header, rows):
     return "\n".join(f"| {' | '.join(map(str, line))} |" for line in lines)
 
 
+def print_targets(*figures):
+    """Each is a name, a value, a base, "at most" or "at least", and a ratio. Return if all hold."""
+    table, all_met = [], True
+    for name, value, base, side, target in figures:
+        met = value / base <= target if side == "at most" else value / base >= target
+        all_met &= met
+        verdict = f"{side} {target}" + ("" if met else " (missed)")
+        table.append((name, f"{value:,.5g}", f"{base:,.5g}", f"{value / base:.2f}", verdict))
+    print(markdown_table(("Figure", "Measured", "Against", "Ratio", "Target"), table))
+    return all_met
+
+
 def find_device():
     return choose_device(None, find_base_python())
 

@@ -11,7 +11,7 @@ from dataclasses import dataclass, field
 import psutil
 
 from benchmarks.serving import llama_cpp
-from benchmarks.serving.child import HttpServer, Worker
+from benchmarks.serving.child import Child, HttpServer, Worker
 from benchmarks.serving.meter import Meter
 from benchmarks.serving.suites import OURS
 from tests.support.endpoints import free_port
@@ -44,6 +44,12 @@ def vllm_serve(suite, device, name="vllm-serve", **more):
     if adapters := suite.adapters:
         line += ["--lora-modules", *(f"{name}={path}" for name, path in adapters.items())]
     return HttpServer(name, line, free_port(), _vllm_env(suite, device))
+
+
+def vllm_run_batch(suite, device, source, results):
+    line = [runtime_python(), "-m", "vllm.entrypoints.cli.main", "run-batch", "-i", source]
+    line += ["-o", results, "--served-model-name", MODEL_NAME, *_as_flags(suite.settings)]
+    return Child("vllm run-batch", line, _vllm_env(suite, device))
 
 
 class Arena(contextlib.ExitStack):

@@ -1,4 +1,4 @@
-"""An asyncio client for language models that vLLM runs on Triton Inference Server."""
+"""A client for language models that vLLM runs on Triton Inference Server."""
 
 from triton_vllm_client._calls.relay import HttpReply
 from triton_vllm_client._calls.stream import Stream
@@ -20,6 +20,7 @@ from triton_vllm_client._results import (
     Usage,
 )
 from triton_vllm_client._settings import TLS, Retry
+from triton_vllm_client._sync.client import SyncClient
 from triton_vllm_protocol.control import ModelStatus
 from triton_vllm_protocol.errors import (
     DeadlineExceededError,
@@ -66,6 +67,7 @@ __all__ = [
     "ScoredDocument",
     "Segment",
     "Stream",
+    "SyncClient",
     "Tokenized",
     "ToolCall",
     "Transcript",

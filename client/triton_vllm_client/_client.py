@@ -1,7 +1,10 @@
 """The client's public calls."""
 
 import asyncio
+import copy
+import dataclasses
 import functools
+import os
 import secrets
 from collections.abc import AsyncIterator, Callable, Iterable, Mapping, Sequence
 from contextlib import AbstractAsyncContextManager
@@ -93,6 +96,7 @@ class Client:
 
     async def generate(
         self,
+        /,
         prompt: Prompt,
         *,
         model: str | None = None,
@@ -133,6 +137,7 @@ class Client:
 
     def stream(
         self,
+        /,
         prompt: Prompt,
         *,
         model: str | None = None,
@@ -318,6 +323,52 @@ class Client:
         """Any Triton model's versions, platform and tensors, as Triton's HTTP API gives them."""
         return await self._open_pool().metadata(_request.check_model(self._name(model)))
 
+    async def map(
+        self,
+        /,
+        rows: Any,
+        *,
+        task: str = "generate",
+        template: str | None = None,
+        chat: bool | None = None,
+        system: str | None = None,
+        json_schema: Any = None,
+        image_column: str | None = None,
+        model: str | None = None,
+        lora: str | None = None,
+        results_file: str | os.PathLike[str] | None = None,
+        retry_failed: bool = False,
+        concurrency: int | None = None,
+        background: bool = True,
+        progress: bool = True,
+        sampling: Mapping[str, Any] | None = None,
+        **fields: Any,
+    ) -> Any:
+        """Run `llm-client`'s job on a list, or on a pandas, Polars or Arrow table.
+
+        It returns the same kind, in order, with the columns that `llm-client` writes. A bad row
+        fails alone, with its cause under `error`. With a `results_file`, the same call resumes.
+
+        The arguments and their defaults are those of the flags, so `max_tokens` is 100. `task`
+        may be "embed", "score", "classify" or "transcribe", and `json_schema` a Pydantic model.
+        """
+        from triton_vllm_client.batch.mapping import MapCall  # it builds on this class
+
+        self._open_pool()  # refuses a closed client
+        settings = {
+            "template": template,
+            "chat": chat,
+            "system": system,
+            "json_schema": json_schema,
+            "image_column": image_column,
+            "model": _request.check_model(self._name(model)),
+            "lora_name": None if lora is None else [lora],
+            "sampling_parameters": {**(sampling or {}), **fields},
+        }
+        options = (results_file, retry_failed, concurrency, background, progress)
+        call = MapCall(task, settings, *options, self._retry.max_wait)
+        return await call.run(rows, self._for_a_job)
+
     async def status(self, model: str | None = None) -> ModelStatus:
         """Ask what a model is and how it is doing. Counts are summed over the replicas."""
         return await self._group(model).status()
@@ -336,6 +387,18 @@ class Client:
     async def models(self) -> list[str]:
         """The names of the models that any replica has loaded, sorted."""
         return await self._open_pool().models()
+
+    def _for_a_job(self, model: str, on_retry: Callable[[RetryReport], None]) -> Self:
+        """A twin with its own connections, since a job's calls wait and retry as one."""
+
+        def tell_both(report: RetryReport) -> None:
+            on_retry(report)
+            self._on_retry(report)
+
+        twin = copy.copy(self)
+        twin._model, twin._on_retry, twin._pool = model, tell_both, None
+        twin._retry = dataclasses.replace(self._retry, batch_job=True)
+        return twin
 
     def _name(self, model: str | None) -> str:
         return self._model if model is None else model

@@ -3,14 +3,18 @@
 import signal
 import sys
 from argparse import Namespace
+from collections.abc import Coroutine
 from types import FrameType
-from typing import Final
+from typing import Any, Final
 
-from triton_vllm_client.batch.errors import JobError
+from triton_vllm_client.batch.errors import JobError, NoServerError
 from triton_vllm_client.batch.flags import parse_flags
 from triton_vllm_client.batch.terminal import prepare_streams, say, write
 
 _STOP_SIGNALS: Final = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
+_NO_SERVER: Final = (
+    "\nStart a server with `llm-server`, add --local for a private one, or give its -u URL."
+)
 
 
 def main(argv: list[str] | None = None) -> int:
@@ -21,7 +25,7 @@ def main(argv: list[str] | None = None) -> int:
     try:
         status = 0 if _run(args, signals) else 1
     except JobError as error:
-        say(f"llm-client: {error}")
+        say(f"llm-client: {error}" + _NO_SERVER * isinstance(error, NoServerError))
     except BrokenPipeError:  # whoever read the results has seen enough
         return 128 + signal.SIGPIPE
     except KeyboardInterrupt:
@@ -41,17 +45,17 @@ def _prints_data(args: Namespace) -> bool:
 def _run(args: Namespace, signals: list[int]) -> bool:
     import asyncio
 
-    from triton_vllm_client.batch.job import open_job
+    from triton_vllm_client.batch.command import run_command
 
-    work: asyncio.Task[bool] | None = None
+    work: asyncio.Task[None] | None = None
 
     def stop(number: int, _: FrameType | None) -> None:
         signals.append(number)
         # A second Ctrl-C ends the process where it stands, which the journal survives too.
         signal.signal(signal.SIGINT, signal.SIG_DFL)
-        if work is None:
+        if work is None or work.done():
             raise KeyboardInterrupt
-        if len(signals) == 1 and not work.done():
+        if len(signals) == 1:
             work.get_loop().call_soon_threadsafe(work.cancel)
 
     for number in _STOP_SIGNALS:
@@ -62,10 +66,14 @@ def _run(args: Namespace, signals: list[int]) -> bool:
     except ImportError:
         from asyncio import new_event_loop  # type: ignore[assignment]
 
-    with open_job(args) as job, asyncio.Runner(loop_factory=new_event_loop) as runner:
-        loop = runner.get_loop()
-        work = loop.create_task(job.run())
-        try:
-            return loop.run_until_complete(work)
-        except asyncio.CancelledError:
-            raise KeyboardInterrupt from None
+    def run(coroutine: Coroutine[Any, Any, None]) -> None:
+        nonlocal work
+        with asyncio.Runner(loop_factory=new_event_loop) as runner:
+            loop = runner.get_loop()
+            work = loop.create_task(coroutine)
+            try:
+                loop.run_until_complete(work)
+            except asyncio.CancelledError:
+                raise KeyboardInterrupt from None
+
+    return run_command(args, run)

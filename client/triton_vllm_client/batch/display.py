@@ -1,16 +1,15 @@
 """What the user is told while a job runs: its rows, its progress, and the SDK's retries."""
 
-import sys
 import time
-from argparse import Namespace
 from itertools import islice
 from typing import Final
 
 from triton_vllm_client import ResourceExhaustedError, RetryReport, Stream
+from triton_vllm_client.batch.options import JobOptions
 from triton_vllm_client.batch.rows import Row, RowResult
 from triton_vllm_client.batch.settings import JobSettings
 from triton_vllm_client.batch.stats import JobStats
-from triton_vllm_client.batch.terminal import LiveScreen, Screen, is_interactive, one_line, say
+from triton_vllm_client.batch.terminal import Screen, one_line
 from triton_vllm_client.batch.writing.formats import TextFormat, answer_texts
 from triton_vllm_client.batch.writing.journal import ResultsJournal
 
@@ -20,34 +19,39 @@ _LIVE_ROWS: Final = 6
 
 class Display:
     def __init__(
-        self, args: Namespace, settings: JobSettings, journal: ResultsJournal, stats: JobStats
+        self,
+        options: JobOptions,
+        settings: JobSettings,
+        journal: ResultsJournal,
+        stats: JobStats,
+        screen: Screen,
     ) -> None:
         self.open_rows: dict[int, tuple[Row, Stream | None]] = {}  # by position, oldest first
-        self._args = args
+        self._options = options
         self._settings = settings
         self._stats = stats
-        self._one_prompt = args.prompt is not None
+        self._one_prompt = options.one_prompt
         self._prints = journal.file.standard_stream != 1  # else the results are printed already
         self._shows_progress = not (self._one_prompt or journal.file.is_terminal)
         # The text format has no place for a cause, so all of its causes are listed.
-        self._lists_all = isinstance(journal.format, TextFormat) or args.verbose
+        self._lists_all = isinstance(journal.format, TextFormat) or options.verbose
         n = settings.sampling_parameters.get("n", 1)
-        one_text = self._one_prompt and stats.total == n == 1 and not settings.embed
-        self.echoes = one_text and self._prints and args.streaming_mode
+        one_text = self._one_prompt and stats.total == n == 1 and not settings.task.call
+        self.echoes = one_text and self._prints and options.streaming_mode
         self._echoed = self._overloaded = self._told_of_overload = False
         self._isolated: set[str] = set()  # request ids
         self._outage_began: float | None = None
-        self._screen = Screen()
+        self._screen = screen
 
     def __enter__(self) -> None:
         self._stats.started = self._shown_at = time.monotonic()
-        if self._shows_progress and is_interactive(sys.stderr):
-            self._screen = LiveScreen()
+        if self._shows_progress:
+            self._screen.open()
 
     def __exit__(self, *_: object) -> None:
         self._screen.close()
-        if self._stats.done and (self._args.verbose or not self._one_prompt):
-            say(self._stats.summary())
+        if self._stats.done and (self._options.verbose or not self._one_prompt):
+            self._screen.say(self._stats.summary())
 
     def tick(self) -> None:
         if not self._shows_progress or time.monotonic() - self._shown_at < self._screen.interval:
@@ -61,7 +65,7 @@ class Display:
         )
         live_text = (
             (f"{row.id} {row.adapter or ''}".strip(), stream.completion().text)
-            for row, stream in islice(streams, _LIVE_ROWS if self._args.streaming_mode else 0)
+            for row, stream in islice(streams, _LIVE_ROWS if self._options.streaming_mode else 0)
         )
         self._screen.show_progress(self._stats.fraction, figures, live_text)
 
@@ -73,7 +77,7 @@ class Display:
         elif self._prints and self._one_prompt and not result.error:
             label = TextFormat(self._settings).label(row)
             self._screen.print("".join(f"{label}{text}\n" for text in answer_texts(result)))
-        elif self._prints and self._args.verbose and not self._one_prompt:
+        elif self._prints and self._options.verbose and not self._one_prompt:
             self._screen.print(TextFormat(self._settings).render(row, result).decode())
         if result.error:
             self._list_failure(row, one_line(result.error))
@@ -90,7 +94,7 @@ class Display:
             say("The answer broke off. Here it is again:")
         if report.outage and not self._outage_began:
             self._outage_began = time.monotonic()
-            say(f"The server is not serving ({cause}). Waiting up to {self._args.max_wait:g} s.")
+            say(f"The server is not serving ({cause}). Waiting up to {self._options.max_wait:g} s.")
         if isinstance(report.error, ResourceExhaustedError):
             if not self._told_of_overload:
                 say(f"The server is overloaded ({cause}). Slowing down.")
@@ -98,8 +102,8 @@ class Display:
         if report.alone and report.request_id not in self._isolated:
             self._isolated.add(report.request_id)
             rows = (row for row, _ in self.open_rows.values())
-            line = next(row.record.line for row in rows if str(row.number) == report.request_id)
-            say(f"Trying the row on line {line} alone: it was open in {report.crashes} crashes.")
+            place = next(row.record.place for row in rows if str(row.number) == report.request_id)
+            say(f"Trying the row on {place} alone: it was open in {report.crashes} crashes.")
 
     def server_answered(self) -> None:
         if began := self._outage_began:
@@ -111,7 +115,7 @@ class Display:
             self._screen.say(f"llm-client: {error}")
         elif self._lists_all or self._stats.failed <= _LISTED_FAILURES:
             adapter = f" on {row.adapter or 'the base model'}" if self._settings.compares else ""
-            where = one_line(f"Row {row.id}", 60) + f" (line {row.record.line}){adapter}"
+            where = one_line(f"Row {row.id}", 60) + f" ({row.record.place}){adapter}"
             self._screen.say(f"{where} failed: {error}")
         elif self._stats.failed == _LISTED_FAILURES + 1:
             self._screen.say("More rows failed. Each has its cause under `error` in the results.")

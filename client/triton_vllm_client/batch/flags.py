@@ -1,6 +1,7 @@
 """The command line. Nothing slow is imported here, so that `--help` appears at once."""
 
 import argparse
+import functools
 import io
 import math
 import shlex
@@ -18,6 +19,7 @@ examples:
       --template 'Classify this review: {body}' --json-schema schema.json --resume
   llm-client --input-prompts reviews.csv --results-file labels.csv \\
       --retry-failed --max-tokens 400
+  llm-client --input-prompts openai-batch.jsonl --results-file output.jsonl
   llm-client --local ./weights --local-args='--lora sql=./sql' -l sql
   llm-client -u gpu1:8001,gpu2:8001 -l sql -l legal --results-file compared.jsonl
 
@@ -34,7 +36,7 @@ def parse_flags(argv: list[str] | None) -> argparse.Namespace:
         epilog=_EXAMPLES,
         formatter_class=argparse.RawDescriptionHelpFormatter,
     )
-    for add_group in (_input, _prompts, _answers, _results, _running, _server):
+    for add_group in (_input, _prompts, _answers, _tasks, _results, _running, _server):
         add_group(parser)
     add_connection_flags(parser)
     args = parser.parse_args(argv)
@@ -55,11 +57,15 @@ def parse_flags(argv: list[str] | None) -> argparse.Namespace:
 def _input(parser: argparse.ArgumentParser) -> None:
     group = parser.add_argument_group("input")
     source = group.add_mutually_exclusive_group()
-    source.add_argument("--input-prompts", metavar="FILE", default="prompts.txt",
-        help="text, .jsonl, .csv, .tsv or .parquet; - is standard input (default: prompts.txt)")
+    source.add_argument("--input-prompts", metavar="FILE", nargs="+", default=["prompts.txt"],
+        help="text, .jsonl, .json, .csv, .tsv, .parquet or .xlsx, also as .gz or .zst; a folder "
+        "or pattern of them; or - for standard input (default: prompts.txt)")
     source.add_argument("--prompt", metavar="TEXT", help="ask one question and print the answer")
-    group.add_argument("--input-format", choices=("text", "jsonl", "csv", "tsv", "parquet"),
+    group.add_argument("--input-format",
+        choices=("text", "jsonl", "csv", "tsv", "parquet", "xlsx"),
         help="(default: by the extension, else text)")
+    group.add_argument("--sheet", metavar="NAME",
+        help="of a workbook (default: the first that has the needed columns)")
     group.add_argument("--encoding", metavar="NAME", type=_encoding,
         help="(default: by the content)")
     group.add_argument("--limit", metavar="N", type=_integer(1, 2**62),
@@ -69,7 +75,7 @@ def _input(parser: argparse.ArgumentParser) -> None:
 def _prompts(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument_group("prompts").add_argument
     add("--template", metavar="TEXT",
-        help="build each prompt from columns, as in 'Summarise: {body}' (default: {prompt})")
+        help="build each prompt from columns, as in '{meta.title}: {turns[0]}' (default: {prompt})")
     add("--chat", action="store_true", default=None, help="use the model's chat template")
     add("--system", metavar="TEXT", help="a system message; implies --chat")
     add("--image-column", metavar="NAME",
@@ -80,7 +86,8 @@ def _prompts(parser: argparse.ArgumentParser) -> None:
 
 def _answers(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument_group("answers").add_argument
-    add("-m", "--model", metavar="NAME", help="the model's name in Triton (default: vllm_model)")
+    add("-m", "--model", metavar="NAME",
+        help="the model's name in Triton (default: vllm_model, or each batch line's own)")
     add("-l", "--lora-name", metavar="NAME", action="append",
         help="an adapter; repeat it to compare several with the base model")
     add("--temperature", metavar="X", help="(default: 0.1)")
@@ -88,14 +95,22 @@ def _answers(parser: argparse.ArgumentParser) -> None:
     add("--max-tokens", metavar="N", help="(default: 100)")
     add("--sampling-parameters", metavar="JSON", help='any other field, as in \'{"seed": 7}\'')
     add("--json-schema", metavar="FILE", help="constrain and validate each answer")
-    add("--embed", action="store_true", default=None, help="write vectors instead of text")
+
+
+def _tasks(parser: argparse.ArgumentParser) -> None:
+    group = parser.add_argument_group("other tasks").add_mutually_exclusive_group()
+    add = functools.partial(group.add_argument, action="store_true", default=None)
+    add("--embed", help="write each prompt's vector")
+    add("--score", help="write how well each row's `document` fits its `query`")
+    add("--classify", help="write each prompt's label and its probability")
+    add("--transcribe", help="write what is said in each row's `audio`")
 
 
 def _results(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument_group("results").add_argument
     add("--results-file", metavar="FILE",
-        help="text, .jsonl or .csv; - is standard output (default: results.txt)")
-    add("--results-format", choices=("text", "jsonl", "csv"),
+        help="text, .jsonl, .csv, .parquet or .xlsx; - is standard output (default: results.txt)")
+    add("--results-format", choices=("text", "jsonl", "csv", "parquet", "xlsx"),
         help="(default: by the extension, else text)")
     add("--exclude-inputs-in-outputs", action="store_true", default=None,
         help="leave the prompts out of the text format")

@@ -1,102 +1,107 @@
 """One run: read the rows, run them, write the results. What needs no server is checked first."""
 
-import os
-from argparse import Namespace
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import ExitStack, closing, contextmanager
 from dataclasses import dataclass
-from pathlib import Path
+from typing import Any
 
-from triton_vllm_client import Retry
+from triton_vllm_client.batch.batch_lines import BatchLineBuilder
 from triton_vllm_client.batch.display import Display
-from triton_vllm_client.batch.dry_run import DryRun
 from triton_vllm_client.batch.errors import JobError
-from triton_vllm_client.batch.flags import CONCURRENCY_PER_ADDRESS
-from triton_vllm_client.batch.job_record import InputSummary, JobRecord, ServedModel, earlier_record
-from triton_vllm_client.batch.reading.formats import STANDARD_INPUT, input_name, read_records
-from triton_vllm_client.batch.reading.records import Record
+from triton_vllm_client.batch.job_record import (
+    InputSummary,
+    JobRecord,
+    ServedModel,
+    earlier_record,
+    recorded_format,
+)
+from triton_vllm_client.batch.options import Connect, JobInput, JobOptions
+from triton_vllm_client.batch.reading.formats import input_name
+from triton_vllm_client.batch.reading.records import Note
 from triton_vllm_client.batch.reading.spool import Spool
 from triton_vllm_client.batch.requests import RequestBuilder
 from triton_vllm_client.batch.rows import Row, expand
 from triton_vllm_client.batch.runner import RowRunner
 from triton_vllm_client.batch.schema import AnswerValidator
-from triton_vllm_client.batch.server import connect
 from triton_vllm_client.batch.settings import JobSettings, read_settings
 from triton_vllm_client.batch.stats import JobStats, rows
-from triton_vllm_client.batch.terminal import say
-from triton_vllm_client.batch.writing.formats import FORMATS, format_of
+from triton_vllm_client.batch.terminal import Screen
+from triton_vllm_client.batch.writing.columns import Columns
+from triton_vllm_client.batch.writing.exports import EXPORTS
+from triton_vllm_client.batch.writing.formats import FORMATS, format_of, row_format
 from triton_vllm_client.batch.writing.journal import ResultsJournal, storage_errors
 from triton_vllm_client.batch.writing.results_file import ResultsFile
+from triton_vllm_client.batch.writing.table import ResultsTable
+from triton_vllm_protocol.openai_batch import is_request
 
 
 @contextmanager
-def open_job(args: Namespace) -> Iterator["BatchJob | DryRun"]:
-    if args.dry_run:
-        with _read_input(args, JobSettings(), args.limit) as (spool, requests):
-            yield DryRun(args, spool, requests)
-        return
+def open_job(
+    source: JobInput, given: Mapping[str, Any], options: JobOptions, screen: Screen
+) -> Iterator["BatchJob"]:
+    """`given` holds the fields of `JobSettings` that the user gave."""
+    named = options.results_format
+    recorded = recorded_format(options)
+    kind = (named or recorded) if recorded else format_of(options.results_file, named)
+    staged = kind not in FORMATS or (options.read_back and kind != "jsonl")
     with ExitStack() as stack:
-        file = stack.enter_context(closing(_results_file(args)))
-        defaults, limit = JobSettings(), args.limit
-        if not (earlier := earlier_record(args, file)):
-            kind = format_of(file.name, args.results_format)
-        else:
-            kind = args.results_format or earlier.results_format
-            if not args.resume:  # --retry-failed alone starts from what was recorded
-                defaults = earlier.latest_settings
-                limit = limit or (earlier.input.rows if earlier.input.limited else None)
-        spool, requests = stack.enter_context(_read_input(args, defaults, limit))
+        file = stack.enter_context(closing(ResultsFile(options.results_file, source.files, staged)))
+        base, limit = None, options.limit
+        earlier = earlier_record(source.name, options, file)
+        if earlier and not options.resume:  # --retry-failed alone starts from what was recorded
+            base = earlier.latest_settings
+            limit = limit or (earlier.input.rows if earlier.input.limited else None)
+        spool, requests = stack.enter_context(
+            read_input(source, given, base, limit, lambda note: screen.say(options.reword(note)))
+        )
         record = JobRecord(
             results_format=kind,
-            input=InputSummary.of(args.input_prompts if args.prompt is None else "--prompt", spool),
+            input=InputSummary.of(source.name, spool),
             served_model=None,
             settings=requests.settings,
         )
         stack.enter_context(storage_errors(file))
-        journal = ResultsJournal(file, FORMATS[kind](requests.settings, list(spool.columns)))
-        stack.callback(journal.close)
-        job = BatchJob(args, spool, requests, journal, record, earlier)
+        rendering = row_format("jsonl" if staged else kind, requests.settings, list(spool.columns))
+        journal = stack.enter_context(closing(ResultsJournal(file, rendering)))
+        job = BatchJob(source, options, screen, spool, requests, journal, record, earlier)
         if earlier:
             job.recover(earlier)
         yield job
 
 
-def _results_file(args: Namespace) -> ResultsFile:
-    inputs: dict[str, str | int] = {}
-    if args.prompt is None:
-        inputs["the input"] = 0 if args.input_prompts == STANDARD_INPUT else args.input_prompts
-    if args.json_schema:
-        inputs["the schema"] = args.json_schema
-    default = "results.txt" if args.prompt is None else os.devnull
-    return ResultsFile(args.results_file or default, inputs)
-
-
 @contextmanager
-def _read_input(
-    args: Namespace, defaults: JobSettings, limit: int | None
+def read_input(
+    source: JobInput,
+    given: Mapping[str, Any],
+    base: JobSettings | None,
+    limit: int | None,
+    note: Note,
 ) -> Iterator[tuple[Spool, RequestBuilder]]:
-    path = args.input_prompts
-    requests = RequestBuilder(read_settings(args, defaults), Path(os.path.abspath(path)).parent)
-    if args.prompt is None:
-        name = input_name(path)
-        records = read_records(path, args.input_format, args.encoding, requests.check_columns, say)
-    else:
-        name, records = "--prompt", iter([Record(1, {"prompt": args.prompt})])
-    with closing(Spool(records, limit)) as spool:
+    name = input_name(source.name)
+    requests = RequestBuilder(read_settings(given, base), source.folder)
+    with closing(Spool(source.read(requests.check_columns), limit)) as spool:
+        columns = list(spool.columns)
         if not (first := next(iter(spool), None)):
             raise JobError(f"{name} holds no prompts")
         if all(record.fault for record in spool):
-            raise JobError(f"{name}: no row can be read; line {first.line}: {first.fault}")
-        if missing := requests.check_columns(list(spool.columns)):
+            raise JobError(f"{name}: no row can be read; {first.place}: {first.fault}")
+        if base and base.batch_lines:
+            requests = BatchLineBuilder(requests.settings, source.folder)
+        elif requests.check_columns(columns) and is_request(columns):
+            lines = {"model": "", **given, "batch_lines": True}
+            requests = BatchLineBuilder(read_settings(lines, None), source.folder)
+        if missing := requests.check_columns(columns):
             raise JobError(f"{name}: {missing}")
-        for omission in requests.omissions(list(spool.columns)):
-            say(f"{name}: {omission}")
+        for omission in requests.omissions(columns):
+            note(f"{name}: {omission}")
         yield spool, requests
 
 
 @dataclass
 class BatchJob:
-    args: Namespace
+    source: JobInput
+    options: JobOptions
+    screen: Screen
     spool: Spool
     requests: RequestBuilder
     journal: ResultsJournal
@@ -104,85 +109,75 @@ class BatchJob:
     earlier: JobRecord | None  # of the run that this one continues
 
     def __post_init__(self) -> None:
-        settings = self.record.settings
-        total = self.spool.rows * settings.iterations * len(settings.adapters)
-        self._stats = JobStats(total, due=total)
+        settings, file = self.record.settings, self.journal.file
+        self.total = self.spool.rows * settings.iterations * len(settings.adapters)
+        self.has_begun = False  # this run has written to the results, or had no need to
+        self._stats = JobStats(self.total, due=self.total)
+        if file.staged or self.options.read_back:
+            columns = Columns(settings, list(self.spool.columns))
+            self.table = ResultsTable(file.path, columns, self.source.arrow_types)
+        if file.staged:
+            EXPORTS[self.record.results_format].check(self.total)
 
     def recover(self, earlier: JobRecord) -> None:
         """Check that this is the same job, mend its results, and count what is left."""
-        args, journal, stats = self.args, self.journal, self._stats
+        options, journal, stats = self.options, self.journal, self._stats
         journal.check_exists()
-        if args.resume:
+        if options.resume:
             self.record.check_resumes(earlier, self.spool)
         else:
             self.record.check_retries(earlier, self.spool, journal)
-        size = journal.file.size
+        size, name = journal.file.size, journal.file.name
         journal.recover()
         if (dropped := size - journal.file.size) > 0:
-            say(f"Dropped {dropped:,} bytes after the last whole row of {journal.file.name}.")
+            self.screen.say(f"Dropped {dropped:,} bytes after the last whole row of {name}.")
         finished, failed = journal.count()
-        redone = failed if args.retry_failed else 0
+        redone = failed if options.retry_failed else 0
         stats.kept = finished - redone
-        stats.due = redone + (stats.total - finished if args.resume else 0)
-        say(f"{journal.file.name} has {rows(stats.kept)} to keep and {stats.due:,} to do.")
+        stats.due = redone + (stats.total - finished if options.resume else 0)
+        self.screen.say(f"{name} has {rows(stats.kept)} to keep and {stats.due:,} to do.")
 
-    async def run(self) -> bool:
-        """Whether the job is complete, with no failed row."""
-        args, settings, journal = self.args, self.record.settings, self.journal
+    async def run(self, connect: Connect) -> None:
+        """Run the rows that are due."""
+        options, settings, journal = self.options, self.record.settings, self.journal
         if not self._stats.due:
-            journal.finish()
-            return self._conclude()
-        display = Display(args, settings, journal, self._stats)
-        retry = Retry(max_wait=args.max_wait, batch_job=True)
+            self.has_begun = True
+            return journal.finish()
+        display = Display(options, settings, journal, self._stats, self.screen)
         validator = AnswerValidator(settings.json_schema) if settings.json_schema else None
-        concurrency = args.concurrency or CONCURRENCY_PER_ADDRESS * len((args.url or "").split(","))
-        async with connect(args, settings, retry, display.retrying) as (client, status):
+        async with connect(settings.model, display.retrying) as client:
+            status = await self.requests.check_server(client, self.spool)
             self._begin(ServedModel(status.source, status.default_adapter) if status else None)
-            large_pieces = status is not None and not args.streaming_mode
+            large_pieces = status is not None and not options.streaming_mode
             runner = RowRunner(
-                client,
-                self.requests,
-                validator,
-                journal,
-                display,
-                large_pieces,
-                not args.interactive,
+                client, self.requests, validator, journal, display, options, large_pieces
             )
-            workers = min(concurrency, self._stats.due)
-            try:
-                with display, ExitStack() as stack:
-                    stack.callback(journal.finish)
-                    await runner.run(self._due_rows(), workers, args.stream_timeout)
-            finally:
-                succeeded = self._conclude()
-        return succeeded
+            with display, ExitStack() as stack:
+                stack.callback(journal.finish)
+                return await runner.run(self._due_rows(), min(options.concurrency, self._stats.due))
+
+    def export(self) -> None:
+        """Write a format that cannot be appended to, once every row is there."""
+        if self.journal.file.staged and self.journal.count()[0] == self.total:
+            export = EXPORTS[self.record.results_format]
+            self.journal.publish(lambda file: export.write(file, self.table, self.screen.say))
 
     def _begin(self, model: ServedModel | None) -> None:
         self.record.served_model = model
         if self.earlier:
-            self.record.continuing(self.earlier, self.args.resume).write(self.journal.file)
+            self.record.continuing(self.earlier, self.options.resume).write(self.journal.file)
         else:
             self.journal.start(self.record.write)
+        self.has_begun = True
 
     def _due_rows(self) -> Iterator[Row]:
-        for row in expand(self.spool, self.record.settings):
+        options, journal = self.options, self.journal
+        start = journal.first_due(options.retry_failed)
+        for row in expand(self.spool, self.record.settings, start):
             if not self.earlier:
                 yield row
-            elif saved := self.journal.saved(row):
-                if saved.failed and self.args.retry_failed:
+            elif saved := journal.saved(row):
+                if saved.failed and options.retry_failed:
                     yield row
-            elif self.args.resume:
+            elif options.resume:
                 yield row
-
-    def _conclude(self) -> bool:
-        """Say where the results are, and what to do next."""
-        file, total = self.journal.file, self._stats.total
-        finished, failed = self.journal.count()
-        if file.resumable:
-            say(f"{file.name}: {finished:,} of {rows(total)} saved, {failed:,} failed.")
-        if file.resumable and self.args.input_prompts != STANDARD_INPUT:
-            if finished < total:
-                say("To continue, repeat the job's command with --resume.")
-            elif failed:
-                say("To redo the failed rows, use --retry-failed, with new settings if need be.")
-        return finished == total and not failed

@@ -1,23 +1,32 @@
 """`RESULTS.job.json`: what job the results came from, and whether a new run is the same job."""
 
 import os
-from argparse import Namespace
+from pathlib import Path
 from typing import Final, Self
 
 import msgspec
 from msgspec import Struct
 
 from triton_vllm_client.batch.errors import JobError
+from triton_vllm_client.batch.options import JobOptions
 from triton_vllm_client.batch.reading.formats import STANDARD_INPUT
 from triton_vllm_client.batch.reading.spool import Spool
 from triton_vllm_client.batch.rows import expand
-from triton_vllm_client.batch.settings import JobSettings, differences
+from triton_vllm_client.batch.settings import JobSettings, differences, flag_of
+from triton_vllm_client.batch.tasks import TASKS
+from triton_vllm_client.batch.writing.exports import EXPORTS
+from triton_vllm_client.batch.writing.formats import FORMATS
 from triton_vllm_client.batch.writing.journal import ResultsJournal
-from triton_vllm_client.batch.writing.results_file import RECORD_SUFFIX, ResultsFile, sync_folder
+from triton_vllm_client.batch.writing.results_file import (
+    RECORD_SUFFIX,
+    ROWS_SUFFIX,
+    ResultsFile,
+    sync_folder,
+)
 
 FORMAT_VERSION: Final = 1
-_LAYOUT: Final = ("--iterations", "--offset", "--embed", "--results-format")
-_AFRESH: Final = "name another --results-file, or drop {} to overwrite this one"
+_LAYOUT: Final = ("--iterations", "--offset", "--results-format", *map(flag_of, TASKS))
+_AFRESH: Final = "name another --results-file, or delete this one and its .job files"
 
 
 class InputSummary(Struct, frozen=True):
@@ -79,7 +88,7 @@ class JobRecord(Struct, kw_only=True):
             for row in expand(spool, self.settings):
                 saved = journal.saved(row)
                 if saved and not saved.failed and saved.source != row.record.checksum:
-                    cause = f"the input changed on line {row.record.line}, whose row did not fail"
+                    cause = f"the input changed on {row.record.place}, whose row did not fail"
                     _refuse("--retry-failed", cause)
 
     def continuing(self, earlier: Self, resumes: bool) -> Self:
@@ -112,20 +121,30 @@ class JobRecord(Struct, kw_only=True):
         return f"{what} changed: it had {before.rows:,} rows and now has {self.input.rows:,}"
 
 
-def earlier_record(args: Namespace, file: ResultsFile) -> JobRecord | None:
-    """The record to go on from, or None to start."""
-    if not (args.resume or args.retry_failed):
+def recorded_format(options: JobOptions) -> str | None:
+    """The format of the results to go on from. It says which file to lock, so it is read first."""
+    path = os.path.realpath(options.results_file)
+    exists = os.path.isfile(path) or os.path.isfile(path + ROWS_SUFFIX)
+    if not (exists and (options.resume or options.retry_failed)):
         return None
-    flag = "--resume" if args.resume else "--retry-failed"
-    if args.input_prompts == STANDARD_INPUT:
+    record = _read(Path(path + RECORD_SUFFIX), options.results_file)
+    return record.results_format if record else None
+
+
+def earlier_record(source: str, options: JobOptions, file: ResultsFile) -> JobRecord | None:
+    """The record to go on from, or None to start."""
+    if not (options.resume or options.retry_failed):
+        return None
+    flag = "--resume" if options.resume else "--retry-failed"
+    if source == STANDARD_INPUT:
         raise JobError(f"standard input cannot be resumed; save it to a file to use {flag}")
     if not file.resumable:
         raise JobError(f"{flag} needs a --results-file that is an ordinary file")
-    record = None if file.created else _read(file)
-    if record is None and file.size:
-        remedy = _AFRESH.format(flag)
-        raise JobError(f"{flag}: {file.name} has no {RECORD_SUFFIX} file beside it; {remedy}")
-    if record is None and not args.resume:
+    record = None if file.created else _read(file.beside(RECORD_SUFFIX), file.name)
+    if record is None and (file.size or file.is_published):
+        lost = ROWS_SUFFIX if file.beside(RECORD_SUFFIX).exists() else RECORD_SUFFIX
+        raise JobError(f"{flag}: {file.name} has no {lost} file beside it; {_AFRESH}")
+    if record is None and not options.resume:
         raise JobError(f"--retry-failed: there are no results in {file.name} yet")
     if record and record.input.name == STANDARD_INPUT:
         raise JobError(f"{flag}: {file.name} came from standard input, which cannot be resumed")
@@ -136,17 +155,20 @@ class _FormatVersion(Struct):
     format_version: int
 
 
-def _read(results: ResultsFile) -> JobRecord | None:
-    name = results.name + RECORD_SUFFIX
+def _read(path: Path, results_name: str) -> JobRecord | None:
+    name = results_name + RECORD_SUFFIX
     try:
-        data = results.beside(RECORD_SUFFIX).read_bytes()
+        data = path.read_bytes()
         version = msgspec.json.decode(data, type=_FormatVersion).format_version
         if version != FORMAT_VERSION:
             raise JobError(
                 f"{name} has format version {version}, and this llm-client reads "
                 f"{FORMAT_VERSION}; continue with the release that wrote it"
             )
-        return msgspec.json.decode(data, type=JobRecord)
+        record = msgspec.json.decode(data, type=JobRecord)
+        if record.results_format not in FORMATS.keys() | EXPORTS.keys():
+            raise JobError(f"{name} names a results format that this llm-client cannot write")
+        return record
     except FileNotFoundError:
         return None
     except OSError as error:
@@ -158,5 +180,5 @@ def _read(results: ResultsFile) -> JobRecord | None:
 def _refuse(flag: str, *changes: str) -> None:
     if changes:
         listed = "".join(f"  {change}\n" for change in changes)
-        remedy = f"Undo the change, {_AFRESH.format(flag)}."
+        remedy = f"Undo the change, {_AFRESH}."
         raise JobError(f"{flag} refused, as this is not the same job:\n{listed}{remedy}")

@@ -1,7 +1,7 @@
 """The rows of a job, and what became of each."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 from triton_vllm_client import Choice, Usage
@@ -30,20 +30,27 @@ class Row:
 class RowResult:
     prompt: str
     error: str | None = None
+    error_code: str = ""
     choices: tuple[Choice, ...] = ()  # a failed row keeps the answer that failed it
     is_reply: bool = False  # to a chat, where the text does not continue the prompt
     usage: Usage = Usage()  # noqa: RUF009 (frozen)
     prompt_logprobs: Any = None
     answer: Any = None  # parsed, under a schema
-    embedding: list[float] | None = None
+    outputs: dict[str, Any] = field(default_factory=dict)  # of the tasks other than generation
     first_token_seconds: float | None = None
     total_seconds: float | None = None
 
 
-def expand(spool: Spool, settings: JobSettings) -> Iterator[Row]:
-    adapters, position = settings.adapters, 0
-    for iteration in range(settings.iterations):
-        for number, record in enumerate(spool, settings.offset + iteration * spool.rows):
+def expand(spool: Spool, settings: JobSettings, start: int = 0) -> Iterator[Row]:
+    """The job's rows, from the record that holds the position `start`."""
+    adapters = settings.adapters
+    position = start - start % len(adapters)
+    first, skipped = divmod(start // len(adapters), spool.rows)
+    for iteration in range(first, settings.iterations):
+        number = settings.offset + iteration * spool.rows + skipped
+        for record in spool.after(skipped):
             for adapter in adapters:
                 yield Row(position, record, number, iteration, adapter)
                 position += 1
+            number += 1
+        skipped = 0

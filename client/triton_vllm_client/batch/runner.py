@@ -5,7 +5,7 @@ import time
 from collections.abc import Iterator
 from dataclasses import dataclass
 from itertools import chain
-from typing import Final
+from typing import Any, Final
 
 from triton_vllm_client import (
     Client,
@@ -14,13 +14,14 @@ from triton_vllm_client import (
     PermissionDeniedError,
     Reason,
     TritonVLLMError,
-    Usage,
 )
 from triton_vllm_client.batch.display import Display
 from triton_vllm_client.batch.errors import JobError, RowError
-from triton_vllm_client.batch.requests import RequestBuilder, RowRequest
+from triton_vllm_client.batch.options import JobOptions
+from triton_vllm_client.batch.requests import RequestBuilder
 from triton_vllm_client.batch.rows import Row, RowResult
 from triton_vllm_client.batch.schema import AnswerValidator
+from triton_vllm_client.batch.tasks import HttpRowError, RowRequest
 from triton_vllm_client.batch.writing.journal import ResultsJournal
 
 _TICK_SECONDS: Final = 0.05
@@ -37,10 +38,11 @@ class RowRunner:
     validator: AnswerValidator | None
     journal: ResultsJournal
     display: Display
+    options: JobOptions
     large_pieces: bool
-    background: bool
 
-    async def run(self, rows: Iterator[Row], workers: int, timeout: float | None) -> None:
+    async def run(self, rows: Iterator[Row], workers: int) -> None:
+        timeout = self.options.stream_timeout
         try:
             async with asyncio.timeout(timeout), asyncio.TaskGroup() as group:
                 ticker = group.create_task(self._tick())
@@ -49,9 +51,10 @@ class RowRunner:
         except TimeoutError:
             late = DeadlineExceededError(f"unfinished after --stream-timeout {timeout:g} s")
             for row in chain([row for row, _ in self.display.open_rows.values()], rows):
-                await self._save(row, RowResult(self.requests.text_of(row.record), str(late)))
+                await self._save(row, self._failed(row, None, late))
         except ExceptionGroup as errors:
-            raise errors.exceptions[0] from None
+            first = errors.exceptions[0]
+            raise first from first.__cause__
 
     async def _tick(self) -> None:
         while True:
@@ -77,17 +80,32 @@ class RowRunner:
             if self.validator:
                 result.answer, *_ = map(self.validator.parse, result.choices)
         except (RowError, TritonVLLMError) as error:
-            result = result or RowResult(self.requests.text_of(row.record))
-            result.error = str(error)[:_LONGEST_ERROR]
+            return self._failed(row, result, error)
+        return result
+
+    def _failed(
+        self, row: Row, result: RowResult | None, error: RowError | TritonVLLMError
+    ) -> RowResult:
+        result = result or RowResult(self.requests.text_of(row.record))
+        result.error = self.options.reword(str(error)[:_LONGEST_ERROR])
+        result.error_code = error.code
+        if isinstance(error, HttpRowError):
+            result.outputs = error.outputs
         return result
 
     async def _send(self, row: Row, request: RowRequest) -> RowResult:
         """Raise `JobError` if the server is at fault, and another error if the row is."""
-        call = self._embed if self.requests.settings.embed else self._generate
+        call = self.requests.task.call
+        labels = {"request_id": str(row.number), "background": not self.options.interactive}
+        options: dict[str, Any] = {"lora": request.adapter, **labels}
         result = RowResult(request.text, is_reply=not isinstance(request.prompt, str))
         started = time.perf_counter()
         try:
-            await call(row, request, result)
+            if call:
+                options |= request.parameters
+                result.outputs, result.usage = await call(self.client, request, **options)
+            else:
+                await self._generate(row, request, result, options)
         except PermissionDeniedError as error:
             raise JobError(f"the server refused the credentials: {error.message}") from error
         except TritonVLLMError as error:
@@ -97,7 +115,7 @@ class RowRunner:
                 raise JobError(
                     f"gave up on the server (see --max-wait): {error.message}"
                 ) from error
-            if isinstance(error, InvalidArgumentError) and request.images:
+            if isinstance(error, InvalidArgumentError) and request.files and not call:
                 hint = "a picture needs --chat and a vision model; --image-column '' sends none"
                 raise InvalidArgumentError(f"{error.message} ({hint})") from error
             raise
@@ -105,27 +123,14 @@ class RowRunner:
         self.display.server_answered()
         return result
 
-    async def _embed(self, row: Row, request: RowRequest, result: RowResult) -> None:
-        embedding = await self.client.embed(
-            request.text,
-            lora=request.adapter,
-            request_id=str(row.number),
-            background=self.background,
-            **request.parameters,
-        )
-        result.embedding, result.usage = embedding.vector, Usage(embedding.prompt_tokens)
-
-    async def _generate(self, row: Row, request: RowRequest, result: RowResult) -> None:
+    async def _generate(
+        self, row: Row, request: RowRequest, result: RowResult, options: dict[str, Any]
+    ) -> None:
         sampling, started = request.parameters, time.perf_counter()
         if self.large_pieces and not sampling.get("use_beam_search"):  # beams come whole
             sampling = _LARGE_PIECES | sampling
         async with self.client.stream(
-            request.prompt,
-            lora=request.adapter,
-            images=request.images,
-            request_id=str(row.number),
-            background=self.background,
-            sampling=sampling,
+            request.prompt, images=request.files, sampling=sampling, **options
         ) as stream:
             self.display.open_rows[row.position] = row, stream
             async for chunk in stream:  # runs for every token of the job: keep it bare

@@ -5,7 +5,7 @@ from typing import Any, Final
 
 from triton_vllm_client import Choice
 from triton_vllm_client.batch.errors import JobError, RowError
-from triton_vllm_client.batch.reading.lines import read_lines
+from triton_vllm_client.batch.reading.lines import read_text
 from triton_vllm_protocol.errors import InvalidArgumentError
 from triton_vllm_protocol.values import brief, check_json, parse_json
 
@@ -13,34 +13,38 @@ MAX_SCHEMA_CHARACTERS: Final = 1 << 20
 
 
 def read_schema(path: str) -> dict[str, Any]:
-    from jsonschema import SchemaError
-
     try:
         text = ""
         with open(path, "rb") as file:
-            for line in read_lines(file, None, lambda _: None):
-                if len(text := text + line) > MAX_SCHEMA_CHARACTERS:
+            for block in read_text(file, None, lambda _: None):
+                if len(text := text + block) > MAX_SCHEMA_CHARACTERS:
                     raise JobError(f"longer than {MAX_SCHEMA_CHARACTERS:,} characters")
-        schema = json.loads(text)
-        check_json("the schema", schema)
-        if not isinstance(schema, dict):
-            raise JobError(f"a schema must be a JSON object, not {brief(schema)}")
-        validator = _validator_class(schema)
-        validator.check_schema(schema)
-        if not schema.keys() & validator.VALIDATORS.keys():
-            raise JobError("no keyword such as 'type' at the top, so it would allow any answer")
-        return schema
+        return check_schema(json.loads(text.removeprefix("\ufeff")))
     except OSError as error:
         cause = error.strerror
-    except SchemaError as error:
-        cause = f"not a valid schema at {error.json_path}: {error.message[:200]}"
-    except InvalidArgumentError as error:
-        cause = error.message
     except (ValueError, RecursionError) as error:
         cause = f"not valid JSON: {error}"
     except JobError as error:
         cause = str(error)
     raise JobError(f"--json-schema {path}: {cause}")
+
+
+def check_schema(schema: Any) -> dict[str, Any]:
+    from jsonschema import SchemaError
+
+    if not isinstance(schema, dict):
+        raise JobError(f"a schema must be a JSON object, not {brief(schema)}")
+    validator = _validator_class(schema)
+    try:
+        check_json("the schema", schema)
+        validator.check_schema(schema)
+    except InvalidArgumentError as error:
+        raise JobError(error.message) from error
+    except SchemaError as error:
+        raise JobError(f"not a valid schema at {error.json_path}: {error.message[:200]}") from error
+    if not schema.keys() & validator.VALIDATORS.keys():
+        raise JobError("no keyword such as 'type' at the top, so it would allow any answer")
+    return schema
 
 
 def _validator_class(schema: dict[str, Any]) -> Any:

@@ -5,9 +5,9 @@ import re
 import subprocess
 import sys
 from argparse import Namespace
-from collections.abc import AsyncIterator, Callable, Sequence
+from collections.abc import AsyncIterator, Awaitable, Callable, Sequence
 from contextlib import AsyncExitStack, asynccontextmanager, suppress
-from typing import Final
+from typing import Final, TypeVar
 
 from triton_vllm_client import (
     Client,
@@ -17,11 +17,13 @@ from triton_vllm_client import (
     TritonVLLMError,
     UnavailableError,
 )
-from triton_vllm_client.batch.errors import JobError
+from triton_vllm_client.batch.errors import JobError, NoServerError
 from triton_vllm_client.batch.settings import JobSettings
+from triton_vllm_client.batch.tasks import TASKS
 from triton_vllm_client.connection_flags import connection_options
 from triton_vllm_protocol.values import brief, suggest
 
+_T = TypeVar("_T")
 DEFAULT_URL: Final = "localhost:8001"
 _REACH_SECONDS: Final = 8.0
 _READY = re.compile(rb"llm-server is ready: grpc=(\S+)")
@@ -31,26 +33,18 @@ _STOP_SECONDS: Final = 60
 
 @asynccontextmanager
 async def connect(
-    args: Namespace,
-    settings: JobSettings,
-    retry: Retry,
-    on_retry: Callable[[RetryReport], None] | None = None,
-) -> AsyncIterator[tuple[Client, ModelStatus | None]]:
-    """The status is None for a server that has none to give, such as NVIDIA's own backend."""
+    args: Namespace, retry: Retry, model: str, on_retry: Callable[[RetryReport], None]
+) -> AsyncIterator[Client]:
     async with AsyncExitStack() as stack:
-        url = args.url or DEFAULT_URL
+        url, model = args.url or DEFAULT_URL, model or JobSettings().model
         try:
             options = connection_options(args)
             if args.local is not None:
                 url = await stack.enter_async_context(_local_server(args.local, args.local_args))
-            client = Client(url, model=settings.model, retry=retry, on_retry=on_retry, **options)
+            client = Client(url, model=model, retry=retry, on_retry=on_retry, **options)
         except TritonVLLMError as error:
             raise JobError(error.message) from error
-        await stack.enter_async_context(client)
-        status = await _reach(client, url)
-        if status:
-            _check_fit(status, settings)
-        yield client, status
+        yield await stack.enter_async_context(client)
 
 
 @asynccontextmanager
@@ -80,27 +74,39 @@ async def _local_server(model: str, more_flags: Sequence[str]) -> AsyncIterator[
             await process.wait()
 
 
-async def _reach(client: Client, url: str) -> ModelStatus | None:
+async def reach(question: Awaitable[_T]) -> _T:
+    """The answer to a job's first question."""
     try:
-        status = await asyncio.wait_for(client.status(), _REACH_SECONDS)
-    except (UnavailableError, TimeoutError) as error:
-        cause = error.message if isinstance(error, UnavailableError) else f"{url} does not answer"
-        raise JobError(
-            f"{cause}\n"
-            "Start a server with `llm-server`, add --local for a private one, or give its -u URL."
-        ) from error
+        return await asyncio.wait_for(question, _REACH_SECONDS)
+    except TimeoutError as error:
+        raise NoServerError(f"the server gave no answer in {_REACH_SECONDS:g} s") from error
+    except UnavailableError as error:
+        raise NoServerError(error.message) from error
     except TritonVLLMError as error:
         raise JobError(error.message) from error
-    return status if status.source else None
 
 
-def _check_fit(status: ModelStatus, settings: JobSettings) -> None:
-    if settings.embed and status.task != "embed":
-        raise JobError(f"--embed needs an embedding model, and {status.source} generates text")
-    if status.task == "embed" and not settings.embed:
-        raise JobError(f"{status.source} is an embedding model; pass --embed")
+async def check_model(client: Client, settings: JobSettings) -> ModelStatus | None:
+    """The status is None for a server that has none to give, such as NVIDIA's own backend."""
+    status = await reach(client.status())
+    if not status.source:
+        return None
+    _check_task(status, settings)
     for adapter in filter(None, settings.lora_name):
         if adapter not in status.adapters + status.broken_adapters:
             known = ", ".join(status.adapters) or "none"
             hint = suggest(adapter, status.adapters)
             raise JobError(f"the model has no adapter {brief(adapter)} (it has {known}){hint}")
+    return status
+
+
+def _check_task(status: ModelStatus, settings: JobSettings) -> None:
+    task = settings.task
+    if task.needs in status.tasks:
+        return
+    fitting = next((name for name in TASKS if TASKS[name].needs == status.task), None)
+    served = f"{status.source} is " + (TASKS[fitting].model if fitting else "not one")
+    if task.call:
+        raise JobError(f"--{settings.task_name} needs {task.model}, and {served}")
+    if fitting:
+        raise JobError(f"{served}; pass --{fitting}")

@@ -1,42 +1,45 @@
 """The settings that shape answers. They are recorded, and a resumed job must repeat them."""
 
 import json
-from argparse import Namespace
-from typing import Any, Final
+from collections.abc import Mapping
+from typing import Any
 
 import msgspec
 from msgspec import Struct
 
 from triton_vllm_client.batch.errors import JobError
-from triton_vllm_client.batch.schema import read_schema
+from triton_vllm_client.batch.tasks import DEFAULT_SAMPLING, TASKS, JobTask
 from triton_vllm_protocol.errors import InvalidArgumentError
-from triton_vllm_protocol.sampling import FIELDS, check_sampling
-from triton_vllm_protocol.values import brief, integer, json_object, read_fields
-
-_DEFAULT_SAMPLING: Final = {"temperature": 0.1, "top_p": 0.95, "max_tokens": 100}
-EMBEDDING_FIELDS: Final = {
-    "dimensions": integer(1, 2**31 - 1),
-    "truncate_prompt_tokens": FIELDS["truncate_prompt_tokens"],
-    "lora_name": FIELDS["lora_name"],
-    "priority": FIELDS["priority"],
-}
+from triton_vllm_protocol.values import brief
 
 
 class JobSettings(Struct, frozen=True, kw_only=True):
     """Each field is named after its flag."""
 
-    model: str = "vllm_model"
+    model: str = "vllm_model"  # "" leaves it to each of OpenAI's batch lines
     lora_name: tuple[str, ...] = ()
-    sampling_parameters: dict[str, Any] = msgspec.field(default_factory=_DEFAULT_SAMPLING.copy)
+    sampling_parameters: dict[str, Any] = msgspec.field(default_factory=DEFAULT_SAMPLING.copy)
     template: str | None = None
     chat: bool = False
     system: str | None = None
     image_column: str = "image"
     json_schema: dict[str, Any] | None = None
     embed: bool = False
+    score: bool = False
+    classify: bool = False
+    transcribe: bool = False
+    batch_lines: bool = False
     exclude_inputs_in_outputs: bool = False
     iterations: int = 1
     offset: int = 0
+
+    @property
+    def task_name(self) -> str:
+        return next((name for name in TASKS if getattr(self, name, False)), "generate")
+
+    @property
+    def task(self) -> JobTask:
+        return TASKS[self.task_name]
 
     @property
     def compares(self) -> bool:
@@ -52,54 +55,50 @@ class JobSettings(Struct, frozen=True, kw_only=True):
     def by_flag(self) -> dict[str, Any]:
         fields = msgspec.structs.asdict(self)
         sampling: dict[str, Any] = fields.pop("sampling_parameters")
-        return {"--" + name.replace("_", "-"): value for name, value in fields.items()} | sampling
+        return {flag_of(name): value for name, value in fields.items()} | sampling
 
 
-def read_settings(args: Namespace, base: JobSettings) -> JobSettings:
-    """Lay the flags that were given over `base`."""
-    given = {
-        name: value
-        for name in JobSettings.__struct_fields__
-        if (value := getattr(args, name)) is not None
-    }
-    sampling = _given_sampling(args, args.embed or base.embed)
+def flag_of(name: str) -> str:
+    return "--" + name.replace("_", "-")
+
+
+def read_settings(given: Mapping[str, Any], base: JobSettings | None) -> JobSettings:
+    """Lay the settings that were given over those of an earlier run, or else the defaults."""
+    fields = msgspec.structs.asdict(base or JobSettings()) | dict(given)
+    fields["chat"] = fields["chat"] or bool(given.get("system"))
+    task = _checked_task(fields)
+    try:
+        sampling = task.check_parameters("--sampling-parameters", given["sampling_parameters"])
+    except InvalidArgumentError as error:
+        raise JobError(error.message) from error
     if "lora_name" in sampling:
-        given.setdefault("lora_name", [sampling.pop("lora_name")])
-    given["sampling_parameters"] = base.sampling_parameters | sampling
-    if "json_schema" in given:
-        given["json_schema"] = read_schema(args.json_schema)
-    if given.get("system"):
-        given["chat"] = True
+        fields["lora_name"] = given.get("lora_name", [sampling.pop("lora_name")])
+    fields["sampling_parameters"] = {
+        **(base.sampling_parameters if base else task.defaults),
+        **sampling,
+    }
     try:
         # Through JSON, so that the values equal those read back from a record.
-        encoded = msgspec.json.encode(msgspec.structs.asdict(base) | given)
+        settings = msgspec.json.decode(msgspec.json.encode(fields), type=JobSettings)
     except UnicodeEncodeError:
-        raise JobError("a flag's value is not valid UTF-8") from None
-    settings = msgspec.json.decode(encoded, type=JobSettings)
-    if settings.embed and (settings.chat or settings.json_schema):
-        raise JobError("--embed takes no --chat, --system or --json-schema")
+        raise JobError("a setting's value is not valid UTF-8") from None
+    except (TypeError, msgspec.ValidationError) as error:  # from Python, not from flags
+        raise JobError(f"a setting has the wrong type: {error}") from None
     if settings.json_schema and "structured_outputs" in settings.sampling_parameters:
         raise JobError("give --json-schema or structured_outputs, not both")
     return settings
 
 
-def check_parameters(name: str, raw: dict[str, Any], embed: bool) -> dict[str, Any]:
-    if embed:
-        return read_fields(f"with --embed, {name}", raw, EMBEDDING_FIELDS)
-    return check_sampling(raw, name)
-
-
-def _given_sampling(args: Namespace, embed: bool) -> dict[str, Any]:
-    flags = {
-        name: value for name in _DEFAULT_SAMPLING if (value := getattr(args, name)) is not None
-    }
-    name = "--sampling-parameters"
-    try:
-        return check_parameters(
-            name, json_object(name, args.sampling_parameters or {}) | flags, embed
-        )
-    except InvalidArgumentError as error:
-        raise JobError(error.message) from error
+def _checked_task(fields: dict[str, Any]) -> JobTask:
+    *others, name = [name for name in TASKS if fields.get(name)] or ["generate"]
+    task, usual = TASKS[name], JobSettings()
+    unwanted = others + [each for each in task.refuses if fields[each] != getattr(usual, each)]
+    flags = ["--chat or --system" if each == "chat" else flag_of(each) for each in unwanted]
+    if name == "batch_lines" and (flags := flags + list(fields["sampling_parameters"])):
+        raise JobError(f"OpenAI's batch lines hold their own settings, so drop {', '.join(flags)}")
+    if flags:
+        raise JobError(f"{flag_of(name)} takes no {', '.join(flags)}")
+    return task
 
 
 def differences(old: dict[str, Any], new: dict[str, Any]) -> dict[str, str]:

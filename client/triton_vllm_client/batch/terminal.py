@@ -64,8 +64,11 @@ class Screen:
     def show_progress(self, done: float, figures: str, texts: Iterable[tuple[str, str]]) -> None:
         say(figures)
 
+    def open(self) -> None:
+        """The rows begin to run."""
+
     def close(self) -> None:
-        pass
+        """They have stopped."""
 
 
 class LiveScreen(Screen):
@@ -85,6 +88,8 @@ class LiveScreen(Screen):
             redirect_stdout=False,
             redirect_stderr=False,
         )
+
+    def open(self) -> None:
         self._live.start()
         self._console.show_cursor()  # a killed job could not give it back
 
@@ -93,7 +98,8 @@ class LiveScreen(Screen):
             self._console.print(printable(text), end=end, soft_wrap=True)
 
     def print(self, text: str) -> None:
-        return self.say(text, end="") if sys.stdout.isatty() else super().print(text)
+        above_the_bar = self._live.is_started and sys.stdout.isatty()
+        return self.say(text, end="") if above_the_bar else super().print(text)
 
     def show_progress(self, done: float, figures: str, texts: Iterable[tuple[str, str]]) -> None:
         from rich.console import Group

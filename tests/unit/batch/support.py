@@ -1,16 +1,23 @@
 """`llm-client` in this process, with a mock in place of the SDK's `Client`."""
 
 import asyncio
+import itertools
+import json
 import os
 import re
+import shutil
 import signal
 import sys
+from contextlib import asynccontextmanager
 from types import SimpleNamespace
 
 from tests.batch.support import Folder
 from tests.support.scripted_engine import answer
 from triton_vllm_client import Choice, Chunk, Completion, Embedding, ModelStatus, Tokenized, Usage
 from triton_vllm_client.batch.cli import main
+
+TASKS = {"embedder": "embed", "reranker": "rerank", "classifier": "classify"}
+TASKS["whisper"] = "transcribe"
 
 
 class InProcess(Folder):
@@ -49,12 +56,15 @@ class MockClient:
     async def __aexit__(self, *_):
         pass
 
-    async def status(self):
-        name = self.options["model"]
+    async def models(self):
+        return ["embedder", "vllm_model"]
+
+    async def status(self, name=None):
+        name = name or self.options["model"]
         return ModelStatus(
             name=name,
             state="serving",
-            task="embed" if name == "embedder" else "generate",
+            task=TASKS.get(name, "generate"),
             source="scripted",
             context_length=10,
             adapters=("gamma", "delta"),
@@ -67,9 +77,44 @@ class MockClient:
         self.calls.append((prompt, options))
         return Embedding([len(prompt)], 1)
 
+    async def rerank(self, query, documents, **options):
+        found = SimpleNamespace(score=len(query) / len(documents[0]))
+        return SimpleNamespace(results=[found], prompt_tokens=1)
+
+    async def classify(self, prompt, **options):
+        self.calls.append((prompt, options))
+        return SimpleNamespace(label=prompt.upper(), probability=0.75, prompt_tokens=1)
+
+    async def transcribe(self, audio, language="en", **options):
+        self.calls.append((audio, options))
+        return SimpleNamespace(text=audio.decode(), language=language, seconds=1.5)
+
+    @asynccontextmanager
+    async def relay(self, path, body, **options):
+        self.calls.append((path, options))
+        asked = json.loads(body)
+        if step := self.script.get(asked.get("prompt")):
+            await step()
+        reply = {"asked": asked, "usage": {"prompt_tokens": 1}}
+        if "refuse" in asked:
+            yield MockReply(400, {"error": {"message": "refused"}})
+        else:
+            yield MockReply(200, reply)
+
     def stream(self, prompt, **options):
         self.calls.append((prompt, options))
-        return MockStream(prompt, options, self.script.get(prompt))
+        text = prompt if isinstance(prompt, str) else prompt[-1]["content"]
+        return MockStream(text, options, self.script.get(text))
+
+
+class MockReply:
+    content_type = "application/json"
+
+    def __init__(self, status, body):
+        self.status, self._body = status, body
+
+    async def __aiter__(self):
+        yield json.dumps(self._body).encode()
 
 
 class MockStream:
@@ -127,3 +172,19 @@ def run_until_killed(folder, flags, fatal_call):
         main(list(flags))
     finally:
         os._exit(0)
+
+
+def kill_at_every_point(job, name, *flags):
+    """Pairs of the results that each kill left, and what the next run made of them."""
+    flags = ("--results-file", name, *flags)
+    pairs = []
+    for point in itertools.count(1):
+        folder = shutil.copytree(job.path, job.path.with_name(str(point)))
+        if not run_until_killed(folder, flags, point):
+            break
+        left = (folder / name).read_bytes() if (folder / name).exists() else None
+        os.chdir(folder)
+        job.run(*flags)
+        pairs.append((left, (folder / name).read_bytes()))
+    assert len(pairs) > 20
+    return pairs

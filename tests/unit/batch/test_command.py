@@ -153,9 +153,9 @@ def test_the_connection_flags_reach_the_sdk(job, client):
 @pytest.mark.parametrize(
     "flags",
     [
-        *([name] for name in ("a.xlsx", "a.XLS", "a.parquet", "a.jsonl.gz", "a.json", "a.tsv")),
+        *([name] for name in ("a.XLS", "a.jsonl.gz", "a.json", "a.tsv")),
         ["a.xlsx", "--results-format=csv"],
-        ["a.parquet", "--resume"],
+        ["a.feather", "--resume"],
     ],
 )
 def test_a_results_name_that_promises_another_format_is_refused(job, client, flags):

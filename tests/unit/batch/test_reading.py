@@ -17,6 +17,7 @@ from hypothesis import strategies as st
 
 from triton_vllm_client.batch.errors import JobError
 from triton_vllm_client.batch.reading.formats import read_records
+from triton_vllm_client.batch.reading.records import Reading
 from triton_vllm_client.batch.reading.spool import Spool
 from triton_vllm_client.batch.requests import RequestBuilder
 from triton_vllm_client.batch.settings import JobSettings
@@ -33,7 +34,9 @@ def read(tmp_path_factory):
         (folder / name).write_bytes(data if isinstance(data, bytes) else data.encode())
         requests = RequestBuilder(JobSettings(template=template), Path())
         note = ([] if notes is None else notes).append
-        records = read_records(str(folder / name), format, encoding, requests.check_columns, note)
+        records = read_records(
+            str(folder / name), Reading(requests.check_columns, note, format, encoding)
+        )
         with closing(Spool(records, None)) as spool:
             return list(spool)
 
@@ -135,7 +138,7 @@ def test_a_broken_line_of_a_table_fails_alone(read):
         ("a.csv", 'id,prompt\n1,"open\n2,"next"\n', "line 2: a quote opens"),
         ("a.csv", "prompt,Prompt \na,b\n", "line 1: two columns are named"),
         ("a.csv", "Title\nid,body\n1,a\n", "line 2: no 'prompt' .*'id', 'body'.*--template"),
-        ("a.jsonl", '\n[\n{"prompt": "a"}]', "line 2: .*jq -c"),
+        ("a.jsonl", '\n{\n"prompt": "a"}', "line 2: .*jq -c"),
         ("a.csv", b"PK\x03\x04\x14\x00", "workbook"),
         ("a.jsonl", b"\x1f\x8b\x08\x00", "compressed"),
         ("a.parquet", b"not parquet", "not readable as Parquet"),

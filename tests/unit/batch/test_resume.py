@@ -1,9 +1,7 @@
 """However a job stops, it ends with every row exactly once."""
 
 import asyncio
-import itertools
 import json
-import os
 import resource
 import shutil
 import signal
@@ -13,7 +11,7 @@ import pytest
 
 from tests.batch.support import FAIL, SEPARATOR
 from tests.support.scripted_engine import answer
-from tests.unit.batch.support import run_until_killed, send
+from tests.unit.batch.support import kill_at_every_point, send
 
 OUT = ("--results-file=out.jsonl", "--max-tokens=2")
 FORMATS = ["out.txt", "out.jsonl", "out.csv"]
@@ -183,22 +181,6 @@ def test_a_job_that_the_release_retried_is_retried_again(job, client):
     assert options["sampling"]["structured_outputs"] == {"json": {"type": "array"}}
     entries = (job / "out.json").read_text().split(SEPARATOR)
     assert entries == ["!say=[][]", "!say=[ 1 ][ 1 ]", prompt + "[ 1, 2, 3 ]", ""]
-
-
-def kill_at_every_point(job, name, *flags):
-    """Pairs of the results that each kill left, and what the next run made of them."""
-    flags = ("--results-file", name, *flags)
-    pairs = []
-    for point in itertools.count(1):
-        folder = shutil.copytree(job.path, job.path.with_name(str(point)))
-        if not run_until_killed(folder, flags, point):
-            break
-        left = (folder / name).read_bytes() if (folder / name).exists() else None
-        os.chdir(folder)
-        job.run(*flags)
-        pairs.append((left, (folder / name).read_bytes()))
-    assert len(pairs) > 20
-    return pairs
 
 
 def test_a_kill_at_any_point_of_a_job_is_resumed(job, client):

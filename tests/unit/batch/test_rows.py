@@ -13,11 +13,12 @@ from hypothesis import strategies as st
 from triton_vllm_client import Choice
 from triton_vllm_client.batch.errors import JobError, RowError
 from triton_vllm_client.batch.reading.records import Record
-from triton_vllm_client.batch.requests import PromptTemplate, RequestBuilder
+from triton_vllm_client.batch.requests import RequestBuilder
 from triton_vllm_client.batch.rows import Row, RowResult
 from triton_vllm_client.batch.schema import AnswerValidator, read_schema
 from triton_vllm_client.batch.settings import JobSettings
 from triton_vllm_client.batch.stats import Latencies
+from triton_vllm_client.batch.template import PromptTemplate
 from triton_vllm_client.batch.terminal import printable
 from triton_vllm_client.batch.writing.formats import FORMATS, safe_cell
 
@@ -69,8 +70,8 @@ def test_the_system_message_yields_to_a_rows_own(tmp_path):
 def test_pictures_come_from_beside_the_input_or_from_data_urls(tmp_path):
     (tmp_path / "a.png").write_bytes(b"file")
     row = row_of({"prompt": "a", "image": ["a.png", "data:image/png;base64,aGk="]})
-    assert RequestBuilder(JobSettings(), tmp_path).build(row).images == [b"file", b"hi"]
-    assert RequestBuilder(JobSettings(image_column=""), tmp_path).build(row).images == []
+    assert RequestBuilder(JobSettings(), tmp_path).build(row).files == [b"file", b"hi"]
+    assert RequestBuilder(JobSettings(image_column=""), tmp_path).build(row).files == []
 
 
 @pytest.mark.parametrize(

@@ -19,7 +19,7 @@ def public(thing):
 def test_public_names_are_frozen():
     assert set(sdk.__all__) == {
         *("Client", "Caller", "Retry", "TLS", "Stream", "HttpReply", "Prompt", "Message"),
-        *("Completion", "Choice", "Chunk", "Usage", "Logprob"),
+        *("Completion", "Choice", "Chunk", "Usage", "Logprob", "SyncClient"),
         *("Embedding", "Tokenized", "ModelStatus", "Reason", "RetryReport"),
         *("ToolCall", "Ranking", "ScoredDocument", "Classification", "Transcript", "Segment"),
         *("TritonVLLMError", "InvalidArgumentError", "NotFoundError", "FailedPreconditionError"),
@@ -28,10 +28,11 @@ def test_public_names_are_frozen():
     }
     assert public(sdk) - {"batch", "connection_flags"} == set(sdk.__all__)
     assert public(sdk.Client) == {
-        *("generate", "stream", "embed", "tokenize", "relay"),
+        *("generate", "stream", "map", "embed", "tokenize", "relay"),
         *("rerank", "classify", "transcribe", "infer", "metadata"),
         *("status", "replicas", "is_healthy", "models", "aclose"),
     }
+    assert public(sdk.SyncClient) ^ public(sdk.Client) == {"close", "aclose"}
     assert public(sdk.Stream) == {"usage", "completion", "aclose"}
     assert public(sdk.HttpReply) == {"status", "content_type"}
     assert inspect.signature(sdk.Client.stream).parameters == (

@@ -1,21 +1,26 @@
-"""Opening the input, and reading it as text, JSON Lines, a table or Parquet."""
+"""Opening one input file, unpacking it, and handing it to the reader of its format."""
 
-import json
+import gzip
+import io
 import sys
-from base64 import b64encode
+import zlib
 from collections.abc import Iterator
-from pathlib import Path
-from typing import Any, BinaryIO, Final
+from contextlib import contextmanager
+from dataclasses import replace
+from pathlib import PurePath
+from typing import IO, Final, cast
 
-from triton_vllm_client.batch.errors import JobError
-from triton_vllm_client.batch.reading.lines import read_lines
-from triton_vllm_client.batch.reading.records import ColumnCheck, Note, Record
+from triton_vllm_client.batch.errors import JobError, needs_extra
+from triton_vllm_client.batch.reading.json_rows import read_json
+from triton_vllm_client.batch.reading.lines import read_text, split_lines
+from triton_vllm_client.batch.reading.parquet import read_parquet
+from triton_vllm_client.batch.reading.records import ColumnCheck, Note, Reading, Record
 from triton_vllm_client.batch.reading.tables import read_table, table_format
-from triton_vllm_protocol.errors import InvalidArgumentError
-from triton_vllm_protocol.values import MAX_JSON_DEPTH, brief, check_json
+from triton_vllm_client.batch.reading.workbook import read_workbook
 
 STANDARD_INPUT: Final = "-"
 _FORMATS: Final = {
+    ".txt": "text",
     ".csv": "csv",
     ".tsv": "tsv",
     ".tab": "tsv",
@@ -23,43 +28,79 @@ _FORMATS: Final = {
     ".ndjson": "jsonl",
     ".json": "jsonl",
     ".parquet": "parquet",
+    ".xlsx": "xlsx",
+    ".xlsm": "xlsx",
 }
-# Python writes NaN for a missing number, and Infinity, which JSON can hold only as text.
-_DECODER = json.JSONDecoder(parse_constant=lambda word: None if word == "NaN" else word)
+_BINARY_READERS: Final = {"parquet": read_parquet, "xlsx": read_workbook}
+_PACKED: Final = (".gz", ".zst", ".zstd")
+_GZIP: Final = b"\x1f\x8b"
+_ZSTANDARD: Final = (b"\x28\xb5\x2f\xfd", b"\x50\x2a\x4d\x18")  # pzstd begins with the second
 
 
 def input_name(path: str) -> str:
     return "standard input" if path == STANDARD_INPUT else path
 
 
-def read_records(
-    path: str, named_format: str | None, encoding: str | None, check: ColumnCheck, say: Note
-) -> Iterator[Record]:
-    def note(text: str) -> None:
-        say(f"{input_name(path)}: {text}")
+def format_by_name(path: str) -> str | None:
+    name = PurePath(path.lower())
+    return _FORMATS.get(PurePath(name.stem).suffix if name.suffix in _PACKED else name.suffix)
 
-    kind = named_format or _FORMATS.get(Path(path).suffix.lower(), "text")
-    piped = path == STANDARD_INPUT
+
+def read_records(path: str, reading: Reading) -> Iterator[Record]:
+    name, piped = input_name(path), path == STANDARD_INPUT
+    kind = reading.format or format_by_name(path) or "text"
+    named = replace(reading, note=lambda text: reading.note(f"{name}: {text}"))
     try:
-        with open(sys.stdin.fileno() if piped else path, "rb", closefd=not piped) as file:
-            if file.isatty():
-                say("Type the input, and end it with Ctrl-D.")
-            lines = read_lines(file, encoding, note)
-            if kind == "parquet":
-                yield from _read_parquet(file)
-            elif kind == "jsonl":
-                yield from _read_json_lines(lines)
-            elif kind == "text":
-                yield from _read_text(lines if named_format else _hinting(lines, check, note), note)
-            else:
-                yield from read_table(lines, "\t" if kind == "tsv" else ",", check, note)
+        with open(sys.stdin.fileno() if piped else path, "rb", closefd=not piped) as packed:
+            if packed.isatty():
+                reading.note("Type the input, and end it with Ctrl-D.")
+            elif kind in _BINARY_READERS and not packed.seekable():
+                raise JobError(f"{kind} cannot be read from a pipe; name the file")
+            with _unpacked(packed) as file:
+                yield from _read(file, kind, named)
     except OSError as error:
         raise JobError(
-            f"cannot read {input_name(path)}: {error.strerror or error}; "
+            f"cannot read {name}: {error.strerror or error}; "
             "name the input with --input-prompts FILE, or ask one --prompt"
         ) from error
     except JobError as error:
-        raise JobError(f"{input_name(path)}: {error}") from error
+        raise JobError(f"{name}: {error}") from error
+
+
+@contextmanager
+def _unpacked(file: io.BufferedReader) -> Iterator[IO[bytes]]:
+    """By the content, since browsers unpack a download and leave its name."""
+    start = b"" if file.isatty() else file.peek(4)
+    faults: tuple[type[Exception], ...] = ()
+    unpacked: io.BufferedIOBase = file
+    if start.startswith(_GZIP):
+        unpacked, faults = gzip.GzipFile(fileobj=file), (EOFError, gzip.BadGzipFile, zlib.error)
+    elif start.startswith(_ZSTANDARD):
+        if sys.version_info >= (3, 14):
+            from compression import zstd
+        else:
+            with needs_extra("zstd", "Zstandard"):
+                from backports import zstd
+        unpacked, faults = zstd.ZstdFile(file), (EOFError, zstd.ZstdError)
+    try:
+        yield cast(IO[bytes], unpacked)
+    except faults as error:
+        raise JobError(f"the compressed file is cut short or damaged: {error}") from error
+
+
+def _read(file: IO[bytes], kind: str, reading: Reading) -> Iterator[Record]:
+    check, note = reading.check, reading.note
+    if reading.sheet is not None and kind != "xlsx":
+        raise JobError(f"--sheet is for workbooks, and this is read as {kind}")
+    if kind in _BINARY_READERS:
+        return _BINARY_READERS[kind](file, reading)
+    blocks = read_text(file, reading.encoding, note)
+    if kind == "jsonl":
+        return read_json(blocks)
+    lines = split_lines(blocks)
+    if kind == "text":
+        return _read_prompts(lines if reading.format else _hinting(lines, check, note), note)
+    return read_table(lines, "\t" if kind == "tsv" else ",", check, note)
 
 
 def _hinting(lines: Iterator[str], check: ColumnCheck, note: Note) -> Iterator[str]:
@@ -73,7 +114,7 @@ def _hinting(lines: Iterator[str], check: ColumnCheck, note: Note) -> Iterator[s
     yield from lines
 
 
-def _read_text(lines: Iterator[str], note: Note) -> Iterator[Record]:
+def _read_prompts(lines: Iterator[str], note: Note) -> Iterator[Record]:
     noted = False
     for number, line in enumerate(lines, 1):
         if line.strip():
@@ -82,63 +123,3 @@ def _read_text(lines: Iterator[str], note: Note) -> Iterator[Record]:
                 note(f"line {number} ends in a space, which is sent and can change the answer")
                 noted = True
             yield Record(number, {"prompt": prompt})
-
-
-def _read_json_lines(lines: Iterator[str]) -> Iterator[Record]:
-    first = True
-    for number, line in enumerate(lines, 1):
-        if not (text := line.strip()):
-            continue
-        if first and (text.startswith("[") or text == "{"):
-            convert = "jq -c '.[]'" if text.startswith("[") else "jq -c ."
-            raise JobError(
-                f"line {number}: this is JSON, but not one object a line; convert it with {convert}"
-            )
-        first = False
-        yield _json_record(number, text)
-
-
-def _json_record(number: int, text: str) -> Record:
-    try:
-        value = _DECODER.decode(text)
-        check_json("the row", value)
-    except json.JSONDecodeError as error:
-        return Record(number, {}, f"not valid JSON: {error.msg} at column {error.colno}")
-    except RecursionError:
-        return Record(number, {}, f"the row nests deeper than {MAX_JSON_DEPTH} levels")
-    except InvalidArgumentError as error:
-        return Record(number, {}, error.message)
-    except ValueError:
-        return Record(number, {}, "a number is too long")
-    if isinstance(value, str):
-        return Record(number, {"prompt": value})
-    if isinstance(value, dict):
-        return Record(number, value)
-    return Record(number, {}, f"a row must be a JSON object, not {brief(value)}")
-
-
-def _read_parquet(file: BinaryIO) -> Iterator[Record]:
-    try:
-        import pyarrow
-        import pyarrow.parquet
-    except ImportError:
-        raise JobError("Parquet needs pyarrow: pip install pyarrow") from None
-    if not file.seekable():
-        raise JobError("Parquet cannot be read from a pipe; name the file")
-    try:
-        table = pyarrow.parquet.ParquetFile(file, buffer_size=1 << 20, pre_buffer=False)
-        batches = table.iter_batches(batch_size=256, use_threads=False)
-        rows = (row for batch in batches for row in batch.to_pylist())
-        for number, row in enumerate(rows, 1):
-            yield Record(number, {name: _as_json(value) for name, value in row.items()})
-    except (pyarrow.ArrowException, ValueError) as error:
-        raise JobError(f"not readable as Parquet: {error}") from error
-
-
-def _as_json(value: Any) -> Any:
-    """Binary cells become data URLs, which is how every format holds a picture."""
-    if isinstance(value, dict) and value.keys() == {"bytes", "path"}:  # Hugging Face's pictures
-        value = value["bytes"] or value["path"]
-    if isinstance(value, bytes):
-        return "data:application/octet-stream;base64," + b64encode(value).decode()
-    return value

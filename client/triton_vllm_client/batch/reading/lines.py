@@ -3,17 +3,18 @@
 import codecs
 import io
 import re
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from itertools import chain
-from typing import BinaryIO, Final
+from typing import IO, Final
 
 from triton_vllm_client.batch.errors import JobError
 from triton_vllm_client.batch.reading.records import MAX_ROW_CHARACTERS, Note
 
 _NOT_TEXT: Final = {
-    b"PK\x03\x04": "a workbook or ZIP archive; save it as CSV",
-    b"\xd0\xcf\x11\xe0": "an Office document; save it as CSV",
-    b"\x1f\x8b": "compressed; unpack it, or pipe it to --input-prompts -",
+    b"PK\x03\x04": "a ZIP archive or a workbook; unpack it, or pass --input-format xlsx",
+    b"\xd0\xcf\x11\xe0": "an old or encrypted Office document; save it as .xlsx or CSV",
+    b"\xfd7zXZ\0": "compressed with xz; unpack it, or pipe it to --input-prompts -",
+    b"BZh91AY&SY": "compressed with bzip2; unpack it, or pipe it to --input-prompts -",
     b"PAR1\x15": "Parquet; pass --input-format parquet",
 }
 _REMEDY: Final = "name the file's encoding, as in --encoding cp1250"
@@ -24,30 +25,39 @@ _PLAIN_ASCII = re.compile(rb"(?<![^\r\n])[^\0\r\n\x80-\xff]*+[\r\n]|[^\0\r\n\x80
 _PRIOR: Final[dict[str | None, float]] = {"cp1252": 0.03}
 
 
-def read_lines(file: BinaryIO, encoding: str | None, note: Note) -> Iterator[str]:
-    """Yield lines that end in "\\n", but for the last. Only LF, CRLF and CR end a line."""
+def read_text(file: IO[bytes], encoding: str | None, note: Note) -> Iterator[str]:
+    """Yield the text in blocks. LF, CRLF and CR all become "\\n"."""
     line_ends = io.IncrementalNewlineDecoder(None, translate=True)
-    number, rest = 1, ""
+    number = 1
     try:
-        for text in _decode(_blocks(file), encoding, note):
-            first, *others = line_ends.decode(text).split("\n")
-            rest += first
-            if len(rest) > MAX_ROW_CHARACTERS:
-                raise JobError(f"line {number} is longer than {MAX_ROW_CHARACTERS:,} characters")
-            *lines, rest = rest, *others
-            number += len(lines)
-            # Joined files have a byte-order mark at each seam.
-            yield from (line.removeprefix("\ufeff") + "\n" for line in lines)
+        for text in map(line_ends.decode, _decode(_blocks(file), encoding, note)):
+            number += text.count("\n")
+            yield text
     except UnicodeDecodeError as error:
         number += error.object.count(b"\n", 0, error.start)
         raise JobError(f"line {number} is not {error.encoding}; {_REMEDY}") from error
     except UnicodeError as error:  # as when --encoding utf-16 finds no byte-order mark
         raise JobError(f"{error}; {_REMEDY}") from error
-    if rest := rest.removeprefix("\ufeff") + line_ends.decode("", final=True):
+    yield line_ends.decode("", final=True)
+
+
+def split_lines(blocks: Iterable[str]) -> Iterator[str]:
+    """Yield lines that end in "\\n", but for the last."""
+    number, rest = 1, ""
+    for text in blocks:
+        first, *others = text.split("\n")
+        rest += first
+        if len(rest) > MAX_ROW_CHARACTERS:
+            raise JobError(f"line {number} is longer than {MAX_ROW_CHARACTERS:,} characters")
+        *lines, rest = rest, *others
+        number += len(lines)
+        # Joined files have a byte-order mark at each seam.
+        yield from (line.removeprefix("\ufeff") + "\n" for line in lines)
+    if rest := rest.removeprefix("\ufeff"):
         yield rest
 
 
-def _blocks(file: BinaryIO) -> Iterator[bytes]:
+def _blocks(file: IO[bytes]) -> Iterator[bytes]:
     block = file.read(_BLOCK_BYTES)
     for magic, kind in _NOT_TEXT.items():
         if block.startswith(magic):

@@ -3,6 +3,7 @@
 import re
 import zlib
 from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass, field
 from functools import lru_cache
 from typing import Any, Final
 
@@ -16,10 +17,27 @@ Note = Callable[[str], None]  # tells the user of a guess
 ColumnCheck = Callable[[Sequence[str]], str | None]  # what the job would miss among these columns
 
 
+@dataclass(frozen=True)
+class Reading:
+    """What a reader is told, and where it reports."""
+
+    check: ColumnCheck
+    note: Note
+    format: str | None = None
+    encoding: str | None = None
+    sheet: str | None = None
+    arrow_types: dict[str, set[Any]] = field(default_factory=dict)  # that the input declares
+
+
 class Record(Struct, array_like=True):
-    line: int  # where it starts; for Parquet, its row number
+    line: int  # where it starts; for Parquet and tables, its row number
     fields: dict[str, Any]
     fault: str | None = None  # why it could not be read
+    file: str = ""  # where the input is several files
+
+    @property
+    def place(self) -> str:
+        return f"line {self.line}" + (f" of {self.file}" if self.file else "")
 
     @property
     def fingerprint(self) -> bytes:
@@ -35,6 +53,13 @@ class Record(Struct, array_like=True):
         column = find_column(self.fields, name)
         value = None if column is None else self.fields[column]
         return None if isinstance(value, str) and (not value or value.isspace()) else value
+
+
+def as_text(value: Any) -> str:
+    """A value as one cell of text: nothing for null, and JSON for all but text."""
+    if value is None:
+        return ""
+    return value if isinstance(value, str) else ENCODER.encode(value).decode()
 
 
 @lru_cache(maxsize=MAX_COLUMNS)

@@ -24,6 +24,7 @@ class Spool:
     def __init__(self, records: Iterator[Record], limit: int | None) -> None:
         self.rows = 0
         self.columns: dict[str, None] = {}  # an ordered set
+        self._digest = hashlib.sha256()
         try:
             self._file: IO[bytes] = tempfile.TemporaryFile(buffering=1 << 16)  # noqa: SIM115
             for record in islice(records, limit):
@@ -37,14 +38,19 @@ class Spool:
             ) from error
 
     def __iter__(self) -> Iterator[Record]:
+        return self.after(0)
+
+    def after(self, skipped: int) -> Iterator[Record]:
         self._file.seek(0)
-        return map(_DECODER.decode, self._file)
+        return map(_DECODER.decode, islice(self._file, skipped, None))
 
     def close(self) -> None:
         self._file.close()
 
     def digest(self, rows: int) -> str:
         """A fingerprint of the first rows as they were understood, not as they were saved."""
+        if rows == self.rows:
+            return self._digest.hexdigest()
         digest = hashlib.sha256()
         for record in islice(self, rows):
             digest.update(record.fingerprint)
@@ -53,10 +59,13 @@ class Spool:
     def _add(self, record: Record) -> None:
         try:
             line = ENCODER.encode(record)
-            self.columns.update(dict.fromkeys(record.fields))
         except UnicodeEncodeError:
-            line = ENCODER.encode(Record(record.line, {}, "the row holds half a character"))
-        if len(self.columns) > MAX_COLUMNS:
-            raise JobError(f"line {record.line}: the input has over {MAX_COLUMNS:,} columns")
+            record = Record(record.line, {}, "the row holds half a character", record.file)
+            line = ENCODER.encode(record)
+        if not record.fields.keys() <= self.columns.keys():
+            self.columns.update(dict.fromkeys(record.fields))
+            if len(self.columns) > MAX_COLUMNS:
+                raise JobError(f"{record.place}: the input has over {MAX_COLUMNS:,} columns")
+        self._digest.update(record.fingerprint)
         self._file.write(line + b"\n")
         self.rows += 1

@@ -44,7 +44,7 @@ def read_table(
     header = _find_header(head, usual_separator, check, note)
     if any(line.strip() and not line.startswith("sep=") for line in head[: header.start]):
         note(f"the header is on line {header.start + 1}; what is above it is skipped")
-    names = _distinct_names(header)
+    names = distinct_names(header.names, header.start + 1)
     noted = False
     for number, cells in _rows(chain(head[header.end :], lines), header):
         if isinstance(cells, str):
@@ -122,12 +122,12 @@ def _read_header(head: list[str], start: int, separator: str) -> _Header:
     return _Header(start, start + reader.line_num, names, separator, padded)
 
 
-def _distinct_names(header: _Header) -> list[str]:
-    names = [name or f"column_{index + 1}" for index, name in enumerate(header.names)]
+def distinct_names(header: list[str], line: int) -> list[str]:
+    names = [name or f"column_{index + 1}" for index, name in enumerate(header)]
     seen = set()
     for name in names:
         if column_key(name) in seen:
-            raise JobError(f"line {header.start + 1}: two columns are named {name!r}; rename one")
+            raise JobError(f"line {line}: two columns are named {name!r}; rename one")
         seen.add(column_key(name))
     return names
 

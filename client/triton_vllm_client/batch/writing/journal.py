@@ -14,13 +14,18 @@ import zlib
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from functools import cached_property
-from typing import Final, NamedTuple
+from typing import IO, Final, NamedTuple
 
 from triton_vllm_client.batch.errors import JobError
 from triton_vllm_client.batch.rows import Row, RowResult
 from triton_vllm_client.batch.terminal import printable
 from triton_vllm_client.batch.writing.formats import ResultsFormat
-from triton_vllm_client.batch.writing.results_file import JOURNAL_SUFFIX, RECORD_SUFFIX, ResultsFile
+from triton_vllm_client.batch.writing.results_file import (
+    JOURNAL_SUFFIX,
+    RECORD_SUFFIX,
+    ResultsFile,
+    digest_of,
+)
 
 _SYNC_SECONDS: Final = 5.0
 _BUFFER_BYTES: Final = 1 << 18
@@ -32,6 +37,7 @@ _SET_UP: Final = """
     PRAGMA cache_size = -512;
     CREATE TABLE IF NOT EXISTS waiting (position INTEGER PRIMARY KEY, failed, source, body);
     CREATE TABLE IF NOT EXISTS written (position INTEGER PRIMARY KEY, failed, source, size, crc);
+    CREATE TABLE IF NOT EXISTS published (sha256);
 """
 
 
@@ -72,7 +78,8 @@ class ResultsJournal:
     @cached_property
     def _db(self) -> sqlite3.Connection:
         # SQLite keeps a database without a name in a temporary file.
-        db = sqlite3.connect(self.file.beside(JOURNAL_SUFFIX) if self.file.resumable else "")
+        path = self.file.beside(JOURNAL_SUFFIX) if self.file.resumable else ""
+        db = sqlite3.connect(path, check_same_thread=False)  # `map` reads in another, by turns
         db.executescript(_SET_UP)
         db.create_function("crc32", 1, zlib.crc32)
         return db
@@ -80,6 +87,7 @@ class ResultsJournal:
     def start(self, write_record: Callable[[ResultsFile], None]) -> None:
         """Forget any earlier job. In this order, a kill leaves a file that any run may start on."""
         file = self.file
+        file.withdraw()
         file.cut(0)
         if file.resumable:
             file.beside(RECORD_SUFFIX).unlink(missing_ok=True)
@@ -103,6 +111,12 @@ class ResultsJournal:
             if found := self._db.execute(query, (row.position,)).fetchone():
                 return SavedRow(*found)
         return None
+
+    def first_due(self, failed_too: bool) -> int:
+        """No row before this position has to run."""
+        query = "SELECT position FROM written WHERE failed ORDER BY position LIMIT 1"
+        failed = self._db.execute(query).fetchone() if failed_too else None
+        return int(failed[0]) if failed else self._next
 
     def count(self) -> tuple[int, int]:
         """The finished rows, and how many of them failed."""
@@ -138,8 +152,18 @@ class ResultsJournal:
             self._end = self.file.size
             self._move_to_written(0, self._synced)
 
+    def publish(self, write: Callable[[IO[bytes]], None]) -> None:
+        def note(digest: str) -> None:
+            with self._db:
+                self._db.execute("INSERT INTO published VALUES (?)", (digest,))
+            self._checkpoint()
+
+        self._check_published()
+        self.file.publish(write, note)
+
     def recover(self) -> None:
         """Make the file and the journal agree again, wherever the last run stopped."""
+        self._check_published()
         if not self.format.header.startswith(self.file.read(0, len(self.format.header))):
             raise JobError(f"{self.file.name} has other columns than this job would write")
         replaced = self._check_written_rows()
@@ -159,6 +183,12 @@ class ResultsJournal:
     def close(self) -> None:
         if "_db" in vars(self):
             self._db.close()
+
+    def _check_published(self) -> None:
+        """Someone's notes in a workbook must not be written over."""
+        query, file = "SELECT 1 FROM published WHERE sha256 = ?", self.file
+        if file.is_published and not self._db.execute(query, (digest_of(file.target),)).fetchone():
+            raise JobError(f"{file.name} was changed; rename it, and this job will write it anew")
 
     def _check_written_rows(self) -> int:
         """Walk the file's whole rows. Return how far retried rows are already in it."""

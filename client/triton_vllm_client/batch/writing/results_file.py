@@ -2,37 +2,49 @@
 
 import errno
 import fcntl
+import hashlib
 import os
+import re
 import shutil
 import stat
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from contextlib import suppress
 from pathlib import Path
-from typing import Final
+from typing import IO, Final
 
 from triton_vllm_client.batch.errors import JobError
 
 STANDARD_OUTPUT: Final = "-"
 RECORD_SUFFIX: Final = ".job.json"
 JOURNAL_SUFFIX: Final = ".job.db"
+ROWS_SUFFIX: Final = ".job.jsonl"
 _NEW_SUFFIX: Final = ".job.new"
 _NO_LOCKS: Final = (errno.ENOLCK, errno.ENOSYS, errno.EOPNOTSUPP)
 
 
 class ResultsFile:
-    """Opening it changes nothing. A pipe, device or standard stream is only ever appended to."""
+    """Opening it changes nothing. A pipe, device or standard stream is only ever appended to.
 
-    def __init__(self, name: str, inputs: Mapping[str, str | int]) -> None:
-        """`inputs` are the files that must not be overwritten, by what to call each."""
+    For a format that cannot be appended to, the rows are `staged` in a file beside the results.
+    Every method is then about that file, until `publish` makes the results themselves.
+    """
+
+    def __init__(self, name: str, inputs: Mapping[str | int, str], staged: bool) -> None:
+        """`inputs` are the files that must not be overwritten, with what to call each."""
         self.name = "standard output" if name == STANDARD_OUTPUT else name
-        self.path = Path(os.path.realpath(name))
+        self.staged = staged
+        self.target = Path(os.path.realpath(name))
+        self.path = Path(f"{self.target}{ROWS_SUFFIX}") if staged else self.target
         self.created = False
         self.standard_stream = standard_stream(name)
+        is_special = os.path.exists(name) and not os.path.isfile(name)
+        if staged and (self.standard_stream or is_special):
+            raise JobError(f"this format needs an ordinary file, which {self.name} is not")
         try:
             self._refuse_inputs(name, inputs)
             if self.standard_stream:
                 self._fd = os.dup(self.standard_stream)
-            elif os.path.exists(name) and not os.path.isfile(name):
+            elif is_special:
                 self._fd = os.open(name, os.O_WRONLY)
             else:
                 self._fd = self._claim()
@@ -45,8 +57,12 @@ class ResultsFile:
     def size(self) -> int:
         return os.fstat(self._fd).st_size
 
+    @property
+    def is_published(self) -> bool:
+        return self.staged and self.target.exists()
+
     def beside(self, suffix: str) -> Path:
-        return self.path.with_name(self.path.name + suffix)
+        return Path(f"{self.target}{suffix}")
 
     def read(self, offset: int, size: int) -> bytes:
         return os.pread(self._fd, size, offset)
@@ -90,16 +106,37 @@ class ResultsFile:
         self._fd = fd
         sync_folder(self.path.parent)
 
+    def publish(self, write: Callable[[IO[bytes]], None], note: Callable[[str], None]) -> None:
+        """Make the results whole or not at all. `note` gets their digest before they appear."""
+        new_path = self.beside(_NEW_SUFFIX)
+        new_path.unlink(missing_ok=True)
+        try:
+            with new_path.open("xb") as file:
+                shutil.copymode(self.target if self.is_published else self.path, new_path)
+                write(file)
+                file.flush()
+                os.fsync(file.fileno())
+            note(digest_of(new_path))
+            new_path.replace(self.target)
+        finally:
+            new_path.unlink(missing_ok=True)
+        sync_folder(self.path.parent)
+
+    def withdraw(self) -> None:
+        """Remove an earlier job's results, lest they be taken for this one's."""
+        if self.is_published:
+            shutil.copymode(self.target, self.path)
+            self.target.unlink()
+
     def close(self) -> None:
         if self.created:  # only to hold the lock
             self.path.unlink(missing_ok=True)
         os.close(self._fd)
 
-    def _refuse_inputs(self, name: str, inputs: Mapping[str, str | int]) -> None:
+    def _refuse_inputs(self, name: str, inputs: Mapping[str | int, str]) -> None:
         targets: list[str | int | Path] = [self.standard_stream or name]
-        if self.path.name:
-            targets += map(self.beside, (RECORD_SUFFIX, JOURNAL_SUFFIX, _NEW_SUFFIX))
-        for label, source in inputs.items():
+        targets += map(self.beside, (RECORD_SUFFIX, JOURNAL_SUFFIX, ROWS_SUFFIX, _NEW_SUFFIX))
+        for source, label in inputs.items():
             if any(_same_file(source, target, regular_only=True) for target in targets):
                 raise JobError(f"{self.name} would overwrite {label}; name another --results-file")
 
@@ -107,6 +144,8 @@ class ResultsFile:
         """Lock the file itself, so that no link or other spelling gets around the lock."""
         if self.path.exists() and not os.access(self.path.parent, os.W_OK):
             raise JobError(f"cannot keep a record beside {self.name}: its folder is read-only")
+        if self.is_published and not os.access(self.target, os.W_OK):
+            raise PermissionError(errno.EACCES, os.strerror(errno.EACCES))
         while True:
             existed = self.path.exists()
             fd = os.open(self.path, os.O_RDWR | os.O_CREAT, 0o666)
@@ -130,6 +169,19 @@ class ResultsFile:
                 f"{self.name} is on a file system without locks; write to another, "
                 "or to standard output with --results-file -"
             ) from error
+
+
+def belongs_to_a_job(results: str, path: str) -> bool:
+    """Whether a file among the input's shards is a job's record, or an earlier run's results."""
+    if re.search(r"\.job\.(jsonl?|new|db(-wal|-journal)?)$", path):
+        return True
+    recorded = os.path.exists(os.path.realpath(path) + RECORD_SUFFIX)
+    return _same_file(path, results) and (recorded or not os.path.getsize(path))
+
+
+def digest_of(path: Path) -> str:
+    with path.open("rb") as file:
+        return hashlib.file_digest(file, "sha256").hexdigest()
 
 
 def sync_folder(folder: Path) -> None:
