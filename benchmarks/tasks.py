@@ -28,9 +28,7 @@ from tests.support.runtime import command
 
 TARGET = 0.9
 OURS, THEIRS = "Gateway", "`vllm serve`"
-WORDS = (
-    ["the", "a", "ferry", "island", "leaves", "from", "pier", "ticket", "costs", "open", "summer", "cliffs", "north", "built", "when"]
-)
+TEXT = "the ferry to an island leaves from that pier when tickets are sold in summer"
 
 
 class Reranking:
@@ -38,7 +36,8 @@ class Reranking:
     path, requests, at_once = "/v1/rerank", 32, 8
 
     def request(self, chance):
-        query, *documents = (" ".join(chance.choices(WORDS, k=k)) for k in [8, *[40] * 16])
+        words = TEXT.split()
+        query, *documents = (" ".join(chance.choices(words, k=k)) for k in [8, *[40] * 16])
         return {"json": {"model": MODEL_NAME, "query": query, "documents": documents}}
 
     def agree(self, ours, theirs):

@@ -47,7 +47,7 @@ async def by_tensor(stack, path, body):
 
 
 def test_no_other_route_answers_over_http(gateway):
-    for path in CLOSED_ROUTES:
+    for path in set(CLOSED_ROUTES) - {"/metrics"}:  # the gateway has metrics of its own
         for method in ("GET", "POST"):
             target = {"target": path.encode()}  # as written, which httpx would otherwise tidy
             reply = gateway.http.request(method, "/", json=GOOD, extensions=target)
