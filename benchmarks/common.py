@@ -11,6 +11,7 @@ from pathlib import Path
 
 import psutil
 
+from tests.support.hub import go_offline
 from triton_vllm_server.launcher.runtime.gpu import choose_device
 from triton_vllm_server.launcher.runtime.interpreter import find_base_python
 
@@ -29,7 +30,8 @@ def positive(kind):
 
 
 def prepare_process():
-    """Allow thousands of connections, and let SIGTERM stop the servers as Ctrl-C does."""
+    """Get the models, allow thousands of connections, and let SIGTERM stop servers as Ctrl-C."""
+    go_offline()
     most = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
     resource.setrlimit(resource.RLIMIT_NOFILE, (most, most))
     for ending in (signal.SIGTERM, signal.SIGHUP):

@@ -1,4 +1,4 @@
-# The server on NVIDIA's image, whose Python packages stay exactly as they are.
+# The server on NVIDIA's image, whose Python packages keep their versions.
 #   docker build -f deploy/Dockerfile -t triton-vllm:0.1.0 .
 ARG BASE=nvcr.io/nvidia/tritonserver:26.10-vllm-python-py3
 FROM ${BASE}
@@ -9,6 +9,10 @@ RUN --mount=type=bind,target=/src \
     python3 -m venv --without-pip /opt/triton-vllm \
     && env -u PIP_CONSTRAINT \
        python3 -m pip --python /opt/triton-vllm/bin/python install --no-cache-dir /src
+
+# The audio decoders, which vLLM imports in the image's own Python.
+RUN python3 -m pip install --no-cache-dir --break-system-packages \
+    av==19.1.0 soundfile==0.14.0 soxr==1.2.0
 
 # Last on PATH, because Triton's stub must keep finding the image's Python.
 ENV PATH=${PATH}:/opt/triton-vllm/bin

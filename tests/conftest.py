@@ -7,6 +7,7 @@ from hypothesis import settings
 
 pytest.register_assert_rewrite("tests.support")
 
+from tests.support.hub import go_offline  # noqa: E402
 from tests.support.postgres import Postgres  # noqa: E402
 from tests.support.reference import Reference  # noqa: E402
 from tests.support.stack import open_stack  # noqa: E402
@@ -28,6 +29,11 @@ def pytest_collection_modifyitems(items):
     for item in items:
         group = "stack" if item.path in sharing else f"{item.path.parent.name}-{item.path.stem}"
         item.add_marker(pytest.mark.xdist_group(group))
+
+
+@pytest.fixture(scope="session", autouse=True)
+def public_models():
+    go_offline()
 
 
 @pytest.fixture(scope="session")

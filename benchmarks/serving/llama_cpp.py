@@ -19,8 +19,7 @@ _TOKENS_A_SLOT = 512
 _OPTIONS = ("LLAMA_USE_PREBUILT_UI", "LLAMA_OPENSSL", "LLAMA_BUILD_TESTS", "LLAMA_BUILD_EXAMPLES")
 _LOCATE = """
 import sys, huggingface_hub
-files = ["*.json", "*.txt", "model*.safetensors"]
-print(huggingface_hub.snapshot_download(sys.argv[1], allow_patterns=files))
+print(huggingface_hub.snapshot_download(sys.argv[1], local_files_only=True))
 """
 
 

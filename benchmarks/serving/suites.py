@@ -5,7 +5,7 @@ import os
 from dataclasses import dataclass, field
 
 from benchmarks.serving.load import Cell
-from tests.support import weights
+from tests.support import hub, weights
 
 CONTENDERS = {
     "products": "The matrix products alone",
@@ -91,7 +91,10 @@ def plan(options, device):
 
 def build(name, tuning, matches, device, engine_args=()):
     source = weights.tiny_weights() if name == "tiny" else _SOURCES.get(name, name)
-    source = os.path.abspath(source) if os.path.isdir(source) else source
+    if os.path.isdir(source):
+        source = os.path.abspath(source)
+    else:
+        hub.download(source)
     suite = Suite(name, tuning, matches, {"model": source})
     if device == "gpu":
         suite.settings["gpu_memory_utilization"] = 0.8 / _ENGINES_ON_A_GPU

@@ -195,7 +195,9 @@ def tokenize_request(prompt: str | Sequence[Message], add_generation_prompt: boo
     return Tokenize(messages=messages, add_generation_prompt=opens_answer)
 
 
-def http_request(path: str, body: bytes, reply_model: str, lora: str | None, file: bytes) -> Http:
+def http_request(
+    path: str, body: bytes, reply_model: str, lora: str | None, file: bytes = b""
+) -> Http:
     for name, value in (("body", body), ("file", file)):
         if not isinstance(value, bytes | bytearray | memoryview):
             raise refusal(name, "bytes", value)

@@ -69,6 +69,7 @@ async def build_all_but_the_engine_core():
         assert (await engine.describe()).task == "generate"
     args, config = engine._args, engine._config
     core = mock.AsyncMock(engine_ranks_managed=[0], shutdown=mock.Mock())
+    core.get_supported_tasks_async.return_value = ("generate",)
     with mock.patch.object(async_llm.EngineCoreClient, "make_async_mp_client", return_value=core):
         llm = async_llm.AsyncLLM.from_vllm_config(config)
     llm.output_handler.cancel()

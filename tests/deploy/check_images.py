@@ -21,7 +21,7 @@ def test_the_default_command_listens_on_the_exposed_ports_and_not_as_root(docker
     assert last(dockerfile, "USER") == "1000:1000"
 
 
-def test_nvidias_python_stays_first_and_gains_no_package(images):
+def test_nvidias_python_stays_first_and_does_not_gain_our_package(images):
     question = (
         "import sys; from importlib.util import find_spec; "
         "print(sys.prefix, find_spec('triton_vllm_server'))"

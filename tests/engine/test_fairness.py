@@ -108,8 +108,9 @@ async def test_background_work_yields_its_slot_and_still_gives_its_own_text(talk
 async def test_a_server_with_its_own_policy_keeps_it(server):
     async with PlainClient(server.grpc, "as_set") as client:
         talk = Conversation(client)
-        talk.send(*[text(50)] * 10, caller="flood", background=True)
-        await talk.calls[2].started()  # by now all are past tokenizing, which takes turns too
+        talk.send(*[text(200)] * 10, caller="flood", background=True)
+        # Until then some wait to be tokenized, which takes turns too.
+        await eventually(lambda: server.status("as_set").waiting >= 6)
         [few] = talk.send(text(100), caller="few")
         assert endings(await talk.events())[-1] == few
         call = await client.ask(text_input=P, sampling_parameters={"priority": 1})

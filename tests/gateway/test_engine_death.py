@@ -138,7 +138,7 @@ def test_a_kill_ends_only_the_streams_that_cannot_go_on(gateway, server, referen
         server.kill_engine()
         wait_until(lambda: gateway.http.get("/health").status_code == 503, "the check to fail")
         *_, last_event = split_events(b"".join(seeded))
-        assert "the engine stopped" in last_event["error"]["message"]  # and no [DONE] after it
+        assert "cannot go on" in last_event["error"]["message"]  # and no [DONE] after it
         wait_until(lambda: server.status().running == 1, "the other stream to go on")
         assert next(greedy)
     assert gateway.http.get("/health").status_code == 200

@@ -26,6 +26,7 @@ from tests.support.processes import is_alive, role, send_signal, tree
 from tests.support.runtime import ROOT, runtime_python
 from tests.support.server import Server
 from tests.support.waiting import wait_until
+from tests.support.weights import MINILM
 from triton_vllm_client import Client
 from triton_vllm_server.config.server_folder import ServerFolder
 
@@ -101,10 +102,15 @@ def test_engines_outlive_the_warm_parent_and_a_new_one_forks_their_successors(se
 
 
 def test_a_wrong_key_or_task_is_found_before_any_weights_load(server):
-    reranker = Model({"model": "cross-encoder/ms-marco-MiniLM-L6-v2"})
-    repository(server.repository, typo=tiny(max_modle_len=5), reranker=reranker)
-    for cause in ("typo did not load: .*'max_model_len'", "reranker did not load: .*only classify"):
-        wait_until(lambda cause=cause: re.search(cause, server.log), cause, 300)
+    encoder = Model({"model": MINILM, "runner": "generate"})
+    compiled = tiny(weight_bits=8, enforce_eager=False)
+    repository(server.repository, typo=tiny(max_modle_len=5), encoder=encoder, compiled=compiled)
+    for cause in (
+        "typo did not load: .*'max_model_len'",
+        "encoder did not load: .*generate",
+        "compiled did not load: .*weight_bits cannot be compiled",
+    ):
+        wait_until(lambda cause=cause: re.search(cause, server.log), cause, 120)
         assert [role(each) for each in server.processes()].count("engine") == 1
 
 

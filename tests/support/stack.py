@@ -11,12 +11,13 @@ import signal
 
 from tests.support import models, weights
 from tests.support.endpoints import Endpoints
+from tests.support.hub import go_offline
 from tests.support.runtime import ROOT
 from tests.support.server import Server
 
 VARIABLE = "TRITON_VLLM_TEST_STACK"
 MODEL_NAMES = ("vllm_model", "tiny", "embedder", "vision")
-MODEL_NAMES += ("reranker", "classifier", "whisper", "thinker")
+MODEL_NAMES += ("reranker", "classifier", "whisper", "thinker", "int8")
 PIPELINES = ("retrieval", "guarded")
 """Those of `examples/`, which find the models that they call here too."""
 
@@ -32,6 +33,7 @@ def new_stack(ports=None):
         models.Model({"model": weights.classifier_weights()}),
         models.Model({"model": weights.WHISPER, "max_audio_seconds": 90, "max_num_seqs": 16}),
         models.parrot("qwen3"),
+        models.tiny(weight_bits=8),
     )
     stack = Server(dict(zip(MODEL_NAMES, served, strict=True)), ports=ports)
     for folder in (ROOT / "examples").glob("*/models/*"):
@@ -58,6 +60,7 @@ def _named_ports():
 
 def main():
     signal.signal(signal.SIGTERM, signal.default_int_handler)
+    go_offline()
     stack = new_stack(_named_ports())
     print(f"# Starting. The log is {stack.log_path}", flush=True)
     with contextlib.suppress(KeyboardInterrupt), stack:

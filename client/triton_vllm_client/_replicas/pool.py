@@ -16,7 +16,8 @@ from triton_vllm_client._results import RetryReport
 from triton_vllm_client._settings import Retry
 from triton_vllm_client._transport.addresses import Endpoint
 from triton_vllm_client._transport.base import Spawn, Transport
-from triton_vllm_protocol.errors import RequestCancelledError, TritonVLLMError
+from triton_vllm_protocol.errors import NotFoundError, RequestCancelledError, TritonVLLMError
+from triton_vllm_protocol.values import brief
 
 _T = TypeVar("_T")
 
@@ -65,6 +66,8 @@ class Pool:
         endpoint, metadata = await self._locate(
             request.model, request.parameters.get("sequence_id")
         )
+        if request.version and request.version not in metadata["versions"]:
+            raise NotFoundError(f"{request.model!r} has no version {brief(request.version)}")
         async with self._transport.infer(endpoint, metadata, request, self._closing) as results:
             yield results
 

@@ -38,8 +38,7 @@ async def test_a_named_caller_is_one_across_sessions(load):
         (b'{"prompt": "a"}', 1),
         (b'{"prompt": [1, 2, 3], "n": "2"}', 2),
         (b'{"prompt": [ "a", "b", "c"], "n": 2}', 6),
-        (b'{"input": [[1], [2]], "n": null}', 2),
-        (b'{"input": [{"role": "user"}, {"role": "user"}]}', 1),
+        (b'{"prompt": [[1], [2]], "n": null}', 2),
         (b'{"prompt": [], "n": -3}', 1),
         (b'{"n": [1]}', 1),
         (b'{"n": 1e999}', 1),
@@ -48,6 +47,12 @@ async def test_a_named_caller_is_one_across_sessions(load):
 )
 def test_a_list_of_prompts_counts_as_many(body, count):
     assert sequences_of(Http("/v1/completions", body, "model")) == count
+
+
+def test_each_task_counts_its_own_kind_of_input():
+    body = b'{"input": [[1], [2]], "documents": [{"text": "a"}, "b", "c"]}'
+    counts = {"/v1/embeddings": 2, "/classify": 2, "/rerank": 3, "/v1/completions": 1}
+    assert {path: sequences_of(Http(path, body, "model")) for path in counts} == counts
 
 
 @pytest.mark.parametrize("log_format", ["text", "json"])

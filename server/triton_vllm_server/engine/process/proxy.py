@@ -8,6 +8,7 @@ from typing import Any, Final
 
 import msgspec
 
+from triton_vllm_protocol.errors import Reason, TritonVLLMError
 from triton_vllm_protocol.events import Event
 from triton_vllm_protocol.requests import Request
 from triton_vllm_server.config.server_folder import ServerFolder
@@ -132,6 +133,8 @@ class EngineProxy:
         for key, outcome, usage in message.outcomes:
             if usage and key in self._jobs:
                 self._jobs[key].usage = usage
+            if isinstance(outcome, TritonVLLMError) and outcome.reason == Reason.ENGINE_STOPPED:
+                self._is_dead = True  # before the host hangs up, so that no retry is let in
             self._answer(key, outcome)
         jobs = self._jobs
         for event in _decode_events(message.events):
