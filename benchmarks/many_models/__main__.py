@@ -13,6 +13,7 @@ from benchmarks.common import describe_machine, markdown_table, positive, prepar
 from benchmarks.many_models.models import make_cases, make_weights
 from benchmarks.many_models.run import Run
 from tests.support.endpoints import free_port
+from tests.support.models import EXACT
 from tests.support.server import Model, Server
 
 BUDGET_GIB = 4
@@ -57,7 +58,7 @@ def main():
     say("Making the models and asking transformers for their answers, then starting the server")
     weights, port = make_weights(), free_port()
     cases = make_cases(weights)
-    models = {name: Model({"model": folder}) for name, folder in weights.items()}
+    models = {name: Model({"model": folder} | EXACT) for name, folder in weights.items()}
     flags = ["--on-demand", "--max-memory", BUDGET_GIB, "--gateway-port", port]
     with Server(models, flags=flags, verbose=False) as server:
         run = Run(server, f"http://127.0.0.1:{port}", cases, options)

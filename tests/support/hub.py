@@ -21,5 +21,6 @@ def download(*models):
 
 def go_offline():
     """For this process and all that it starts."""
-    download(SMOLLM, MINILM, SMOLVLM, CROSS_ENCODER, WHISPER)
-    os.environ["HF_HUB_OFFLINE"] = "1"
+    if os.environ.get("HF_HUB_OFFLINE") != "1":
+        download(SMOLLM, MINILM, SMOLVLM, CROSS_ENCODER, WHISPER)
+        os.environ["HF_HUB_OFFLINE"] = "1"
