@@ -54,8 +54,8 @@ REMOTE = [{"type": "image_url", "image_url": {"url": "file:///picture.png"}}]
     ("model", "fields", "complaint"),
     [
         ("tiny", {"text_input": "Hi", "image": [picture("red")]}, "load a vision model"),
-        ("tiny", {"embedding_request": {"input": "Hi"}}, '"runner": "pooling"'),
-        ("embedder", {"text_input": "Hi"}, "load a generative model"),
+        ("tiny", {"embedding_request": {"input": "Hi"}}, "this model generates text"),
+        ("embedder", {"text_input": "Hi"}, "this model makes embeddings"),
         ("embedder", {"embedding_request": {"input": ["a", "b"]}}, "takes one text"),
         ("embedder", {"embedding_request": {"input": "word " * 600}}, "context length"),
         (

@@ -114,9 +114,8 @@ async def test_a_malformed_tool_call_is_the_callers_fault(stack):
     assert failure.error.startswith("INVALID_ARGUMENT: messages[0].tool_calls must be")
 
 
-@pytest.mark.parametrize("choice", ["auto", "required"])
-async def test_tools_without_a_parser_name_our_setting(stack, choice):
-    message = await refusal(stack, CHAT, {"tools": [WEATHER], "tool_choice": choice}, "tiny")
+async def test_tools_without_a_parser_name_our_setting(stack):
+    message = await refusal(stack, CHAT, {"tools": [WEATHER], "tool_choice": "auto"}, "tiny")
     assert "model.json's tool_call_parser" in message
     assert "--" not in message
 

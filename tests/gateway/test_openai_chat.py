@@ -102,9 +102,9 @@ def test_a_forced_tool_is_really_called(chat, tool, arguments, forced, stream):
 
 
 @pytest.mark.parametrize("stream", [False, True])
-def test_a_required_tool_without_a_parser_is_refused(chat, stream):
-    with pytest.raises(openai.BadRequestError, match="tool"):
-        chat(model="tiny", tools=[WEATHER], tool_choice="required", stream=stream)
+def test_a_free_choice_of_tools_without_a_parser_is_refused(chat, stream):
+    with pytest.raises(openai.BadRequestError, match="tool_call_parser"):
+        chat(model="tiny", tools=[WEATHER], tool_choice="auto", stream=stream)
 
 
 @pytest.mark.parametrize("colour", ["red", "blue"])

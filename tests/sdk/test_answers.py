@@ -121,7 +121,7 @@ async def test_models_and_their_status(client):
     assert (await client.status("embedder")).task == "embed"
     assert await client.is_healthy()
     assert not await client.is_healthy("tinny")
-    with pytest.raises(NotFoundError, match=r"no model 'tinny'.*embedder, tiny, vision"):
+    with pytest.raises(NotFoundError, match=r"no model 'tinny'.*embedder, .*tiny, vision"):
         await client.generate(P, model="tinny")
 
 

@@ -35,7 +35,9 @@ def new_stack(ports=None):
         models.parrot("qwen3"),
         models.tiny(weight_bits=8),
     )
-    stack = Server(dict(zip(MODEL_NAMES, served, strict=True)), ports=ports)
+    # Beside other tests, an engine's threads would mostly wait for each other.
+    alone = {"OMP_NUM_THREADS": "1"}
+    stack = Server(dict(zip(MODEL_NAMES, served, strict=True)), ports=ports, env=alone)
     for folder in (ROOT / "examples").glob("*/models/*"):
         if folder.name not in MODEL_NAMES:
             shutil.copytree(folder, stack.repository / folder.name)

@@ -34,7 +34,7 @@ class KeyRing:
         self._file_fault = ""
         self._stored: dict[bytes, Key] | None = None  # None until the database has answered
         self._loading: asyncio.Task[None] | None = None
-        self._loaded_at = -math.inf
+        self._loaded_as_of = -math.inf
         self._list(keys_in_file(settings.api_key_file) if settings.api_key_file else [])
 
     async def identify(self, headers: Mapping[str, str]) -> Key:
@@ -43,8 +43,7 @@ class KeyRing:
         digests = list(map(digest_of, _offered_keys(headers)))
         if key := await self._known(digests):
             return key
-        if self._database.is_up and time.monotonic() > self._loaded_at + _FRESH_SECONDS:
-            await self.reload_database()  # a key may be tried the moment that it is made
+        await self._catch_up()  # a key may be tried the moment that it is made
         if self._stored is None:
             raise DatabaseAwayError("the gateway cannot read its keys from its database")
         if key := await self._known(digests) if self.are_required else ANONYMOUS:
@@ -83,12 +82,21 @@ class KeyRing:
             self._loading = asyncio.create_task(self._load())
         await asyncio.shield(self._loading)
 
+    async def _catch_up(self) -> None:
+        """Wait for a load that begins after now."""
+        now = time.monotonic()
+        while self._database.is_up and self._loaded_as_of < now:
+            await asyncio.sleep(self._loaded_as_of + _FRESH_SECONDS - time.monotonic())
+            if self._loaded_as_of < now:
+                await self.reload_database()
+
     async def _load(self) -> None:
+        began = time.monotonic()
         with suppress(DatabaseAwayError):
             stored = await self._database.read(keys.load) if self._database.exists else {}
             self.are_required |= bool(stored)
             self._stored = {digest: key for digest, key in stored.items() if not key.revoked_at}
-        self._loaded_at = time.monotonic()
+        self._loaded_as_of = began
 
     def _list(self, from_file: list[str]) -> None:
         self._listed = {digest_of(key.encode()) for key in (*self._settings.api_keys, *from_file)}

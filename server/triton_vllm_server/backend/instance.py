@@ -13,7 +13,7 @@ from triton_vllm_server.backend.wire.intake import Intake
 from triton_vllm_server.backend.wire.outbox import Outbox
 from triton_vllm_server.backend.wire.siblings import Siblings
 from triton_vllm_server.config.placement import place
-from triton_vllm_server.config.repository import TritonConfig, is_ensemble_step, origin_of
+from triton_vllm_server.config.repository import TritonConfig, may_be_a_step, origin_of
 from triton_vllm_server.config.server_folder import ServerFolder
 from triton_vllm_server.config.settings import FOLLOW_FILES_VARIABLE, Settings, read_settings
 from triton_vllm_server.engine.interface import EngineFactory, EngineSpec
@@ -51,9 +51,9 @@ class Instance:
 
     async def start(self) -> None:
         await self.service.revisions.start()
-        await self._look_for_ensembles()
+        await self._look_for_pipelines()
         await self._keep_house()
-        chores = {self._keep_house: HOUSEKEEPING_SECONDS, self._look_for_ensembles: SURVEY_SECONDS}
+        chores = {self._keep_house: HOUSEKEEPING_SECONDS, self._look_for_pipelines: SURVEY_SECONDS}
         if os.environ.get(FOLLOW_FILES_VARIABLE):
             chores[self._follow_settings] = SURVEY_SECONDS
         self._tasks = [asyncio.create_task(_repeat(*each)) for each in chores.items()]
@@ -76,10 +76,10 @@ class Instance:
         self.service.update_gauges()
         self._siblings.publish(self.service.status())
 
-    async def _look_for_ensembles(self) -> None:
-        # An ensemble never lets go of a request whose step sends FINAL apart from its error.
+    async def _look_for_pipelines(self) -> None:
+        # An ensemble or a BLS call waits for ever if FINAL comes apart from an error.
         self._outbox.errors_are_final = await asyncio.to_thread(
-            is_ensemble_step, self._spec.name, self.service.settings.folder.parents[1]
+            may_be_a_step, self._spec.name, self.service.settings.folder.parents[1]
         )
 
     async def _follow_settings(self) -> None:

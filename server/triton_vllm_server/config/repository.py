@@ -96,8 +96,13 @@ def read_configs(repository: Path) -> Iterator[tuple[Path, TritonConfig]]:
     return ((folder, read_config(folder)) for folder in sorted(repository.glob("[!.]*/")))
 
 
-def is_ensemble_step(name: str, repository: Path) -> bool:
-    return any(name in config.steps() for _, config in read_configs(repository))
+def may_be_a_step(name: str, repository: Path) -> bool:
+    """Whether an ensemble names it, or a Python model that is not ours might call it by BLS."""
+    return any(
+        name in config.steps()
+        or (config.backend == "python" and not any(folder.glob("*/model.json")))
+        for folder, config in read_configs(repository)
+    )
 
 
 @functools.lru_cache(1024)

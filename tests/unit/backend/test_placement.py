@@ -6,7 +6,7 @@ from tests.backend.test_lifecycle import ENSEMBLE_CONFIG
 from tests.support.models import Model
 from tests.unit.backend.harness import until
 from triton_vllm_server.config.placement import place
-from triton_vllm_server.config.repository import is_ensemble_step, read_configs
+from triton_vllm_server.config.repository import may_be_a_step, read_configs
 from triton_vllm_server.config.settings import SettingsError, read_settings
 
 ANYWHERE = "instance_group [{ count: 1, kind: KIND_MODEL }]\n"
@@ -83,11 +83,13 @@ def test_instances_of_one_model_share_their_gpu(repository):
         (ENSEMBLE.replace('"model"', '"model2"'), False),
         ('parameters { key: "note" value { string_value: "model_name: \'model\'" } }', False),
         (ENSEMBLE[:-5], False),
+        ('backend: "python"', True),
+        ('backend: "onnxruntime"', False),
     ],
 )
-def test_ensembles_are_found_by_meaning(repository, config, expected):
+def test_pipelines_are_found_by_meaning(repository, config, expected):
     Model(None, model_py=None, config=config).write(repository / "pipeline")
-    assert is_ensemble_step("model", repository) == expected
+    assert may_be_a_step("model", repository) == expected
 
 
 async def test_an_ensemble_that_comes_later_gets_each_error_with_its_flag(load, repository):

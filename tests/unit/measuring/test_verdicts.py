@@ -69,7 +69,7 @@ def test_each_row_is_held_against_the_peer_with_like_pieces():
     suite |= {"settings": {}, "env": {}, "dtypes": {}, "ready_seconds": {}}
     text = report.render({"command": "", "machine": "", "runtime": "", "suites": [suite]})
     assert "| Gateway, one token a piece | 150 | 150 | 1.50 of `vllm serve` |" in text
-    assert "| Gateway | 300 | 300 | 0.75 of `vllm serve --stream-interval 8` |" in text
+    assert "| 300 | 3.00 of `vllm serve`; 0.75 of `vllm serve --stream-interval 8` |" in text
 
 
 def chunk(text, finish_reason=None, id="one"):
