@@ -12,12 +12,13 @@ import httpx
 
 from benchmarks.common import markdown_table, positive, prepare_process
 from tests.support.endpoints import free_port
-from tests.support.models import smollm
+from tests.support.hub import download
+from tests.support.models import Model
 from tests.support.server import Server
 from tests.support.weights import SMOLLM
 
 _WORDS = 300
-_SIDES = {"float32": {}, "int8": {"weight_bits": 8}}
+_SIDES = {"float32": {"dtype": "float32"}, "default": {}, "int8": {"weight_bits": 8}}
 
 
 def passages(count):
@@ -38,7 +39,8 @@ def main():
     parser.add_argument("--passages", type=positive(int), default=16, help="default: %(default)s")
     options = parser.parse_args()
     prepare_process()
-    models = {name: smollm(model=options.model, **more) for name, more in _SIDES.items()}
+    download(options.model)
+    models = {name: Model({"model": options.model} | more) for name, more in _SIDES.items()}
     port, texts = free_port(), passages(options.passages)
     with (
         Server(models, flags=["--gateway-port", port]),

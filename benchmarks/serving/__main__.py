@@ -15,7 +15,7 @@ from pathlib import Path
 
 from benchmarks.common import describe_machine, find_device, positive, prepare_process, say
 from benchmarks.serving import plot, report, suites, tournament
-from benchmarks.serving.arena import MODEL_NAME, Arena, our_server
+from benchmarks.serving.arena import MODEL_NAME, Arena, our_server, vllm_serve
 from benchmarks.serving.scores import title
 from tests.support.processes import role
 from tests.support.runtime import CACHE, content_key, runtime_python
@@ -80,18 +80,18 @@ def serve(suite):
 
 def warm_caches(suite, device):
     """`vllm serve` compiles the model on its first start, which is no fair time to ready."""
-    done = CACHE / "started" / content_key(runtime_python(), suite.settings, suite.contenders)
+    done = CACHE / "started" / content_key(runtime_python(), suite.settings)
     if not done.exists():
         say("A first start, not timed, to fill the caches")
-        with Arena(suite, device) as arena:
-            arena.start()
+        with vllm_serve(suite, device) as server:
+            server.wait_until_ready()
         done.parent.mkdir(parents=True, exist_ok=True)
         done.touch()
 
 
 def measure(suite, device, options):
     say(f"Starting: {title({'model': suite.name, 'tuning': suite.tuning})}")
-    if suite.tuning == "untuned":
+    if suite.tuning == "untuned" and "vllm-serve" in suite.contenders:
         warm_caches(suite, device)
     with Arena(suite, device) as arena:
         if options.attach:

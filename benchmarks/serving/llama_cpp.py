@@ -17,6 +17,8 @@ from tests.support.runtime import CACHE, content_key, runtime_python
 PACKAGE = "llama-cpp-python==0.3.38"
 _TOKENS_A_SLOT = 512
 _OPTIONS = ("LLAMA_USE_PREBUILT_UI", "LLAMA_OPENSSL", "LLAMA_BUILD_TESTS", "LLAMA_BUILD_EXAMPLES")
+# Or GCC 12 drops the set-up of the AMX tiles as dead stores, and Q8_0 dies of SIGILL.
+_FLAGS = "-DCMAKE_CXX_FLAGS=-fno-tree-dse -fno-dse"
 _LOCATE = """
 import sys, huggingface_hub
 print(huggingface_hub.snapshot_download(sys.argv[1], local_files_only=True))
@@ -38,7 +40,7 @@ def server():
     if not program.exists():
         say("Building llama.cpp, once")
         off = (f"-D{option}=OFF" for option in _OPTIONS)
-        _run("cmake", "-S", _source(), "-B", build, "-DCMAKE_BUILD_TYPE=Release", *off)
+        _run("cmake", "-S", _source(), "-B", build, "-DCMAKE_BUILD_TYPE=Release", _FLAGS, *off)
         cores = len(os.sched_getaffinity(0))
         _run("cmake", "--build", build, "--target", "llama-server", "--parallel", cores)
     return program

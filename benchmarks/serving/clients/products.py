@@ -4,12 +4,16 @@ Runs in the server's runtime.
 """
 
 import time
+from functools import partial
 
 import torch
 from transformers import AutoConfig, AutoTokenizer
+from vllm import _custom_ops as ops
 
 from benchmarks.serving.load import LoadGenerator
 from triton_vllm_server.engine.cpu.weights import pack_float16
+
+_DTYPE = torch.bfloat16 if torch.cpu._is_avx512_bf16_supported() else torch.float32
 
 
 class Generator(LoadGenerator):
@@ -37,11 +41,18 @@ class Generator(LoadGenerator):
 
 
 def _packed(outputs, inputs):
-    return pack_float16(torch.rand(outputs, inputs).half().float()), inputs
+    weight = torch.rand(outputs, inputs).half().to(_DTYPE)
+    return pack_float16(weight) or partial(ops.onednn_mm, _handler(weight), bias=None), inputs
+
+
+def _handler(weight):
+    return ops.create_onednn_mm(weight.t(), 32)
 
 
 def _multiply(matrices, rows, steps):
-    inputs = {width: torch.rand(rows, width) for width in {width for _, width in matrices}}
+    inputs = {
+        width: torch.rand(rows, width).to(_DTYPE) for width in {width for _, width in matrices}
+    }
     began = time.perf_counter()
     for multiply, width in matrices * steps:
         multiply(inputs[width])

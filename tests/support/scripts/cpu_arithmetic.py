@@ -1,10 +1,12 @@
 """Runs the CPU worker's own arithmetic beside plain formulas and vLLM's, and prints the errors."""
 
+import itertools
 import json
 from types import SimpleNamespace
 
 import torch
 from vllm.model_executor.layers import utils
+from vllm.platforms import current_platform
 from vllm.v1.sample.ops.topk_topp_sampler import apply_top_k_top_p_pytorch
 
 from triton_vllm_server.engine.cpu import int8, lora, nucleus, weights
@@ -41,13 +43,13 @@ def packed_in_16_bits():
 
 def packed_in_8_bits():
     """The worst error of a row, among rows with an outlier, of any size, empty or broken."""
-    for width in (576, 96, 33):
-        matrix, inputs = torch.randn(80, width), torch.randn(8, width)
+    for width, kind in itertools.product((576, 96, 33), (torch.float32, torch.bfloat16)):
+        matrix, inputs = torch.randn(96, width).to(kind), torch.randn(8, width).to(kind)
         inputs[0, 5], inputs[1], inputs[2] = 500, inputs[1] * 1e4, inputs[2] * 1e-4
         inputs[6], inputs[7] = 0, torch.nan
-        product, exact = int8.pack_int8(matrix)(inputs), inputs @ matrix.T
+        product, exact = int8.pack_int8(matrix)(inputs), inputs.float() @ matrix.float().T
         assert not product[6].any()
-        yield width, max(error(product[row], exact[row]) for row in range(6))
+        yield f"{width} {kind}", max(error(product[row], exact[row]) for row in range(6))
 
 
 def nuclei():
@@ -90,6 +92,7 @@ def adapters():
         yield error(output, exact)
 
 
+current_platform.import_kernels()
 torch.manual_seed(0)
 report = {
     "16 bits": dict(packed_in_16_bits()),

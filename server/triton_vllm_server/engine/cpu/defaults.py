@@ -11,7 +11,7 @@ from vllm.config import CompilationConfig
 from vllm.engine.arg_utils import AsyncEngineArgs
 
 from triton_vllm_server.config import machine
-from triton_vllm_server.engine.cpu.int8 import check_int8
+from triton_vllm_server.engine.cpu.int8 import check_int8, has_amx
 from triton_vllm_server.engine.memory import cache_bytes, count_parameters
 
 _log = logging.getLogger(__name__)
@@ -35,7 +35,7 @@ def apply_cpu_defaults(
         memory = min(memory, machine.usable_memory() * args.gpu_memory_utilization)
     element_bytes = model.dtype.itemsize
     fits = 4 * parameters <= memory * _WEIGHTS_SHARE
-    is_native = _is_native_bfloat16(model) and not is_int8
+    is_native = _is_native_bfloat16(model) and (has_amx() or not is_int8)
     if "dtype" not in given and not model.quantization and fits and not is_native:
         args.dtype, element_bytes = "float32", 4
 

@@ -26,9 +26,13 @@ _RELEASES: Final = ("0.32.",)
 _VECTOR: Final = 16  # the kernels take rows of whole vectors
 
 
+def knows_kernels() -> bool:
+    return bool(vllm.__version__.startswith(_RELEASES))
+
+
 def install_shortcuts(model: Any, shortcuts: Shortcuts) -> None:
     """Call once the KV cache is bound."""
-    if not vllm.__version__.startswith(_RELEASES):
+    if not knows_kernels():
         return
     for layer in model.modules():
         make = shortcuts.get(type(layer))
@@ -49,7 +53,7 @@ def is_plain_linear(layer: Any) -> bool:
     )
 
 
-def _kernel(name: str) -> Forward:
+def kernel(name: str) -> Forward:
     return getattr(torch.ops._C, name).default._op  # type: ignore[no-any-return]
 
 
@@ -63,7 +67,7 @@ def _linear(layer: Any) -> Forward | None:
 def _rms_norm(layer: Any) -> Forward | None:
     if layer.variance_size_override or not layer.has_weight or layer.hidden_size % _VECTOR:
         return None
-    as_vllm, add_and_normalize = layer.forward, _kernel("fused_add_rms_norm")
+    as_vllm, add_and_normalize = layer.forward, kernel("fused_add_rms_norm")
     weight, epsilon = layer.weight.data, layer.variance_epsilon
 
     def forward(x: Any, residual: Any = None) -> Any:
@@ -90,7 +94,7 @@ def _silu_and_mul(_: Any) -> Forward:
 
 
 def _rotary_embedding(layer: Any) -> Forward:
-    as_vllm, rotate = layer.forward, _kernel("rotary_embedding")
+    as_vllm, rotate = layer.forward, kernel("rotary_embedding")
     table, head_size, is_neox = layer.cos_sin_cache, layer.head_size, layer.is_neox_style
 
     def forward(positions: Any, query: Any, key: Any = None) -> Any:
@@ -114,7 +118,7 @@ def _attention(layer: Any) -> Forward | None:
     ):
         return None
     as_vllm, name, isa = layer.forward, layer.layer_name, layer.isa
-    store, attend = _kernel("cpu_attn_reshape_and_cache"), _kernel("cpu_attention_with_kv_cache")
+    store, attend = kernel("cpu_attn_reshape_and_cache"), kernel("cpu_attention_with_kv_cache")
     blocks, kv_heads, block_size, _ = layer.kv_cache.shape
     keys, values = layer.kv_cache.view(blocks, kv_heads, 2 * block_size, -1).chunk(2, dim=2)
     heads, size = layer.num_heads, layer.head_size
