@@ -29,7 +29,13 @@ from triton_vllm_server.engine.generation.prompts import Prompts
 from triton_vllm_server.engine.interface import PROCESS_DIED, Adapter, EngineFacts, Job
 from triton_vllm_server.engine.memory import plan_memory
 from triton_vllm_server.engine.offload.turns import LoopTurns
-from triton_vllm_server.engine.offload.work import HEAVY_BYTES, aside, mark_heavy, working_for
+from triton_vllm_server.engine.offload.work import (
+    HEAVY_BYTES,
+    USUAL_THRESHOLDS,
+    aside,
+    mark_heavy,
+    working_for,
+)
 from triton_vllm_server.engine.parsers.choice import choose_parsers
 from triton_vllm_server.engine.scheduling.scheduler import install_scheduler
 from triton_vllm_server.engine.stat_logger import StatLogger
@@ -63,6 +69,7 @@ class VllmEngine:
         return self._facts()
 
     async def load(self) -> EngineFacts:
+        gc.set_threshold(*USUAL_THRESHOLDS)  # a forked core inherits them
         self._is_forked = choose_core_start(self._config)
         self._llm = AsyncLLM.from_vllm_config(self._config, usage_context=_CONTEXT)
         self._llm.logger_manager.stat_loggers = [StatLogger(self._stats)]

@@ -73,7 +73,7 @@ async def test_heavy_work_holds_neither_a_shared_executor_nor_another_callers_he
 
 async def test_a_heavy_coroutine_that_never_pauses_leaves_the_engines_loop_running():
     blocked, gate = threading.Event(), threading.Event()
-    before = sys.getswitchinterval(), gc.get_threshold()
+    before = sys.getswitchinterval(), work.USUAL_THRESHOLDS
 
     async def build():
         blocked.set()

@@ -11,6 +11,7 @@ from triton_vllm_protocol.errors import (
     InternalError,
     ResourceExhaustedError,
     TritonVLLMError,
+    parse_error,
 )
 from triton_vllm_protocol.events import HttpBody, HttpHead
 from triton_vllm_protocol.requests import Http
@@ -162,6 +163,8 @@ class HttpCall:
         if engine_dead:
             return engine_stopped("its process died")
         message = str(_error_in(self._take_held()).get("message") or "vLLM gave no reason")
+        if type(ours := parse_error(message)) is not TritonVLLMError:
+            return ours  # raised inside a handler, which took it for a fault of its own
         if self.request.resume and self._status < 500:
             return cannot_continue(message)
         return (ResourceExhaustedError if self._status == 503 else InternalError)(message)

@@ -37,6 +37,10 @@ async def journalled(
         async for output in outputs:
             if earlier:
                 _copy_cache_counts(earlier, output)
+            if call.prompts == 1:  # as in most calls, which the lock would only slow
+                journal.note(_for_journal(place, output))
+                yield output
+                continue
             async with journal.turn:
                 journal.note(_for_journal(place, output))
                 yield output

@@ -31,7 +31,8 @@ _SWITCH_SECONDS: Final = 0.0002
 # A full collection stops every thread while it walks a large reply, so it is put off.
 _YOUNG_COLLECTIONS_TO_A_FULL_ONE: Final = 10_000
 _USUAL_SWITCH_SECONDS: Final = sys.getswitchinterval()
-_USUAL_THRESHOLDS: Final = gc.get_threshold()
+USUAL_THRESHOLDS: Final = (20_000, 10, 10)
+"""A step makes thousands of objects that die in the next. Python's 700 would walk each thrice."""
 
 
 @dataclass(slots=True, eq=False)
@@ -58,7 +59,7 @@ def working_for(caller: str) -> Iterator[None]:
         _heavy.discard(work)
         if work.is_heavy and not _heavy:
             sys.setswitchinterval(_USUAL_SWITCH_SECONDS)
-            gc.set_threshold(*_USUAL_THRESHOLDS)
+            gc.set_threshold(*USUAL_THRESHOLDS)
 
 
 def mark_heavy() -> None:
@@ -66,7 +67,7 @@ def mark_heavy() -> None:
     work.is_heavy = True
     _heavy.add(work)
     sys.setswitchinterval(_SWITCH_SECONDS)
-    gc.set_threshold(*_USUAL_THRESHOLDS[:2], _YOUNG_COLLECTIONS_TO_A_FULL_ONE)
+    gc.set_threshold(*USUAL_THRESHOLDS[:2], _YOUNG_COLLECTIONS_TO_A_FULL_ONE)
 
 
 def is_heavy() -> bool:
