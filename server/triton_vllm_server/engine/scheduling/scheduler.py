@@ -22,6 +22,7 @@ FORCED_TOKENS: Final = "triton_vllm_forced_tokens"
 _WORD_BITS: Final = 32
 _CPU_PREFILL: Final = 256
 _GPU_PREFILL: Final = 1024
+_WHOLE_PROMPTS: Final = 1024  # for encoders, whose small layers would waste a shorter step
 _LONGEST_LEAD: Final = 8192
 _READY: Final = (RequestStatus.WAITING, RequestStatus.PREEMPTED)  # and not awaiting its grammar
 
@@ -63,7 +64,7 @@ class FairScheduler(Scheduler):
             config.disable_chunked_mm_input or self.need_mamba_block_aligned_split
         )
         chunk = _CPU_PREFILL if self._is_cpu else max(_GPU_PREFILL, self._whole_step // 8)
-        self._shared_prefill: int = chunk if self._can_chunk else context
+        self._shared_prefill: int = chunk if self._can_chunk else max(context, _WHOLE_PROMPTS)
         self._admitted_none = self._was_full_of_tokens = False
 
     def schedule(self, *args: Any, **kwargs: Any) -> Any:
