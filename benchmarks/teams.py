@@ -66,8 +66,8 @@ def run_batch(url, key, path):
 
 def time_load(gateway, key, cell):
     """Tokens a second, and the gateway's own milliseconds of CPU a request."""
-    generator, process = Generator(gateway.http.base_url.port, "vllm_model"), gateway.process
-    generator.head = generator.head.replace(b"Host:", b"X-Api-Key: %b\r\nHost:" % key.encode())
+    generator = Generator(gateway.http.base_url.port, "vllm_model", key=key)
+    process = gateway.process
     before = sum(psutil.Process(process.pid).cpu_times()[:2])
     seconds = uvloop.run(generator.run(cell))["seconds"]
     cpu = sum(psutil.Process(process.pid).cpu_times()[:2]) - before

@@ -85,14 +85,14 @@ class _Connection(asyncio.Protocol):
 
 
 class Generator(LoadGenerator):
-    def __init__(self, port, model, sampling=None):
-        self.port, self.model = port, model
+    def __init__(self, port, model, sampling=None, key="unused"):
+        self.port, self.model, self.key = port, model, key
         self.sampling = SAMPLING | (sampling or {})
 
     async def prepare(self, cell):
         self.head = (
             f"POST /v1/{'chat/' * cell.chat}completions HTTP/1.1\r\nHost: 127.0.0.1:{self.port}\r\n"
-            "Content-Type: application/json\r\nContent-Length: %d\r\n\r\n"
+            f"X-Api-Key: {self.key}\r\nContent-Type: application/json\r\nContent-Length: %d\r\n\r\n"
         ).encode()
         connect = asyncio.get_running_loop().create_connection
         self.idle = [
