@@ -18,8 +18,9 @@ settings.register_profile(
 )
 settings.load_profile("repeatable")
 
-# A shell's background job ignores Ctrl-C, and the commands under test would inherit that.
+# A background job ignores Ctrl-C and nohup a hang-up, and the commands under test would too.
 signal.signal(signal.SIGINT, signal.default_int_handler)
+signal.signal(signal.SIGHUP, signal.SIG_DFL)
 
 
 @pytest.hookimpl(tryfirst=True)

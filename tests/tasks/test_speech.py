@@ -78,7 +78,8 @@ async def test_audio_as_people_have_it(sdk):
 def test_a_recording_longer_than_the_window(official):
     long = {"file": recording("long.mp3"), "language": "en"}
     timed = transcribe(official, **long, response_format="verbose_json")
-    starts = [each.start for each in timed.segments if "park" in each.text]
+    # Whisper may put two repeats in one segment, in transformers too.
+    starts = [each.start for each in timed.segments for _ in re.findall("park", each.text)]
     assert timed.duration > 60 and len(starts) == REPEATS
     assert starts[-1] == pytest.approx(timed.duration * (1 - 1 / REPEATS), abs=PAUSE)
     assert [each.id for each in timed.segments] == list(range(len(timed.segments)))
