@@ -12,7 +12,7 @@ RUN --mount=type=bind,target=/src \
 
 # The audio decoders, which vLLM imports in the image's own Python.
 RUN python3 -m pip install --no-cache-dir --break-system-packages \
-    av==19.1.0 soundfile==0.14.0 soxr==1.2.0
+    'av>=18.1.1,<20' soundfile==0.14.0 soxr==1.2.0
 
 # Last on PATH, because Triton's stub must keep finding the image's Python.
 ENV PATH=${PATH}:/opt/triton-vllm/bin
