@@ -33,7 +33,7 @@ from triton_vllm_server.engine.process.proxy import EngineProxy
 
 _log = logging.getLogger(__name__)
 
-_WATCH_SECONDS = 0.25
+_WATCH_SECONDS = 1.0
 _SWITCH_SECONDS = 0.0005
 """The outbox needs the interpreter's lock back after each message, and would wait 5 ms for it."""
 

@@ -4,6 +4,7 @@ own makes them, a few times a second and only for what has changed."""
 from __future__ import annotations  # Triton binds most of pb_utils only after the import
 
 import ctypes
+import itertools
 import logging
 import threading
 from collections.abc import Iterator
@@ -15,6 +16,7 @@ from triton_vllm_server.engine.stats import Histogram, Stats
 
 _log = logging.getLogger(__name__)
 _FLUSH_SECONDS = 0.25
+_FLUSHES_A_REFRESH = 12
 
 _FINISHES = "vllm:request_success_total"
 _ERRORS = "triton_vllm:request_errors_total"
@@ -95,19 +97,21 @@ class Metrics:
         ctypes.pythonapi.Py_IncRef(ctypes.py_object(self))
 
     def _run(self) -> None:
+        flushes = itertools.count()
         while not self._stopping.wait(_FLUSH_SECONDS):
             try:
-                self._flush()
+                self._flush(refresh=next(flushes) % _FLUSHES_A_REFRESH == 0)
             except pb_utils.TritonModelException as error:
                 _log.error("metrics could not be updated: %s", error)
 
-    def _flush(self) -> None:
+    def _flush(self, *, refresh: bool = True) -> None:
+        """`refresh` also sets the unchanged levels, which a departing instance may overwrite."""
         for name, label, value in self._values():
             key = (name, label)
             if key not in self._series:
                 self._series[key] = self._new_series(name, label)
             change = value - self._published.get(key, 0)
-            if name in _LEVELS:  # always, since a departing instance may have overwritten it
+            if name in _LEVELS and (change or refresh):
                 self._series[key].set(value)
             elif change:  # counts move by their changes, so that a model's instances add up
                 self._series[key].increment(change)
