@@ -9,7 +9,11 @@ PROMPTS = ["The capital of France is", "Once upon a time"]
 
 
 @pytest.mark.parametrize(
-    ("model", "adapters"), [("vllm_model", ["alpha", "beta"]), ("tiny", ["gamma", "delta"])]
+    ("model", "adapters"),
+    [
+        pytest.param("vllm_model", ["alpha", "beta"], marks=pytest.mark.extended),
+        ("tiny", ["gamma", "delta"]),
+    ],
 )
 async def test_interleaved_requests_each_get_their_own_models_text(
     client, reference, model, adapters

@@ -15,6 +15,7 @@ def assert_all_answered(folder, prompts):
     assert [row["text"] for row in folder.rows()] == [answer(prompt, 4) for prompt in prompts]
 
 
+@pytest.mark.extended
 def test_a_lost_server_a_restart_and_a_lost_replica_lose_no_row(tmp_path, batch_server):
     """One job, continued through each in turn, since a server takes seconds to start."""
     flags = (*OUT, "--resume", "--concurrency=4")

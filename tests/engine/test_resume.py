@@ -13,6 +13,8 @@ from triton_vllm_protocol.requests import Generate, Http, Resume
 
 LENGTH = 24
 CASES = http_cases(LENGTH)
+ONE_FOR_EACH_ROUTE = ["prompts", "chat tool", "response", "message"]
+THE_OTHERS = [name for name in CASES if name not in ONE_FOR_EACH_ROUTE]
 
 
 def http(name, resume=b"", **changes):
@@ -45,7 +47,10 @@ def events_in(bodies):
     return split_events(b"".join(body.data for body in bodies))
 
 
-async def test_every_kind_of_http_stream_goes_on_from_any_point(stack):
+@pytest.mark.parametrize(
+    "names", [ONE_FOR_EACH_ROUTE, pytest.param(THE_OTHERS, marks=pytest.mark.extended)]
+)
+async def test_every_kind_of_http_stream_goes_on_from_any_point(stack, names):
     async def check(name):
         head, *whole = await answer(stack, http(name))
         assert head.status == 200, whole
@@ -61,7 +66,7 @@ async def test_every_kind_of_http_stream_goes_on_from_any_point(stack):
         await asyncio.gather(move(1), move(third, 2 * third), move(-1), move(len(whole)))
         assert ("tool" in name) == (b'"name":"weather"' in b"".join(each.data for each in whole))
 
-    await asyncio.gather(*map(check, CASES))
+    await asyncio.gather(*map(check, names))
 
 
 def delivered(deltas, n):

@@ -47,6 +47,7 @@ def test_an_offer_of_http2_does_not_cost_the_body(guarded):
     assert guarded.http.post("/generate", json=BODY, headers=KEY | offer).status_code == 200
 
 
+@pytest.mark.extended
 def test_every_example_of_the_api_page_works(gateway):
     paths = gateway.http.get("/openapi.json").json()["paths"]
     del paths["/v1/batches"]  # its example needs an uploaded file's id

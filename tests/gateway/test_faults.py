@@ -28,6 +28,7 @@ def assert_every_dialect_says(gateway, status, fastchat_code):
     assert gateway.frames(prompt="a")[0]["error_code"] == fastchat_code
 
 
+@pytest.mark.extended
 def test_it_starts_before_triton_and_rides_out_a_restart():
     server = Server({"vllm_model": scripted()})
     with Gateway(server.grpc, "--max-wait", 0.1) as gateway:

@@ -51,6 +51,7 @@ def test_a_batch_outlives_a_killed_server(tmp_path):
         assert answers(client, batch) == ANSWERS
 
 
+@pytest.mark.extended
 def test_while_postgres_is_away_known_keys_generate_and_nobody_else_gets_in(scripted_server):
     def generate(gateway, key):
         return gateway.http.post("/generate", json=BODIES[0], headers=bearer(key)).status_code

@@ -86,6 +86,7 @@ def test_a_plain_client_wakes_a_model_that_probes_leave_asleep(server, expected)
     assert server.status("awake").state == "serving"
 
 
+@pytest.mark.extended
 def test_engines_outlive_the_warm_parent_and_a_new_one_forks_their_successors(server, expected):
     old, engine = server.warm_parent(), server.engine("awake")
     old.kill()

@@ -22,6 +22,7 @@ GREEDY = {"temperature": 0, "max_tokens": 32}
 SURE = GREEDY | {"max_tokens": 5}  # far from a tie, and so the same in any default precision
 
 
+@pytest.mark.extended
 def test_flags_then_a_quiet_rebuild_then_nothing_left_after_sigkill(reference, tmp_path):
     (tmp_path / "weights").symlink_to(weights.tiny_weights())
     (tmp_path / "adapter").symlink_to(weights.adapter("gamma"))

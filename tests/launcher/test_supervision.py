@@ -8,6 +8,7 @@ import socket
 import threading
 
 import grpc
+import pytest
 from tritonclient.grpc import service_pb2_grpc
 
 from tests.launcher.launch import generate, run, shared_memory_of, wait_until_gone
@@ -70,6 +71,7 @@ async def test_a_frozen_triton_and_a_frozen_stub_are_replaced_and_their_streams_
                 assert (await call.result()).error.startswith("UNAVAILABLE")
 
 
+@pytest.mark.extended
 def test_a_crash_loop_backs_off_and_says_why():
     fixed = ["--", "--model-control-mode=none"]  # so that a restart needs every model
     with Server({"vllm_model": scripted()}, verbose=False, flags=fixed) as server:
@@ -83,6 +85,7 @@ def test_a_crash_loop_backs_off_and_says_why():
         server.wait_until_serving()
 
 
+@pytest.mark.extended
 async def test_overload_and_recovery_are_not_mistaken_for_death():
     with Server(
         {"vllm_model": with_code(SLOW_INTAKE)}, verbose=False, flags=["--probe-timeout=4"]
@@ -118,6 +121,7 @@ async def test_overload_and_recovery_are_not_mistaken_for_death():
         assert "restarting it" not in server.log
 
 
+@pytest.mark.extended
 def test_a_client_that_never_reads_cannot_grow_triton_without_bound():
     parameters = {"max_tokens": 10}
     request = build_request(

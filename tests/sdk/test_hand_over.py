@@ -18,6 +18,8 @@ from triton_vllm_client import Client, UnavailableError
 from triton_vllm_client._calls.call import Call
 from triton_vllm_protocol.events import Delta
 
+pytestmark = pytest.mark.extended
+
 LENGTH = 300
 GREEDY = {"temperature": 0, "max_tokens": LENGTH}
 
@@ -168,7 +170,6 @@ async def test_killing_a_replica_leaves_every_stream_exact(pair, expected, hand_
     await asyncio.to_thread(survivor.assert_idle)
 
 
-@pytest.mark.extended
 async def test_a_stream_goes_on_in_the_rebuilt_engine(pair, expected, hand_overs):
     (prompt, greedy), engine = next(iter(expected.items())), pair[1].engine()
     async with Client(pair[1].grpc) as client:
@@ -179,7 +180,6 @@ async def test_a_stream_goes_on_in_the_rebuilt_engine(pair, expected, hand_overs
     assert hand_overs
 
 
-@pytest.mark.extended
 def test_killing_a_replica_loses_no_row_of_a_job(pair, expected, reference, tmp_path):
     prompts = list(expected) * 500
     (tmp_path / "prompts.txt").write_text("\n".join(prompts))
@@ -196,7 +196,6 @@ def test_killing_a_replica_loses_no_row_of_a_job(pair, expected, reference, tmp_
     assert [row["text"] for row in rows] == [texts[prompt] for prompt in prompts]
 
 
-@pytest.mark.extended
 async def test_a_rolling_restart_under_load_gives_no_error(pair, expected):
     stop = asyncio.Event()
 

@@ -128,6 +128,7 @@ async def test_a_name_is_followed_as_its_addresses_change(pair, monkeypatch):
         await eventually(lambda: not one.open_connections, "the old replica's connection to close")
 
 
+@pytest.mark.extended
 async def test_a_rolling_restart_under_load_gives_no_error(hand_overs):
     done = collections.Counter()
     stop = asyncio.Event()
