@@ -121,6 +121,27 @@ async def test_a_busy_model_finishes_its_requests_and_its_new_ones_wait(load, bu
     assert engines.peak == 3
 
 
+async def test_a_model_whose_engine_fails_as_it_wakes_keeps_its_place(load, budget, monkeypatch):
+    busy, *line = [await load(f"m{gib}", gib=gib) for gib in (3, 3.1, 3.2, 3.3)]
+    await busy.send(**ENDLESS, abort_token=TOKEN).started()
+    loads, real_load = [], scripted_engine.ScriptedEngine.load
+
+    async def fail_first(engine):
+        loads.append(engine._settings.engine_args["gib"])
+        if len(loads) == 1:
+            raise RuntimeError("killed")
+        return await real_load(engine)
+
+    monkeypatch.setattr(scripted_engine.ScriptedEngine, "load", fail_first)
+    replies = []
+    for backend in line:
+        replies.append(backend.send(text_input="Hi"))
+        await backend.until_status(lambda now: now.state == "waking")
+    await busy.send(control=ABORT)
+    assert [(await reply).error for reply in replies] == [None] * 3
+    assert (loads[0], loads[-1]) == (3.1, 3.3)
+
+
 async def test_a_model_that_can_never_fit_is_refused_with_both_sizes(load, budget):
     with pytest.raises(SettingsError, match=r"needs 5\.00 GiB .* budget of 4\.00 GiB"):
         await load("huge", gib=5)

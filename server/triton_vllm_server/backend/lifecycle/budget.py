@@ -113,8 +113,8 @@ class Reservation:
         others = self._records.others().items()
         return fits(need, {key: each for key, each in others if not each.may_sleep})
 
-    async def take(self, need: MemoryNeed) -> None:
-        self._publish(Claim(need, "waiting", time.monotonic(), self._may_sleep, self._bounded))
+    async def take(self, need: MemoryNeed, since: float) -> None:
+        self._publish(Claim(need, "waiting", since, self._may_sleep, self._bounded))
         assert self._claim
         while True:
             with self._records.locked():

@@ -71,7 +71,7 @@ class Supervisor:
         self._is_suspended = False
         self._trouble = ""
         self._jobs: set[Job] = set()
-        self._waiters: set[asyncio.Future[None]] = set()
+        self._waiters: dict[asyncio.Future[None], float] = {}  # and since when each waits
         self._last_used = 0.0
         self._changed = asyncio.Event()
         self._task: asyncio.Task[None] | None = None
@@ -114,12 +114,12 @@ class Supervisor:
         if trouble := self.trouble():
             raise being_rebuilt(trouble)
         waiter = asyncio.get_running_loop().create_future()
-        self._waiters.add(waiter)
+        self._waiters[waiter] = time.monotonic()
         self._changed.set()
         try:
             await waiter
         finally:
-            self._waiters.discard(waiter)
+            self._waiters.pop(waiter, None)
 
     async def run(self, job: Job, request: Request) -> None:
         """Only while it `is_serving`."""
@@ -208,7 +208,9 @@ class Supervisor:
             self.facts = await engine.load()
             await self.adapters.load_all(engine, self.facts)
 
-        await self._reservation.take(self.facts.memory)
+        # The place in line is the callers', so that a failed engine does not lose it for them.
+        wanted_since = min(self._waiters.values(), default=time.monotonic())
+        await self._reservation.take(self.facts.memory, wanted_since)
         await watchdog.watched(engine, load(), watchdog.until_load_hangs(engine, self.settings))
         self._reservation.loaded()
         self._is_open, self._trouble, self._last_used = True, "", time.monotonic()
