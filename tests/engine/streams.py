@@ -34,7 +34,7 @@ SAMPLING = {
 """For the tensors and the SDK, on COUNTING."""
 
 
-def http_cases(length):
+def http_cases(length, stop="ten, eleven"):
     """Each case's path and body."""
     asking = [{"role": "user", "content": STORY}]
     weather = [{"role": "user", "content": "What is the weather in Rome?"}]
@@ -47,7 +47,7 @@ def http_cases(length):
     schema = {"type": "json_schema", "json_schema": {"name": "review", "schema": REVIEW}}
     prompts = [COUNTING, "Once upon a time", "日本の首都は"]
     return {
-        "completion": (COMPLETIONS, text | {"stop": ["ten, eleven"]}),
+        "completion": (COMPLETIONS, text | {"stop": [stop]}),
         "prompts": (COMPLETIONS, text | SEEDED | {"prompt": prompts, "n": 2}),
         "echo": (COMPLETIONS, text | {"prompt": prompts[:2], "echo": True, "logprobs": 2}),
         "scoring": (COMPLETIONS, text | {"prompt": prompts, "echo": True, "max_tokens": 0}),

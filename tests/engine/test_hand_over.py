@@ -25,6 +25,7 @@ from triton_vllm_client import Client
 pytestmark = [pytest.mark.extended, pytest.mark.timeout(1800)]
 
 LENGTH = 64
+CASES = http_cases(LENGTH, stop="twenty, twenty")  # late, so that the stream meets a kill
 TOOLS = smollm(enable_auto_tool_choice=True, tool_call_parser="hermes")
 # To this parser all is reasoning until the model writes `</think>`.
 REASONING = smollm(
@@ -34,9 +35,8 @@ THOUGHT = {"structured_outputs": {"regex": "[a-z ]{60}</think>[a-z ]{60}"}}
 
 
 def reasoning_cases():
-    cases = http_cases(LENGTH)
-    thinking = {name: (cases[name][0], cases[name][1] | THOUGHT) for name in ("chat", "response")}
-    return thinking | {"message": cases["message"]}
+    thinking = {name: (CASES[name][0], CASES[name][1] | THOUGHT) for name in ("chat", "response")}
+    return thinking | {"message": CASES["message"]}
 
 
 async def by_http(url, path, body):
@@ -63,8 +63,11 @@ async def by_sdk(client, sampling):
 
 
 async def read_all(server, streams, kill_at=()):
-    """Kill the engine as the stream `chat` reaches each of these counts of events."""
-    answers = {name: [] for name in streams}
+    """Kill the engine as the stream `chat` reaches each of these counts of events.
+
+    Streams that ended before the first kill are left out of the result.
+    """
+    answers, too_early = {name: [] for name in streams}, set()
 
     async def read(name):
         async for event in streams[name]:
@@ -81,15 +84,15 @@ async def read_all(server, streams, kill_at=()):
             await eventually(lambda c=count: len(answers["chat"]) >= c, "more of the answer", 900)
             server.kill_engine()
             if count == kill_at[0]:
-                assert [name for name in streams if tasks[name].done()] == []
+                too_early = {name for name in streams if tasks[name].done()}
             assert not tasks["chat"].done()
-    return answers
+    return {name: events for name, events in answers.items() if name not in too_early}
 
 
 @pytest.mark.parametrize(
     ("model", "cases", "sampling", "kill_at", "expected"),
     [
-        (TOOLS, http_cases(LENGTH), SAMPLING, (4, 24), ["tool_calls", "function_call", "tool_use"]),
+        (TOOLS, CASES, SAMPLING, (4, 24), ["tool_calls", "function_call", "tool_use"]),
         (REASONING, reasoning_cases(), {}, (4,), ["reasoning", "reasoning_text", "thinking_delta"]),
     ],
     ids=["tools and sampling", "reasoning"],
@@ -105,7 +108,11 @@ async def test_every_stream_outlives_its_engine(model, cases, sampling, kill_at,
         async with Client(server.grpc) as client:
             undisturbed = await read_all(server, streams())
             moved = await read_all(server, streams(), kill_at)
-        assert server.status().engine_restarts == len(kill_at)
+            assert server.status().engine_restarts == len(kill_at)
+            if short := undisturbed.keys() - moved.keys():  # they ended as grammars were compiled
+                again = {name: each for name, each in streams().items() if name in {*short, "chat"}}
+                moved |= await read_all(server, again, kill_at)
+    assert moved.keys() == undisturbed.keys()
     for name, events in moved.items():
         assert_same_answer(events, undisturbed[name], ignoring=["input_tokens_details"])
     assert [kind for kind in expected if kind not in str(moved)] == []

@@ -147,6 +147,7 @@ def test_a_kill_ends_only_the_streams_that_cannot_go_on(gateway, server, referen
 
 
 @pytest.mark.extended
+@pytest.mark.usefixtures("gateway")  # which has met the planted fault
 def test_a_stream_that_is_handed_over_counts_once(server, tmp_path):
     body = {"prompt": [5, 6, 7], "max_tokens": 4000, "ignore_eos": True, "temperature": 0}
     restarts = server.status().engine_restarts

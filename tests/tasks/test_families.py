@@ -18,7 +18,8 @@ QUESTION = [{"role": "user", "content": "How is Oslo?"}]
 def server():
     models = {name: parrot(name) for name in FAMILIES}
     models["unparsed"] = parrot("qwen3", reasoning_parser="", enable_auto_tool_choice=False)
-    models["overruled"] = parrot("qwen2.5", tool_call_parser="llama3_json")
+    models["overruled"] = parrot("qwen2.5", tool_call_parser="pythonic")
+    models["misfit"] = parrot("qwen2.5", tool_call_parser="llama3_json")
     with Server(models, flags=["--on-demand", "--idle-timeout", "5"]) as running:
         yield running
 
@@ -45,7 +46,12 @@ async def test_model_json_wins(server, sdk):
     assert answer.text.startswith("<think>") and not answer.reasoning
     with pytest.raises(InvalidArgumentError, match="tool_call_parser"):
         await sdk.generate(QUESTION, model="unparsed", tools=TOOLS)
-    await sdk.generate(QUESTION, model="overruled", tools=TOOLS)
-    assert any(
-        "overruled" in each and "parser: llama3_json" in each for each in server.log.splitlines()
-    )
+    assert not (await sdk.generate(QUESTION, model="overruled", tools=TOOLS)).tool_calls
+    assert "overruled: tool_call_parser: pythonic" in server.log
+
+
+async def test_a_parser_that_does_not_fit_costs_only_automatic_calls(server, sdk):
+    with pytest.raises(InvalidArgumentError, match="tool_call_parser"):
+        await sdk.generate(QUESTION, model="misfit", tools=TOOLS)
+    assert (await sdk.generate(QUESTION, model="misfit", reasoning=True)).text
+    assert "the parser llama3_json does not fit" in server.log

@@ -56,11 +56,12 @@ async def test_translation(official, sdk, reference):
     assert reply.text == heard.text == expected
 
 
-@pytest.mark.extended
 def test_a_prompt_sets_the_style(official, reference, said):
     prompt = "hello there, it is all lower case and has no full stop"
     expected = reference.transcript(ENGLISH, prompt=prompt)
     assert transcribe(official, language="en", prompt=prompt).text == expected != said
+    long = {"language": "en", "prompt": f"{prompt} <|endoftext|> " * 100}
+    assert transcribe(official, **long, extra_body={"max_completion_tokens": 4}).text
 
 
 async def test_audio_as_people_have_it(sdk):
@@ -119,7 +120,7 @@ def test_a_torn_file_is_refused(official, name):
         (None, {"langauge": "en"}, "did you mean 'language'"),
         (None, {"timestamp_granularities[]": "word"}, "timestamp_granularities"),
         (None, {"response_format": "srt", "stream": "true"}, "stream needs"),
-        (None, {"prompt": "word " * 500, "language": "en"}, "448"),
+        (None, {"prompt": "word " * 20_000, "language": "en"}, "prompt"),
         (None, {"model": "tiny"}, "this model generates text"),
     ],
 )

@@ -215,13 +215,17 @@ INTERNALS: Listing = {
     "entrypoints.pooling.pooling.api_router": ["router"],
     "entrypoints.pooling.scoring.api_router": ["router"],
     "entrypoints.speech_to_text.base.serving": [
-        "SpeechToTextBaseServing: asr_config _decode_and_chunk_speech_async"  # patched
+        "SpeechToTextBaseServing: asr_config _decode_and_chunk_speech_async",  # patched
+        # Patched too
+        "SpeechToTextBaseServing._preprocess_speech_to_text(request=, audio_data=, request_id=)",
     ],
-    "entrypoints.speech_to_text.transcription.protocol": ["TranscriptionRequest: file language"],
+    "entrypoints.speech_to_text.transcription.protocol": [
+        "TranscriptionRequest: file language prompt"
+    ],
     "entrypoints.speech_to_text.transcription.serving": [
         "OpenAIServingTranscription.create_transcription(audio_data, request, raw_request)"
     ],
-    "entrypoints.speech_to_text.translation.protocol": ["TranslationRequest: file language"],
+    "entrypoints.speech_to_text.translation.protocol": ["TranslationRequest: file language prompt"],
     "entrypoints.speech_to_text.translation.serving": [
         "OpenAIServingTranslation.create_translation(audio_data, request, raw_request)"
     ],

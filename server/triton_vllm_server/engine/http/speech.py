@@ -29,6 +29,7 @@ from triton_vllm_server.engine.offload.work import in_thread
 from triton_vllm_server.engine.speech.audio import decode_audio
 from triton_vllm_server.engine.speech.backlog import Backlog
 from triton_vllm_server.engine.speech.subtitles import as_srt, as_vtt
+from triton_vllm_server.engine.speech.whisper_prompt import place_prompts
 
 _SUBTITLES: Final = {"srt": as_srt, "vtt": as_vtt}
 _SAMPLING: Final = (
@@ -69,6 +70,7 @@ class Speech:
         }
         for handler in (transcriber, translator):
             handler._decode_and_chunk_speech_async = self._windows
+            place_prompts(handler)
 
     async def answer(self, raw_request: Request) -> Any:
         call = CURRENT_CALL.get()

@@ -36,9 +36,9 @@ def choose_parsers(args: Namespace, given: Mapping[str, Any]) -> None:
         is_usable = _works(ReasoningParserManager.get_reasoning_parser, reasoning, tokenizer)
         args.reasoning_parser = reasoning if is_usable else ""
     if "tool_call_parser" not in given:
-        is_usable = _works(ToolParserManager.get_tool_parser, tools, tokenizer)
-        args.tool_call_parser = tools if is_usable else None
-    if not args.tool_call_parser or (_AUTO in given and not args.enable_auto_tool_choice):
+        args.tool_call_parser = tools
+    is_usable = _works(ToolParserManager.get_tool_parser, args.tool_call_parser, tokenizer)
+    if not is_usable or (_AUTO in given and not args.enable_auto_tool_choice):
         ToolParserManager.register_lazy_module(FORCED_ONLY, f"{__package__}.forced", "ForcedCalls")
         args.tool_call_parser = FORCED_ONLY
     args.enable_auto_tool_choice = True  # without which vLLM uses no tool parser at all
@@ -63,12 +63,12 @@ def _recognise(args: Namespace, model: Any, tokenizer: Any) -> tuple[str | None,
 
 
 def _works(find_parser: Any, name: str | None, tokenizer: Any) -> bool:
-    """A guess must never keep a model from loading."""
-    if name is None:
+    """One that does not would fail every HTTP route, with tools or without."""
+    if not name:
         return False
     try:
         find_parser(name)(tokenizer)
     except Exception as error:
-        _log.warning("the chat template suggests the parser %s, which failed: %s", name, error)
+        _log.warning("the parser %s does not fit this model, and is not used: %s", name, error)
         return False
     return True
