@@ -77,14 +77,17 @@ async def test_bare_text_gets_its_head_and_nothing_more(gateway):
     assert (await gateway.ask("/generate", **STREAMING["/generate"])).text == "one two"
 
 
-async def test_nothing_follows_the_last_frame_of_a_slow_reader(gateway):
+async def test_waiting_for_a_slow_reader_is_no_silence(gateway):
     async def slowly(message):
-        sent.append(message.get("body", b""))
-        await asyncio.sleep(0.01)
+        sent.append(body := message.get("body", b""))
+        if b'"finish_reason":"stop"' in body:
+            before = len(sent)
+            await asyncio.sleep(0.01)
+            meanwhile.append(sent[before:])
 
-    sent = []
+    sent, meanwhile = [], []
     await gateway.call("/worker_generate_stream", send=slowly)[0]
-    assert b"".join(sent).endswith(b"}\0")
+    assert meanwhile == [[]]
 
 
 async def test_a_whole_reply_keeps_its_status_however_late(gateway):
