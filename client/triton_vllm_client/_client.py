@@ -168,6 +168,7 @@ class Client:
         *,
         model: str | None = None,
         lora: str | None = None,
+        prompt_name: str | None = None,
         dimensions: int | None = None,
         truncate_prompt_tokens: int | None = None,
         priority: int = 0,
@@ -177,8 +178,12 @@ class Client:
         caller: str | Caller | None = None,
         background: bool = False,
     ) -> Embedding:
-        """Embed one text, or one list of token ids. Concurrent calls are batched."""
-        payload = _request.embed_request(input, dimensions, lora, truncate_prompt_tokens, priority)
+        """Embed one text, or one list of token ids. Concurrent calls are batched.
+
+        `prompt_name` picks one of the prompts that a sentence-transformers model was saved with.
+        """
+        options = (truncate_prompt_tokens, priority, prompt_name)
+        payload = _request.embed_request(input, dimensions, lora, *options)
         turn = self._turn(caller, background)
         request = PreparedRequest(payload, self._name(model), timeout, request_id, trace, turn)
         vector = _only(Vector, await Call(self._open_pool(), request).run())

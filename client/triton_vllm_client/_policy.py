@@ -23,6 +23,9 @@ REBUILD_WAIT: Final = 600.0
 """A request that was open as an engine stalled may stall any engine. So it stays with that replica
 while the replica rebuilds, for up to as long as a load may take by default."""
 
+REBUILDING: Final = (Reason.ENGINE_STOPPED, Reason.ENGINE_STALLED, Reason.RECOVERING)
+"""The reasons which say that a new engine is on its way."""
+
 _LAST_TRY: Final = MAX_CRASHES - 1
 _MIN_BACKOFF: Final = 0.05
 _MAX_BACKOFF: Final = 2.0
@@ -80,7 +83,7 @@ class FailurePolicy:
             return crashes == _LAST_TRY and not self.running.total()
         return self.running[crashes] < QUARANTINE_SLOTS.get(crashes, math.inf)
 
-    def wait_left(self, waited: float, resuming: bool) -> float:
+    def wait_left(self, waited: float, resuming: bool, is_rebuilding: bool) -> float:
         retry = self.retry
         if retry.batch_job:  # its calls wait for each other, which is no fault of the server's
             if self.running.total():
@@ -88,6 +91,8 @@ class FailurePolicy:
             waited = min(waited, self.clock() - self.last_progress)
         if resuming and retry.resume_wait is not None:
             return retry.resume_wait - waited
+        if is_rebuilding and retry.max_wait:
+            return max(retry.max_wait, retry.resume_wait or 0) - waited
         if self.has_reached_a_server or retry.max_wait == 0:
             return retry.max_wait - waited
         return retry.connect_wait - waited  # a wrong address should not take minutes to show
@@ -103,6 +108,7 @@ class Attempts:
         self._running = self._resuming = self._restarted = self._in_outage = False
         self._report_due = False
         self._tried: set[Destination] = set()
+        self._unloadable: set[Destination] = set()
         self._stalled: Destination | None = None
         self._backoff = _MIN_BACKOFF
         self._backoff_until = self._stalled_at = 0.0
@@ -128,6 +134,8 @@ class Attempts:
         self._release(progressed)
         self.error, self._resuming, self._report_due = error, resuming, True
         self._tried.add(replica)
+        if error.reason == Reason.LOAD_FAILED:
+            self._unloadable.add(replica)
         # Sets, since a quick retry can meet the same dead engine before its server has noticed.
         if error.reason in (Reason.ENGINE_STOPPED, Reason.ENGINE_STALLED):
             self._dead_engines.add((replica, replica.outages, replica.engine_restarts))
@@ -179,6 +187,8 @@ class Attempts:
             self._report_due |= not self._in_outage
             self.error, self._in_outage = choice, True
             return self._wait_or_give_up(choice)
+        if self.error and self.error.reason == Reason.LOAD_FAILED and choice in self._unloadable:
+            return self.error  # such a replica is chosen last, so no other is left
         if self.error is not None:
             self._waited += now - self._waiting_since
         self._running, self._in_outage, self._crashes_when_sent = True, False, self._crashes
@@ -223,4 +233,5 @@ class Attempts:
 
     def _wait_left(self) -> float:
         waited = self._waited + self._policy.clock() - self._waiting_since
-        return self._policy.wait_left(waited, self._resuming)
+        is_rebuilding = self.error is not None and self.error.reason in REBUILDING
+        return self._policy.wait_left(waited, self._resuming, is_rebuilding)

@@ -7,13 +7,19 @@ import functools
 import math
 import operator
 from collections.abc import Callable, Iterable, Mapping, Sequence, Set
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, Final, NamedTuple
 
 import msgspec
 
 from triton_vllm_protocol.carrier import MAX_WEIGHT
-from triton_vllm_protocol.errors import InvalidArgumentError, TritonVLLMError
+from triton_vllm_protocol.errors import (
+    FailedPreconditionError,
+    InvalidArgumentError,
+    Reason,
+    TritonVLLMError,
+)
+from triton_vllm_protocol.model_names import full_name
 from triton_vllm_protocol.requests import Embed, Generate, Http, Message, Request, Resume, Tokenize
 from triton_vllm_protocol.sampling import FIELDS, check_sampling
 from triton_vllm_protocol.values import boolean, check_json, integer, refusal, string
@@ -28,6 +34,7 @@ _UNENCODABLE: Final = (TypeError, ValueError, OverflowError, RecursionError)
 
 _encode: Final = msgspec.msgpack.Encoder().encode
 _positive: Final = integer(1, _INT32)
+_EMBED_VERSIONS: Final = {"priority": 2, "truncate_prompt_tokens": 2, "prompt_name": 3}
 _caller: Final = string(1, 256)
 _weight: Final = integer(1, MAX_WEIGHT)
 
@@ -56,6 +63,10 @@ class Caller:
     """Given the prompt and completion tokens of each call as it ends. For an aborted call it may
     be called once more, with what the engine had made meanwhile."""
 
+    fingerprints: dict[str, str] | None = field(default=None, compare=False)
+    """Calls that share this dict are all answered by the same weights, or fail. The first answer
+    for each model or `MODEL:ADAPTER` fills in its fingerprint."""
+
 
 class Turn(NamedTuple):
     """Whose work a request is, and whether it yields to others."""
@@ -65,6 +76,7 @@ class Turn(NamedTuple):
     weight: int = 1
     cache_scope: str = ""
     on_usage: Callable[[int, int], object] | None = None
+    fingerprints: dict[str, str] | None = None
 
 
 class RawRequest(NamedTuple):
@@ -104,17 +116,36 @@ class PreparedRequest:
     def start_over(self) -> None:
         self.broken_by: TritonVLLMError | None = None  # set while it continues a stream
         self._resume: list[Resume] | bytes | None = None
+        self._answered_by: str | None = None  # the fingerprint of what the caller has so far
         self.version, self.needs = 1, ""  # the oldest protocol that honours it, and for what
         if isinstance(self.payload, Embed):
-            for field in ("priority", "truncate_prompt_tokens"):
-                if getattr(self.payload, field):
-                    self.version, self.needs = 2, field
+            for name, version in _EMBED_VERSIONS.items():
+                if getattr(self.payload, name):
+                    self.version, self.needs = version, name
 
     @property
     def adapter(self) -> str | None:
         if isinstance(self.payload, Generate):
             return self.payload.sampling.get("lora_name")
         return None if isinstance(self.payload, Tokenize) else self.payload.lora_name
+
+    @property
+    def fingerprint(self) -> str | None:
+        """That of the weights which must answer it, if not just any may."""
+        if self.broken_by is None and self.turn.fingerprints:
+            return self.turn.fingerprints.get(full_name(self.model, self.adapter))
+        return self._answered_by
+
+    def accept(self, fingerprint: str) -> FailedPreconditionError | None:
+        """Note whose answer follows, or return why it must not be used."""
+        if self.fingerprint not in (None, fingerprint):
+            name = full_name(self.model, self.adapter or None)
+            changed = f"{name!r} has other weights or another template than before"
+            return FailedPreconditionError(changed, Reason.OTHER_WEIGHTS)
+        self._answered_by = fingerprint
+        if self.turn.fingerprints is not None:
+            self.turn.fingerprints[full_name(self.model, self.adapter)] = fingerprint
+        return None
 
     def resume_from(self, point: ResumePoint, broken_by: TritonVLLMError) -> None:
         self._resume, self.broken_by = point.resume, broken_by
@@ -161,6 +192,7 @@ def embed_request(
     lora: str | None,
     truncate: int | None,
     priority: int,
+    prompt_name: str | None,
 ) -> Embed:
     return Embed(
         text_or_token_ids(source),
@@ -168,6 +200,7 @@ def embed_request(
         _adapter(lora),
         None if truncate is None else _positive("truncate_prompt_tokens", truncate),
         FIELDS["priority"]("priority", priority),
+        None if prompt_name is None else _name("prompt_name", prompt_name),
     )
 
 
@@ -246,7 +279,10 @@ def check_turn(caller: str | Caller, background: bool) -> Turn:
     if not (caller.on_usage is None or callable(caller.on_usage)):
         raise refusal("on_usage", "a function", caller.on_usage)
     weight, scope = _weight("weight", caller.weight), _name("cache_scope", caller.cache_scope)
-    return Turn(*check_turn(caller.name, background)[:2], weight, scope, caller.on_usage)
+    if not isinstance(caller.fingerprints, dict | None):
+        raise refusal("fingerprints", "a dict", caller.fingerprints)
+    name, background = check_turn(caller.name, background)[:2]
+    return Turn(name, background, weight, scope, caller.on_usage, caller.fingerprints)
 
 
 def _blame_field(request: Request) -> InvalidArgumentError:

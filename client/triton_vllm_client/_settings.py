@@ -26,7 +26,8 @@ class Retry:
     """Go on with a broken stream from the tokens already received, where that is exact."""
 
     resume_wait: float | None = None
-    """If set, takes the place of `max_wait` for a stream that has delivered text."""
+    """If set, takes the place of `max_wait` for a stream that has delivered text. Any call waits
+    this long for an engine that is being rebuilt."""
 
     connect_wait: float = 2.0
     """Takes the place of `max_wait` until some server has answered this client."""

@@ -15,7 +15,7 @@ from msgspec import Meta, Raw, Struct, ValidationError, msgpack
 
 from triton_vllm_protocol.events import Event
 
-VERSION: Final = 2
+VERSION: Final = 3
 """Each side skips the events and fields that it does not know. So a client sends what must be
 honoured only to a server of the version that brought it."""
 

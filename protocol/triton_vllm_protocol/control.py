@@ -28,7 +28,7 @@ class ModelStatus(Struct, frozen=True, kw_only=True):
     """What a model is and how it is doing."""
 
     name: str
-    state: str  # "serving", "sleeping", "waking", "recovering", "draining", or a newer release's
+    state: str  # "serving", "sleeping", "waking", "recovering", "failed" or "draining"
     detail: str = ""  # why it is not serving, or why its changed settings are not
     removed: bool = False  # it drains because its folder is gone, and Triton has yet to notice
     task: str  # of `tasks.TASKS`, a newer release's, or "other" for another backend's model
@@ -39,7 +39,10 @@ class ModelStatus(Struct, frozen=True, kw_only=True):
     takes_images: bool = False
     adapters: tuple[str, ...] = ()
     broken_adapters: tuple[str, ...] = ()
+    adapter_faults: dict[str, str] = {}  # why an adapter's files as they stand do not serve
     default_adapter: str | None = None
+    fingerprints: dict[str, str] = {}  # by adapter, with "" for the base model; none while asleep
+    deployments: tuple[str, ...] = ()  # the names of those that its replicas belong to
     open_requests: int = 0  # admitted and not ended
     open_responses: int = 0  # Triton requests not yet closed, apart from control requests
     running: int = 0
@@ -56,6 +59,10 @@ class ModelStatus(Struct, frozen=True, kw_only=True):
     @property
     def tasks(self) -> tuple[str, ...]:
         return (self.task, *self.other_tasks)
+
+    def fingerprint(self, adapter: str | None) -> str | None:
+        """That of a request's answer. As in a request, None is the default adapter."""
+        return self.fingerprints.get((self.default_adapter or "") if adapter is None else adapter)
 
     @property
     def healthy(self) -> bool:

@@ -13,6 +13,9 @@ class Reason(StrEnum):
     CONNECTION_LOST = "connection_lost"  # the server, or the way to it, went while it was open
     KEEPS_CRASHING = "keeps_crashing"  # given up: too many engines or servers died under it
     NOT_A_LANGUAGE_MODEL = "not_a_language_model"  # another backend's model, without our tensors
+    RECOVERING = "recovering"  # its engine is being rebuilt
+    LOAD_FAILED = "load_failed"  # the model cannot load until its operator mends it
+    OTHER_WEIGHTS = "other_weights"  # the model or adapter is not the one that answered before
 
 
 class TritonVLLMError(Exception):

@@ -17,6 +17,12 @@ class _Event(Struct, array_like=True, gc=False):
     id: int
 
 
+class Accepted(_Event, tag=9):
+    """Comes first, once an engine has the request."""
+
+    fingerprint: str  # of the weights, adapter and template that answer it
+
+
 class Started(_Event, tag=0):
     """Comes once, before the first `Delta`. A resumed answer's tokens are not prompt tokens."""
 
@@ -77,4 +83,4 @@ class Failed(_Event, tag=7):
     reason: str = ""
 
 
-Event = Started | Delta | Vector | Tokens | HttpHead | HttpBody | Used | Done | Failed
+Event = Accepted | Started | Delta | Vector | Tokens | HttpHead | HttpBody | Used | Done | Failed

@@ -8,12 +8,20 @@ from typing import Any
 from triton_vllm_protocol.control import ModelStatus
 
 
+def full_name(model: str, adapter: str | None) -> str:
+    return model if adapter is None else f"{model}:{adapter}"
+
+
 @dataclass(frozen=True)
 class Target:
     name: str  # what replies call it
     status: ModelStatus
     lora: str | None = None
     listed: bool = True
+
+    @property
+    def full_name(self) -> str:
+        return full_name(self.status.name, self.lora)
 
     @property
     def address(self) -> dict[str, Any]:
@@ -40,8 +48,8 @@ def name_targets(models: Sequence[ModelStatus], aliases: Mapping[str, str]) -> d
     uses = Counter([*targets, *(adapter for _, adapter in adapters)])
     for status, adapter in adapters:
         works, unique = adapter not in status.broken_adapters, uses[adapter] == 1
-        full_name = f"{status.name}:{adapter}"
-        targets.setdefault(full_name, Target(full_name, status, adapter, works and not unique))
+        name = full_name(status.name, adapter)
+        targets.setdefault(name, Target(name, status, adapter, works and not unique))
         if unique:
             targets[adapter] = Target(adapter, status, adapter, works)
     uses.update(status.source for status in models)

@@ -43,6 +43,7 @@ class Embed(_Request, tag="embed"):
     lora_name: str | None = None
     truncate_prompt_tokens: int | None = None  # version 2
     priority: int = 0  # version 2
+    prompt_name: str | None = None  # of those that the model was saved with
 
 
 class Tokenize(_Request, tag="tokenize"):

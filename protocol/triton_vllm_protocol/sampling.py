@@ -118,6 +118,12 @@ FIELDS: Final[Mapping[str, Reader[Any]]] = {
 }
 
 
+MODEL_DEFAULTS: Final = frozenset(
+    {"temperature", "top_p", "top_k", "min_p"}
+    | {"repetition_penalty", "presence_penalty", "frequency_penalty"}
+)
+"""The fields that come from the model's `generation_config.json`, unless a request sets them."""
+
 _NEUTRAL: Final = {
     **dict.fromkeys(("n", "best_of", "top_p", "repetition_penalty", "length_penalty"), 1),
     **dict.fromkeys(("detokenize", "skip_special_tokens", "spaces_between_special_tokens"), True),

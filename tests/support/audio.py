@@ -1,5 +1,7 @@
 """Test recordings. Those in `speech/` are espeak-ng's voice, and the rest come of them."""
 
+import io
+import wave
 from pathlib import Path
 
 from tests.support.runtime import SCRIPTS
@@ -25,15 +27,36 @@ FORMS = {
     "vorbis.ogg": _form("vorbis", 44_100),
     "opus.ogg": _form("libopus", 48_000, "mono"),
     "saved.webm": _form("libopus", 48_000),
+    "program.mpg": _form("mp2", 44_100),
     "browser.webm": _form("libopus", 48_000, "mono", live="1"),
 }
 """The English recording as people have it."""
+
+STORY = ENGLISH.with_name("story.ogg")
+"""Some 50 seconds without a long pause."""
 
 REPEATS, PAUSE = 5, 10
 
 
 def recording(name):
-    """One of `FORMS`, or `long.mp3`: the English one `REPEATS` times, with a pause after each."""
+    """One of `FORMS`, or `long.mp3`: the English one `REPEATS` times, with a pause after each.
+
+    `late.wav` is the German one after 35 seconds of silence.
+    """
     recipes = {each: {"sources": [str(ENGLISH)], **form} for each, form in FORMS.items()}
     long = {"sources": [str(ENGLISH)] * REPEATS, "pause": PAUSE, **_form("mp3", 16_000, "mono")}
-    return made("audio", SCRIPTS / "encode_audio.py", **recipes, **{"long.mp3": long}) / name
+    late = {"sources": [str(GERMAN)], "lead": 35, **FORMS["mono.wav"]}
+    return (
+        made(
+            "audio", SCRIPTS / "encode_audio.py", **recipes, **{"long.mp3": long, "late.wav": late}
+        )
+        / name
+    )
+
+
+def wav(samples, rate=16_000):
+    """Of bytes, two for each sample."""
+    with wave.open(file := io.BytesIO(), "wb") as writer:
+        writer.setparams((1, 2, rate, 0, "NONE", ""))
+        writer.writeframes(samples)
+    return file.getvalue()

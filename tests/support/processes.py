@@ -36,7 +36,7 @@ def role(process):
         return "stub"
     if program.startswith(("VLLM::EngineCore", "VLLM::Worker")):
         return "engine"
-    if program.startswith("triton-vllm:"):
+    if program.startswith("triton-vllm:") and "grammar" not in " ".join(arguments(process)):
         return "warm parent" if "warm parent" in " ".join(arguments(process)) else "front end"
     return "other"
 

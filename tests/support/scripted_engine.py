@@ -10,6 +10,7 @@ progress if it says `downloading`. In model.json, `gib` and `device` give the me
 """
 
 import asyncio
+import dataclasses
 import json
 import re
 import time
@@ -108,7 +109,8 @@ class ScriptedEngine:
         while (self._settings.folder / "hang_build").exists():
             await asyncio.sleep(0.01)
         await asyncio.sleep(self._settings.engine_args.get("load_seconds", 0))
-        return await self.describe()
+        facts = await self.describe()
+        return dataclasses.replace(facts, fingerprint=facts.source)
 
     async def run(self, job, request, adapter):
         self._working += 1

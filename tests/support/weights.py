@@ -67,8 +67,8 @@ def make_adapter(base=None, *, seed, rank=8, hidden_size=None, lm_head=False):
     )
 
 
-def made(name, script, /, **recipe):
-    """The folder that a script fills, in the server's runtime."""
+def made(name, script, find_python=runtime_python, /, **recipe):
+    """The folder that a script fills, by default in the server's runtime."""
     home = CACHE / "weights" / content_key(script.read_bytes(), recipe)
     folder, draft = home / name, home / "draft"
     home.mkdir(parents=True, exist_ok=True)
@@ -76,6 +76,6 @@ def made(name, script, /, **recipe):
         if not folder.exists():
             shutil.rmtree(draft, ignore_errors=True)
             draft.mkdir()
-            subprocess.run([runtime_python(), script, draft, json.dumps(recipe)], check=True)
+            subprocess.run([find_python(), script, draft, json.dumps(recipe)], check=True)
             draft.rename(folder)
     return folder

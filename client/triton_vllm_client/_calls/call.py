@@ -95,6 +95,13 @@ class Call:
         if not self._pool.loop.is_closed():
             self._pool.loop.call_soon_threadsafe(self.abort)
 
+    def accept(self, fingerprint: str) -> None:
+        if refusal := self.request.accept(fingerprint):
+            assert self._attempt is not None
+            (_, link, number), self._attempt = self._attempt, None
+            link.abort(number)
+            self._conclude(refusal)
+
     def receive(self, event: Event) -> None:
         self.events.append(event)
         if self._meter is not None:

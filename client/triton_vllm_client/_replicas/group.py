@@ -5,6 +5,7 @@ import contextlib
 from collections.abc import Callable, Container
 from typing import Final
 
+from triton_vllm_client._policy import REBUILDING
 from triton_vllm_client._replicas.affinity import Affinity
 from triton_vllm_client._replicas.merge import collect, merge_errors, merge_statuses
 from triton_vllm_client._replicas.replica import ProbeResult, Replica
@@ -52,6 +53,12 @@ class Group:
         if not self._settled:
             return None
         able = [r for r in self._replicas.values() if r.supports(request)]
+        if len(able) > 1 and (fingerprint := request.fingerprint):
+            adapter = request.adapter
+            same = (fingerprint, None)
+            able = [
+                r for r in able if not r.status or r.status.fingerprint(adapter) in same
+            ] or able
         if candidates := [r for r in able if r.serving and r not in avoid]:
             return candidates[0] if len(candidates) == 1 else self._best(request, candidates)
         errors = [r.error for r in able if r.error is not None]
@@ -63,6 +70,7 @@ class Group:
             )
         permanent = [error for error in errors if not error.retryable]
         transient = [error for error in errors if error.retryable]
+        transient.sort(key=lambda error: error.reason not in REBUILDING)  # the likeliest to end
         # A replica that once had the model may bring it back, though the others never had it.
         return merge_errors((transient or permanent) if self._found else (permanent or transient))
 

@@ -11,7 +11,7 @@ from triton_vllm_protocol.errors import TritonVLLMError
 
 STRAGGLER_WAIT: Final = 1.0
 _MAX_REASONS: Final = 4
-_STATES: Final = ("serving", "waking", "sleeping", "recovering", "draining")  # best first
+_STATES: Final = ("serving", "waking", "sleeping", "recovering", "failed", "draining")  # best first
 _COUNTS: Final = (
     "open_requests",
     "open_responses",
@@ -81,6 +81,8 @@ def merge_statuses(statuses: Sequence[ModelStatus]) -> ModelStatus:
         protocol=min(status.protocol for status in able),
         adapters=tuple(sorted(adapters)),
         broken_adapters=tuple(sorted(broken)),
+        adapter_faults={name: why for each in able for name, why in each.adapter_faults.items()},
+        deployments=tuple(sorted({name for each in statuses for name in each.deployments})),
         kv_cache_usage=sum(status.kv_cache_usage for status in peers) / len(peers),
         **{count: sum(getattr(status, count) for status in statuses) for count in _COUNTS},
     )

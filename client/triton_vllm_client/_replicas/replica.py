@@ -13,6 +13,7 @@ from triton_vllm_client._transport.base import Link, Receiver, Transport
 from triton_vllm_protocol.control import ModelStatus
 from triton_vllm_protocol.errors import (
     InternalError,
+    Reason,
     RequestCancelledError,
     TritonVLLMError,
     UnavailableError,
@@ -101,7 +102,7 @@ class Replica:
 
     def report(self, error: TritonVLLMError) -> None:
         """A request has learnt sooner than a probe could that this replica is out."""
-        if isinstance(error, UnavailableError):
+        if isinstance(error, UnavailableError) and error.reason != Reason.LOAD_FAILED:
             self._mark_down(error)
 
     def ask(self) -> asyncio.Future[ProbeResult]:
@@ -191,10 +192,13 @@ class Replica:
         return result
 
     def _refusal(self, status: ModelStatus) -> TritonVLLMError | None:
-        if status.healthy:
+        if status.healthy or status.state == "failed":  # a request makes that one try again
             return None
         detail = f": {status.detail}" if status.detail else ""
-        return UnavailableError(f"{self._model!r} on {self._endpoint} is {status.state}{detail}")
+        return UnavailableError(
+            f"{self._model!r} on {self._endpoint} is {status.state}{detail}",
+            Reason.RECOVERING if status.state == "recovering" else "",
+        )
 
     @staticmethod
     def _answer(waiters: list[asyncio.Future[ProbeResult]], result: ProbeResult) -> None:

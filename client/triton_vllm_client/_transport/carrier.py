@@ -6,7 +6,7 @@ from typing import Any, Final
 import msgspec
 
 from triton_vllm_client._transport.base import Receiver
-from triton_vllm_client._transport.errors import ModelNotReadyError, from_backend
+from triton_vllm_client._transport.errors import ModelNotReadyError
 from triton_vllm_client._transport.grpc_link import GrpcLink
 from triton_vllm_protocol import tensors
 from triton_vllm_protocol.carrier import (
@@ -18,12 +18,13 @@ from triton_vllm_protocol.carrier import (
     Submission,
     decode_frame,
 )
-from triton_vllm_protocol.errors import TritonVLLMError
-from triton_vllm_protocol.events import Done, Failed, Used
+from triton_vllm_protocol.errors import TritonVLLMError, parse_error
+from triton_vllm_protocol.events import Accepted, Done, Event, Failed, Used
 
 MAX_BATCH_REQUESTS: Final = 256
 MAX_BATCH_BYTES: Final = 1 << 20  # a larger request travels alone
 
+_NOTICES: Final = frozenset({Accepted, Used, Done, Failed})  # the rest are the answer itself
 _encode: Final = msgspec.msgpack.Encoder().encode
 
 
@@ -90,7 +91,7 @@ class CarrierLink(GrpcLink):
             encoded, timeout = msgspec.Raw(request.encoded), self._time_left(call)
             if metered := request.turn.on_usage is not None:
                 self._metered[number] = call
-            labels = (request.label, request.trace, *request.turn[:-1])
+            labels = (request.label, request.trace, *request.turn[:4])
             submissions.append(Submission(number, encoded, timeout, *labels, metered))
         for submission in submissions:
             del self._unsent[submission.id]
@@ -108,15 +109,20 @@ class CarrierLink(GrpcLink):
         find_call = self.calls.get
         for frame in self._order.release(decode_frame(payload)):
             for event in frame.events:
-                if type(event) is Done:
-                    self._finish(event.id, None)
-                elif type(event) is Failed:
-                    self._finish(event.id, from_backend(event.error, event.reason))
-                elif type(event) is Used:
-                    if (call := self._metered.get(event.id)) is not None:
-                        call.settle(event)
+                if type(event) in _NOTICES:
+                    self._take_notice(event)
                 elif (call := find_call(event.id)) is not None:
                     call.receive(event)
+
+    def _take_notice(self, event: Event) -> None:
+        if type(event) is Done:
+            self._finish(event.id, None)
+        elif type(event) is Failed:
+            self._finish(event.id, parse_error(event.error, event.reason))
+        elif type(event) is Used and (call := self._metered.get(event.id)):
+            call.settle(event)
+        elif type(event) is Accepted and (call := self.calls.get(event.id)):
+            call.accept(event.fingerprint)
 
     def _take_error(self, request_id: str, error: TritonVLLMError) -> None:
         if not isinstance(error, ModelNotReadyError):

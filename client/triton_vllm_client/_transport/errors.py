@@ -38,19 +38,20 @@ def lost(message: str) -> UnavailableError:
     return UnavailableError(message, Reason.CONNECTION_LOST)
 
 
-def from_backend(text: str, reason: str = "") -> TritonVLLMError:
-    """Version 1 servers and plain tensors give no reason, so here alone their words are read."""
-    if not reason and text.startswith("UNAVAILABLE: the engine stopped"):
-        reason = Reason.ENGINE_STALLED if "(stall_timeout)" in text else Reason.ENGINE_STOPPED
-    elif not reason and _TOO_LONG.match(text):
-        reason = Reason.CONTEXT_LENGTH
-    return parse_error(text, reason)
+def _from_backend(text: str) -> TritonVLLMError:
+    """Plain tensors give no reason, so here alone an error's words are read."""
+    if text.startswith("UNAVAILABLE: the engine stopped"):
+        is_stall = "(stall_timeout)" in text
+        return parse_error(text, Reason.ENGINE_STALLED if is_stall else Reason.ENGINE_STOPPED)
+    if text.startswith("UNAVAILABLE: the model cannot load"):
+        return parse_error(text, Reason.LOAD_FAILED)
+    return parse_error(text, Reason.CONTEXT_LENGTH if _TOO_LONG.match(text) else "")
 
 
 def from_response(text: str, server: object) -> TritonVLLMError:
     """For the error text of a response on a stream."""
     if coded := _CODED.fullmatch(text):
-        return from_backend(coded[1])
+        return _from_backend(coded[1])
     if _NOT_LOADED.search(text):
         return ModelNotReadyError(f"{server} is stopping, or loading the model: {text}")
     if _STUB_LOST.search(text):
@@ -67,7 +68,13 @@ def comes_from_triton(error: grpc.aio.AioRpcError) -> bool:
 
 
 def names_missing_model(error: grpc.aio.AioRpcError) -> bool:
-    return bool(re.search(r"unknown model: .* is not found", error.details() or "", re.S))
+    return bool(
+        re.search(
+            r"unknown model: .* (is not found|has no available versions)",
+            error.details() or "",
+            re.S,
+        )
+    )
 
 
 def from_rpc(error: grpc.aio.AioRpcError, server: object, *, connected: bool) -> TritonVLLMError:

@@ -17,10 +17,11 @@ def read(path):
     return np.hstack([each.to_ndarray() for frame in frames for each in resampler.resample(frame)])
 
 
-def write(path, sources, codec, rate, layout, options, pause=0):
+def write(path, sources, codec, rate, layout, options, pause=0, lead=0):
     """The sources one after another, each followed by `pause` seconds of silence."""
     silence = np.zeros((1, pause * SOURCE_RATE), np.int16)
     samples = np.hstack([part for source in sources for part in (read(source), silence)])
+    samples = np.pad(samples, ((0, 0), (lead * SOURCE_RATE, 0)))
     frame = av.AudioFrame.from_ndarray(samples, "s16", "mono")
     frame.sample_rate, frame.pts = SOURCE_RATE, 0
     with av.open(path, "w", options=options) as container:

@@ -16,7 +16,7 @@ from triton_vllm_client._request import PreparedRequest, generate_request, http_
 from triton_vllm_client._transport.addresses import Address, endpoints_of, parse_addresses
 from triton_vllm_client._transport.carrier import FrameOrder
 from triton_vllm_client._transport.channel import _parse_stream_response
-from triton_vllm_client._transport.errors import from_backend, from_response
+from triton_vllm_client._transport.errors import from_response
 from triton_vllm_client._transport.plain.request import Signature
 from triton_vllm_protocol.carrier import Frame
 from triton_vllm_protocol.requests import Embed, Request, Tokenize
@@ -66,7 +66,6 @@ def test_an_error_that_is_not_utf8_still_reaches_its_request(text, id):
 def test_a_reason_is_read_from_old_words_and_survives_merging(text, reason):
     error = from_response(text, "a server")
     assert error.reason == merge_errors([error, error]).copy().reason == reason
-    assert from_backend(text, "a_newer_reason").reason == "a_newer_reason"
 
 
 @pytest.mark.parametrize(

@@ -101,6 +101,7 @@ class Signature:
             "lora_name": request.lora_name,
             "truncate_prompt_tokens": request.truncate_prompt_tokens,
             "priority": request.priority or None,
+            "prompt_name": request.prompt_name,
         }
         for field, value in ours.items():
             if value is not None and self.is_ensemble:

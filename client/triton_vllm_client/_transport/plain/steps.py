@@ -22,13 +22,13 @@ class Reach(NamedTuple):
 
 async def find_reach(channel: Channel, metadata: Any) -> Reach:
     if metadata.platform != "ensemble":
-        is_ours = {each.name for each in metadata.inputs} >= _READS_STAND_INS
+        is_ours = _is_ours({each.name for each in metadata.inputs})
         return Reach((metadata.name,)) if is_ours else Reach()
     try:
         steps = await _leaves(channel, metadata.name)
     except PermissionDeniedError:  # configurations may be closed to this caller
         return Reach()
-    ours = [step for step, inputs in steps if inputs >= _READS_STAND_INS]
+    ours = [step for step, inputs in steps if _is_ours(inputs)]
     if not ours or len(ours) < sum(tensors.SAMPLING_PARAMETERS in inputs for _, inputs in steps):
         return Reach()
     stand_ins = {tensors.ABORT_TOKEN, tensors.EXCLUDE_INPUT_IN_OUTPUT}
@@ -39,6 +39,13 @@ async def find_reach(channel: Channel, metadata: Any) -> Reach:
         if {*writers[0].output_map.values()} >= {each.name for each in metadata.outputs}:
             stand_ins |= {tensors.STREAM}.difference(writers[0].input_map)
     return Reach(tuple(dict.fromkeys(step.model_name for step in ours)), frozenset(stand_ins))
+
+
+def _is_ours(inputs: set[str]) -> bool:
+    """The backend, or a model that is built on `triton_vllm_server.pipeline`."""
+    if tensors.CARRIER in inputs:
+        return inputs >= _READS_STAND_INS
+    return inputs >= {tensors.CONTROL, tensors.ABORT_TOKEN}
 
 
 def name_the_caller(request: Any, turn: Turn, reach: Reach) -> None:
