@@ -34,7 +34,8 @@ def test_only_the_new_text_comes_back(official, gateway, reference, model):
     whole = official.chat.completions.create(messages=[user(question)], **options)
     assert whole.choices[0].message.content == expected.text
     assert whole.choices[0].finish_reason == expected.finish_reason
-    assert whole.usage.prompt_tokens == len(expected.prompt_token_ids)
+    other_steps = whole.usage.prompt_tokens - len(expected.prompt_token_ids)
+    assert other_steps > 0 if model == "retrieval" else other_steps == 0
     chunks = list(official.completions.create(prompt=question, stream=True, **options))
     assert len(chunks) > 1 and "".join(each.choices[0].text for each in chunks) == expected.text
     body = {"text_input": question, "stream": True}

@@ -1,6 +1,7 @@
 """Reranking and classifying, on every way in, against transformers."""
 
 import json
+import math
 
 import pytest
 
@@ -22,6 +23,11 @@ def scores(reference):
     return [reference.score(QUERY, document) for document in DOCUMENTS]
 
 
+def logit(score):
+    """Of a score from 0 to 1, as Cohere's routes give."""
+    return math.log(score / (1 - score))
+
+
 def by_place(results):
     assert results == sorted(results, key=lambda each: -each["relevance_score"])
     return [each["relevance_score"] for each in sorted(results, key=lambda each: each["index"])]
@@ -30,7 +36,9 @@ def by_place(results):
 @pytest.mark.parametrize("path", ["/rerank", "/v1/rerank", "/v2/rerank"])
 def test_reranking(gateway, scores, path):
     reply = gateway.json(path, query=QUERY, documents=DOCUMENTS, top_n=None)
-    assert (reply["model"], by_place(reply["results"])) == ("reranker", close_to(scores))
+    given = by_place(reply["results"])
+    logits = given if path == "/rerank" else list(map(logit, given))
+    assert (reply["model"], logits) == ("reranker", close_to(scores))
     wrapped = [{"text": document} for document in DOCUMENTS]
     (best,) = gateway.json(path, query=QUERY, documents=wrapped, top_n=1)["results"]
     assert best["document"]["text"] == DOCUMENTS[1]
@@ -60,7 +68,7 @@ async def test_a_long_document_is_cut_only_on_request_or_by_coheres_rule(sdk, ga
     cut = await sdk.rerank(QUERY, [LONG], model="reranker", truncate_prompt_tokens=512)
     assert cut.results[0].score == expected
     reply = gateway.json("/v2/rerank", query=QUERY, documents=[LONG], max_tokens_per_doc=4096)
-    assert reply["results"][0]["relevance_score"] == expected
+    assert logit(reply["results"][0]["relevance_score"]) == expected
 
 
 async def test_many_documents_keep_their_places(sdk, scores):

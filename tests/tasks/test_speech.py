@@ -3,11 +3,13 @@
 import asyncio
 import base64
 import re
+from difflib import SequenceMatcher
 
+import numpy as np
 import openai
 import pytest
 
-from tests.support.audio import ENGLISH, FORMS, GERMAN, PAUSE, REPEATS, recording
+from tests.support.audio import ENGLISH, FORMS, GERMAN, PAUSE, REPEATS, STORY, recording, wav
 from triton_vllm_client import InvalidArgumentError
 
 ROUTE = "/v1/audio/transcriptions"
@@ -93,6 +95,44 @@ def test_a_long_recording_streams_as_it_reads_whole(official):
     assert "".join(each.delta for each in deltas) == done.text == transcribe(official, **long).text
 
 
+async def test_every_format_has_the_words_of_json(official, sdk):
+    words = transcribe(official, STORY).text.split()
+    assert len(words) > 170
+    timed = transcribe(official, STORY, response_format="verbose_json")
+    heard = await sdk.transcribe(STORY.read_bytes(), model="whisper", timestamps=True)
+    for reply in (timed, heard):
+        assert reply.text.split() == "".join(each.text for each in reply.segments).split() == words
+    for form in ("srt", "vtt"):
+        cues = re.findall(r"--> .*\n(.*)", transcribe(official, STORY, response_format=form))
+        assert " ".join(cues).split() == words
+    times = [time for each in timed.segments for time in (each.start, each.end)]
+    assert times == sorted(times) and timed.duration - 2 < times[-1] <= timed.duration
+    assert max(each.end - each.start for each in timed.segments) < 15
+
+
+def test_silence_has_no_words_and_no_language(official, reference):
+    late = transcribe(official, recording("late.wav"), response_format="verbose_json")
+    assert (late.language, round(late.segments[0].start)) == ("de", 35)
+    assert SequenceMatcher(None, late.text, reference.transcript(GERMAN, "de")).ratio() > 0.7
+    hiss = np.random.default_rng(0).normal(0, 100, 80_000).astype("<i2").tobytes()
+    for samples in (bytes(160_000), hiss):
+        for form in ("text", "srt"):
+            assert transcribe(official, wav(samples), response_format=form) == ""
+
+
+@pytest.mark.parametrize("name", ["music.mp3", "headless.mp3"])
+@pytest.mark.parametrize(
+    "ending",
+    [
+        bytes(5000),
+        b"LYRICSBEGININD0000210LYR00500" + b"la la" * 100 + b"000529LYRICS200TAG" + bytes(125),
+    ],
+    ids=["padding", "Lyrics3"],
+)
+def test_what_follows_an_mp3s_sound_is_no_damage(official, name, ending):
+    assert ENDING in transcribe(official, recording(name).read_bytes() + ending, language="en").text
+
+
 def test_subtitles(official):
     srt, vtt = (
         transcribe(official, language="en", response_format=each) for each in ("srt", "vtt")
@@ -101,7 +141,9 @@ def test_subtitles(official):
     assert re.match(r"WEBVTT\n\n00:00:00\.000 --> 00:00:0\d\.\d{3}\n.*park", vtt)
 
 
-@pytest.mark.parametrize("name", sorted(FORMS.keys() - {"headless.mp3", "browser.webm"}))
+@pytest.mark.parametrize(
+    "name", sorted(FORMS.keys() - {"headless.mp3", "browser.webm", "program.mpg"})
+)
 def test_a_torn_file_is_refused(official, name):
     whole = recording(name).read_bytes()
     with pytest.raises(openai.BadRequestError, match=r"cut short|damaged"):
@@ -113,6 +155,7 @@ def test_a_torn_file_is_refused(official, name):
     [
         (b"", {}, "the audio is empty"),
         (b"no audio at all", {}, "is not WAV, MP3"),
+        pytest.param(wav(bytes(7000), rate=1), {}, "1000 Hz or more, not 1", id="1 Hz"),
         (f"ffconcat version 1.0\nfile {ENGLISH.name}\n".encode(), {}, "is not WAV, MP3"),
         (None, {"language": "klingon"}, "klingon"),
         (None, {"response_format": "pdf"}, "response_format"),

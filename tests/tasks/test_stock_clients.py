@@ -1,6 +1,7 @@
 """One `llm-server` with four models and no other setting serves a whole application."""
 
 import json
+import math
 import subprocess
 
 import pytest
@@ -33,7 +34,7 @@ def answers(tmp_path_factory):
     given = {"question": QUESTION, "documents": DOCUMENTS, "template": TEMPLATE, "tokens": TOKENS}
     given["audio"] = str(ENGLISH)
     line = [command("llm-server"), *(f"--model={name}={id}" for name, id in MODELS.items())]
-    line += ["--grpc-port=0", "--http-port=0", "--metrics-port=0"]
+    line += ["--grpc-port=0", "--http-port=0", "--metrics-port=0", "--engine-arg=dtype=float32"]
     line.append(f"--gateway-port={(port := free_port())}")
     with subprocess.Popen(line, stdout=subprocess.PIPE, text=True) as server:
         try:
@@ -63,8 +64,8 @@ def test_anthropics_client(answers, reference):
 
 
 def test_both_of_coheres_clients(answers, reference):
-    expected = [reference.score(QUESTION, document) for document in DOCUMENTS]
-    assert answers["cohere"] == [pytest.approx(expected, abs=0.01)] * 2
+    expected = [1 / (1 + math.exp(-reference.score(QUESTION, each))) for each in DOCUMENTS]
+    assert answers["cohere"] == [pytest.approx(expected, rel=0.01)] * 2
 
 
 def test_a_langchain_retrieval_chain_with_reranking(answers, reference):

@@ -12,6 +12,7 @@ from triton_vllm_server.backend.lifecycle.service import Service
 from triton_vllm_server.backend.wire.intake import Intake
 from triton_vllm_server.backend.wire.outbox import Outbox
 from triton_vllm_server.backend.wire.siblings import Siblings
+from triton_vllm_server.backend.wire.steps import StepListener
 from triton_vllm_server.config.placement import place
 from triton_vllm_server.config.repository import TritonConfig, may_be_a_step, origin_of
 from triton_vllm_server.config.server_folder import ServerFolder
@@ -47,6 +48,7 @@ class Instance:
         self.service = Service(settings, self._engine_spec, factory, spec.server, self._outbox)
         self._siblings = Siblings(spec.server, f"{spec.folder.name}/{spec.name}", instances)
         self.intake = Intake(self.service, self._outbox, self._siblings)
+        self._steps = StepListener(spec.server, spec.name, spec.folder.name, self.intake)
         self._tasks: list[asyncio.Task[None]] = []
 
     async def start(self) -> None:
@@ -54,14 +56,14 @@ class Instance:
         await self._look_for_pipelines()
         await self._keep_house()
         chores = {self._keep_house: HOUSEKEEPING_SECONDS, self._look_for_pipelines: SURVEY_SECONDS}
-        if os.environ.get(FOLLOW_FILES_VARIABLE):
-            chores[self._follow_settings] = SURVEY_SECONDS
+        chores[self._revise] = SURVEY_SECONDS
         self._tasks = [asyncio.create_task(_repeat(*each)) for each in chores.items()]
 
     async def stop(self) -> None:
         for task in self._tasks:
             task.cancel()
         await asyncio.gather(*self._tasks, return_exceptions=True)
+        self._steps.close()
         await self.service.stop()
         self._siblings.close()
         await asyncio.to_thread(self._outbox.stop)
@@ -75,14 +77,21 @@ class Instance:
             self.service.draining = True
         self.service.update_gauges()
         self._siblings.publish(self.service.status())
+        if self.service.revisions.is_removed:
+            self._steps.close()
+        else:
+            await self._steps.keep_listening()
 
     async def _look_for_pipelines(self) -> None:
         # An ensemble or a BLS call waits for ever if FINAL comes apart from an error.
         self._outbox.errors_are_final = await asyncio.to_thread(
-            may_be_a_step, self._spec.name, self.service.settings.folder.parents[1]
+            may_be_a_step, self._spec.name, self.service.settings.model_folder.parent
         )
 
-    async def _follow_settings(self) -> None:
+    async def _revise(self) -> None:
+        await self.service.revisions.make_room_for_adapters()
+        if not os.environ.get(FOLLOW_FILES_VARIABLE):
+            return
         await self.service.revisions.follow(
             is_there=self._loaded_from.is_dir(), is_idle=not self.service.stats.open_requests
         )

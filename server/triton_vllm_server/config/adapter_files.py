@@ -1,16 +1,21 @@
 """`multi_lora.json` and the adapter folders that it names."""
 
+import contextlib
+import hashlib
 import shutil
 from pathlib import Path
 from typing import NamedTuple
 
 from triton_vllm_protocol.values import brief
+from triton_vllm_server.config.fingerprints import fingerprint_of
+from triton_vllm_server.config.peft_config import check_features, rank_of, scaling_of
 from triton_vllm_server.config.settings import Settings, SettingsError, read_json_object
 
 TABLE = "multi_lora.json"
 CONFIG = "adapter_config.json"
 SAFETENSORS = "adapter_model.safetensors"
 _WEIGHTS = (SAFETENSORS, "adapter_model.bin", "adapter_model.pt")
+_TEMPLATES = ("chat_template.jinja", "chat_template.json", "tokenizer_config.json")  # best first
 
 
 class FileState(NamedTuple):
@@ -25,6 +30,12 @@ class Source(NamedTuple):
 
     folder: Path | None  # None where the table's entry is no path
     files: tuple[FileState, ...]
+
+
+class AdapterCopy(NamedTuple):
+    rank: int
+    fingerprint: str
+    chat_template: str | None  # that it was trained with, if its trainer saved one
 
 
 def read_sources(settings: Settings) -> dict[str, Source]:
@@ -47,11 +58,11 @@ def _look_at(settings: Settings, path: object) -> Source:
 
 
 def _present(folder: Path) -> list[str]:
-    return [name for name in (CONFIG, *_WEIGHTS) if (folder / name).is_file()]
+    return [name for name in (CONFIG, *_WEIGHTS, *_TEMPLATES) if (folder / name).is_file()]
 
 
-def copy_adapter(source: Source, target: Path, max_bytes: int) -> Path:
-    """Copy the adapter's files to a new folder, and return the folder they came from.
+def copy_adapter(source: Source, target: Path, max_bytes: int) -> AdapterCopy:
+    """Copy the adapter's files to a new folder, and check what can be without an engine.
 
     vLLM reads an adapter again whenever it has dropped it from memory, in the middle of a step,
     where a missing or changed file would kill the engine or change running answers.
@@ -61,7 +72,8 @@ def copy_adapter(source: Source, target: Path, max_bytes: int) -> Path:
     names = [file.name for file in source.files]
     if not source.folder.is_dir():
         raise SettingsError(f"its folder {brief(source.folder.name)} does not exist")
-    if CONFIG not in names or len(names) < 2:
+    weights = next((name for name in _WEIGHTS if name in names), None)
+    if CONFIG not in names or weights is None:
         raise SettingsError(f"its folder has no {SAFETENSORS if CONFIG in names else CONFIG}")
     size = sum(file.size for file in source.files)
     if size > max_bytes:
@@ -72,8 +84,24 @@ def copy_adapter(source: Source, target: Path, max_bytes: int) -> Path:
             shutil.copyfile(source.folder / name, target / name)
     except OSError as error:
         raise SettingsError(f"its files could not be copied: {error.strerror}") from None
-    read_json_object(target / CONFIG)
-    return source.folder
+    check_features(config := read_json_object(target / CONFIG))
+    template = _chat_template(target)
+    with (target / weights).open("rb") as file:
+        content = hashlib.file_digest(file, "sha256").digest()
+    fingerprint = fingerprint_of(content, scaling_of(config), template)
+    return AdapterCopy(rank_of(config), fingerprint, template)
+
+
+def _chat_template(folder: Path) -> str | None:
+    for file in (folder / name for name in _TEMPLATES if (folder / name).exists()):
+        if file.suffix == ".jinja":
+            return file.read_text("utf-8-sig")
+        match read_json_object(file).get("chat_template"):
+            case str(template):
+                return template
+            case list(named):
+                return next((e["template"] for e in named if e["name"] == "default"), None)
+    return None
 
 
 def listed_ranks(settings: Settings) -> list[int]:
@@ -84,10 +112,6 @@ def listed_ranks(settings: Settings) -> list[int]:
         return []
     ranks = []
     for folder, _ in sources.values():
-        try:
-            rank = read_json_object(folder / CONFIG).get("r") if folder else None
-        except SettingsError:
-            continue
-        if type(rank) is int:
-            ranks.append(rank)
+        with contextlib.suppress(SettingsError):
+            ranks += [rank_of(read_json_object(folder / CONFIG))] if folder else []
     return ranks

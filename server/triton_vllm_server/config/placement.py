@@ -9,7 +9,12 @@ from pathlib import Path
 from typing import Final, NamedTuple
 
 from triton_vllm_protocol.values import brief
-from triton_vllm_server.config.repository import InstanceGroup, TritonConfig, read_configs
+from triton_vllm_server.config.repository import (
+    InstanceGroup,
+    TritonConfig,
+    read_configs,
+    settings_folders,
+)
 from triton_vllm_server.config.settings import Settings, SettingsError, read_settings
 
 _GPU_MEMORY: Final = 0.9
@@ -40,7 +45,7 @@ def place(settings: Settings, config: TritonConfig, gpu: int | None) -> Placemen
     visible = _listed_gpus(settings, config) if gpu is None else (gpu,)
     gpus = _used_gpus(settings, visible)
     own = list(_tenants(settings, config))
-    others = list(_other_models(settings.folder.parent))
+    others = list(_other_models(settings.model_folder))
     tenants = own + [tenant for model in others for tenant in model]
     shares = [share for each in gpus if (share := _share_of(each, tenants)) is not None]
     return Placement(
@@ -63,7 +68,7 @@ def _share_of(gpu: int | str, tenants: list[_Tenant]) -> float | None:
 
 def _other_models(model: Path) -> Iterator[list[_Tenant]]:
     for folder, config in read_configs(model.parent):
-        versions = [path.parent for path in folder.glob("*/model.json")]
+        versions = settings_folders(folder)
         if versions and folder != model:
             newest = max(versions, key=lambda version: (len(version.name), version.name))
             with contextlib.suppress(SettingsError):  # that model's own load reports it

@@ -1,6 +1,8 @@
 """What the `config.pbtxt` files of a model repository say about a model and those beside it."""
 
+import contextlib
 import functools
+import hashlib
 import os
 import re
 from collections.abc import Iterator
@@ -83,6 +85,30 @@ def origin_of(version: Path) -> Path:
     return Path(os.fsdecode(pointer.read_bytes())) if pointer.is_file() else version
 
 
+def settings_folders(model: Path) -> list[Path]:
+    """Those of a model's version folders that have a `model.json`, or else its own if it has."""
+    files = list(model.glob("*/model.json")) or list(model.glob("model.json"))
+    return [file.parent for file in files]
+
+
+def files_in(folder: Path) -> object:
+    """A value that changes when any of them does."""
+    files = set()
+    for file in folder.rglob("*"):
+        with contextlib.suppress(OSError):
+            files.add((file, (status := file.stat()).st_size, status.st_mtime_ns))
+    return files
+
+
+def deployment_name(identity: object) -> str:
+    """For a server that was given none. Clients see it, so it shows no path."""
+    return hashlib.blake2b(repr(identity).encode(), digest_size=6).hexdigest()
+
+
+def deployment_of(repository: Path) -> str:
+    return deployment_name(os.path.realpath(repository))
+
+
 def read_config(model: Path) -> TritonConfig:
     """One that is missing or torn counts as empty."""
     try:
@@ -99,8 +125,7 @@ def read_configs(repository: Path) -> Iterator[tuple[Path, TritonConfig]]:
 def may_be_a_step(name: str, repository: Path) -> bool:
     """Whether an ensemble names it, or a Python model that is not ours might call it by BLS."""
     return any(
-        name in config.steps()
-        or (config.backend == "python" and not any(folder.glob("*/model.json")))
+        name in config.steps() or (config.backend == "python" and not settings_folders(folder))
         for folder, config in read_configs(repository)
     )
 

@@ -14,6 +14,7 @@ from triton_vllm_protocol.values import Reader, boolean, integer, number, one_of
 ON_DEMAND_VARIABLE = "TRITON_VLLM_ON_DEMAND"
 IDLE_TIMEOUT_VARIABLE = "TRITON_VLLM_IDLE_TIMEOUT"
 MAX_MEMORY_VARIABLE = "TRITON_VLLM_MAX_MEMORY"
+DEPLOYMENT_VARIABLE = "TRITON_VLLM_DEPLOYMENT"
 FOLLOW_FILES_VARIABLE = "TRITON_VLLM_FOLLOW_FILES"
 """If set, a model takes up changes to its `model.json`, and frees its engine when that is gone."""
 
@@ -38,15 +39,21 @@ class Settings:
     engine_args: Mapping[str, Any]
     max_memory: int | None = None  # the server's budget for all its engines, in bytes
 
+    least_lora_rank: int = 0  # of the adapters that serve on, though their files have changed
     max_num_queued_reqs: int = _setting(10_000, integer(0, 1 << 31))  # 0 is no limit
+    max_queued_bytes: int = _setting(1024 * _MIB, _size)
     max_prompt_bytes: int = _setting(16 * _MIB, _size)
     max_json_bytes: int = _setting(32 * _MIB, _size)
     max_json_items: int = _setting(1 << 20, _size)
     max_n: int = _setting(128, integer(1, 16_384))
+    max_tools: int = _setting(512, _size)
+    max_schema_bytes: int = _setting(_MIB, _size)
+    max_grammar_seconds: int = _setting(10, integer(1, 86_400))
     max_reply_logprobs: int = _setting(1 << 20, _size)
     max_images: int = _setting(32, _size)
     max_image_bytes: int = _setting(20 * _MIB, _size)
     max_image_pixels: int = _setting(50_000_000, _size)
+    max_total_image_pixels: int = _setting(200_000_000, _size)
     max_audio_bytes: int = _setting(128 * _MIB, _size)
     max_audio_seconds: int = _setting(2 * 3600, _size)
     max_lora_bytes: int = _setting(4096 * _MIB, _size)
@@ -63,6 +70,12 @@ class Settings:
     log_format: str = _setting("text", one_of("text", "json"))
     log_prompts: bool = _setting(False, boolean)
     max_log_len: int = _setting(200, integer(0, 1 << 31))
+
+    @property
+    def model_folder(self) -> Path:
+        """`llm-server` also takes a `model.json` that lies there, with no version folder."""
+        is_flat = not self.folder.name.isdecimal()
+        return self.folder if is_flat else self.folder.parent
 
     def check_size(self, name: str, size: int, limit_name: str) -> None:
         if size > (limit := getattr(self, limit_name)):

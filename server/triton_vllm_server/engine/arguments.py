@@ -16,9 +16,12 @@ from vllm.utils.argparse_utils import FlexibleArgumentParser
 from triton_vllm_protocol.errors import InvalidArgumentError
 from triton_vllm_protocol.values import boolean, brief, suggest
 from triton_vllm_server.config import adapter_files
+from triton_vllm_server.config.peft_config import LORA_RANKS
 from triton_vllm_server.config.placement import Placement
 from triton_vllm_server.config.settings import READERS, Settings, SettingsError
 from triton_vllm_server.engine import internals
+from triton_vllm_server.engine.checkpoint.identity import refuse_an_adapter
+from triton_vllm_server.engine.checkpoint.lora_modules import WORKER_EXTENSION
 from triton_vllm_server.engine.cpu.defaults import apply_cpu_defaults
 from triton_vllm_server.engine.memory import main_memory_for
 
@@ -35,7 +38,6 @@ _LOOPBACK_ONLY = {
     "NCCL_SOCKET_IFNAME": "lo",
 }
 _GPU_8_BITS = "fp8_per_tensor"  # vLLM quantizes so as it loads
-_LORA_RANKS = (16, 32, 64, 128, 256, 320, 512)
 _LORA_SLOTS = range(4, 9)
 
 
@@ -44,7 +46,10 @@ def build_arguments(settings: Settings, placement: Placement) -> argparse.Namesp
     for key in _PATH_KEYS:
         if isinstance(given.get(key), str) and os.path.exists(settings.folder / given[key]):
             given[key] = str(settings.folder / given[key])
+    refuse_an_adapter(given["model"])
     args = _parse(_lora_defaults(settings) | given)
+    if args.enable_lora:
+        args.worker_extension_cls = args.worker_extension_cls or WORKER_EXTENSION
     # vLLM reads an empty list as "any host"; no host is named "/".
     args.allowed_media_domains = args.allowed_media_domains or ["/"]
     _check_parallelism(args, placement)
@@ -82,13 +87,13 @@ def _check_quantizable(args: argparse.Namespace) -> None:
 def _lora_defaults(settings: Settings) -> dict[str, Any]:
     """Room for the listed adapters, and for a few more, to run in one batch."""
     ranks = adapter_files.listed_ranks(settings)
-    highest = max((rank for rank in ranks if rank <= _LORA_RANKS[-1]), default=0)
+    highest = max([settings.least_lora_rank, *(rank for rank in ranks if rank <= LORA_RANKS[-1])])
     slots = min(max(len(ranks), _LORA_SLOTS[0]), _LORA_SLOTS[-1])
     in_memory = settings.engine_args.get("max_cpu_loras")
     return {
-        "enable_lora": (settings.folder / adapter_files.TABLE).exists(),
+        "enable_lora": bool(highest) or (settings.folder / adapter_files.TABLE).exists(),
         "max_loras": min(slots, in_memory) if isinstance(in_memory, int) else slots,
-        "max_lora_rank": next(rank for rank in _LORA_RANKS if rank >= highest),
+        "max_lora_rank": next(rank for rank in LORA_RANKS if rank >= highest),
     }
 
 

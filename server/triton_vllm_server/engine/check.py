@@ -25,7 +25,8 @@ def check() -> str:
 
     from triton_vllm_server.engine.http.app import build_app
 
-    if missing := ROUTES.keys() - {route.path for route in build_app(TASKS)[0].routes}:
+    relayed = {path for path, task in ROUTES.items() if task != "transcribe"}
+    if missing := relayed - {route.path for route in build_app(TASKS)[0].routes}:
         raise SettingsError(f"vLLM {version} has no route {min(missing)} where we look for it")
     return f"the backend can use vLLM {version}"
 

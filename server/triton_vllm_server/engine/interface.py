@@ -12,6 +12,8 @@ import msgspec
 from triton_vllm_protocol.errors import Reason, UnavailableError
 from triton_vllm_protocol.events import Event
 from triton_vllm_protocol.requests import Request
+from triton_vllm_server.config.adapter_files import Source
+from triton_vllm_server.config.peft_config import LORA_RANKS
 from triton_vllm_server.config.placement import Placement
 from triton_vllm_server.config.server_folder import ServerFolder
 from triton_vllm_server.config.settings import Settings
@@ -22,7 +24,7 @@ PROCESS_DIED: Final = "its process died"
 
 
 def engine_stopped(cause: str, reason: Reason = Reason.ENGINE_STOPPED) -> UnavailableError:
-    """Clients of protocol version 1 know this failure by its first words."""
+    """Clients of plain tensors know this failure by its first words."""
     return UnavailableError(f"the engine stopped: {cause}", reason)
 
 
@@ -56,6 +58,7 @@ class Job:
     weight: int = 1
     cache_scope: str = ""
     metered: bool = False
+    size: int = 0  # of its request, in bytes
     arrived: float = field(default_factory=time.monotonic)
     usage: JobUsage = field(default_factory=JobUsage)
 
@@ -71,7 +74,10 @@ class Adapter:
     name: str
     id: int
     folder: Path  # a private copy, which nobody changes under the engine
-    source: Path
+    files: Source  # the originals, as they were copied
+    rank: int
+    fingerprint: str
+    chat_template: str | None
 
 
 @dataclass(frozen=True)
@@ -80,6 +86,7 @@ class EngineSpec:
     settings: Settings
     placement: Placement
     import_path: tuple[str, ...] = tuple(sys.path)  # the stub's, which has the model's folder
+    temporary_folder: str = ""  # for its processes alone; it goes with them
 
 
 class MemoryNeed(msgspec.Struct, frozen=True):
@@ -104,6 +111,8 @@ class EngineFacts:
     takes_adapters: bool
     memory: MemoryNeed = field(default_factory=MemoryNeed)
     other_tasks: tuple[str, ...] = ()
+    max_lora_rank: int = LORA_RANKS[-1]
+    fingerprint: str = ""  # once it has loaded
 
     @property
     def tasks(self) -> tuple[str, ...]:

@@ -25,6 +25,9 @@ INTERNALS: Listing = {
         "ModelConfig: embedding_size get_total_num_hidden_layers",
         "ModelConfig: architectures convert_type get_head_size get_num_experts registry",
         "ModelConfig: architecture get_total_num_kv_heads renderer_num_workers skip_tokenizer_init",
+        "ModelConfig: generation_config override_generation_config revision tokenizer_revision",
+        "ModelConfig: get_diff_sampling_param try_get_generation_config",
+        "ParallelConfig: worker_extension_cls",
         "VllmConfig: structured_outputs_config",
         "CacheConfig: gpu_memory_utilization kv_cache_memory_bytes",
         "ParallelConfig: data_parallel_size distributed_executor_backend numa_bind worker_cls",
@@ -53,6 +56,15 @@ INTERNALS: Listing = {
     "entrypoints.common.cli_args | entrypoints.launchers.launcher": [
         "validate_api_server_args(args)"
     ],
+    "lora.model_manager": ["LoRAModelManager: _get_lora_layer_weights get_adapter"],
+    "lora.peft_helper": ["PEFTHelper"],
+    "transformers_utils.repo_utils": ["get_hf_file_to_dict(file_name, model, revision)"],
+    "v1.engine.core": ["EngineCoreProc.run_engine_core"],  # patched
+    "v1.structured_output.backend_xgrammar": [
+        "XgrammarBackend: tokenizer vocab_size",
+        "XgrammarBackend.compile_grammar(request_type, grammar_spec)",
+    ],
+    "v1.structured_output.request": ["get_structured_output_key(params)"],
     "platforms": [
         "current_platform.is_cpu()",
         "current_platform.is_cuda()",
@@ -214,25 +226,20 @@ INTERNALS: Listing = {
     "entrypoints.pooling.classify.api_router": ["router"],
     "entrypoints.pooling.pooling.api_router": ["router"],
     "entrypoints.pooling.scoring.api_router": ["router"],
-    "entrypoints.speech_to_text.base.serving": [
-        "SpeechToTextBaseServing: asr_config _decode_and_chunk_speech_async",  # patched
-        # Patched too
-        "SpeechToTextBaseServing._preprocess_speech_to_text(request=, audio_data=, request_id=)",
+    "config.speech_to_text": [
+        "SpeechToTextConfig: allow_audio_chunking max_audio_clip_s sample_rate",
+        "SpeechToTextParams: audio hotwords language model_config request_prompt stt_config",
+        "SpeechToTextParams: task_type to_language",
     ],
-    "entrypoints.speech_to_text.transcription.protocol": [
-        "TranscriptionRequest: file language prompt"
+    "model_executor.model_loader": ["get_model_cls(model_config)"],
+    "model_executor.models.whisper": [
+        "WhisperForConditionalGeneration: get_generation_prompt get_speech_to_text_config",
+        "WhisperForConditionalGeneration: get_language_detection_prompt get_language_token_ids",
+        "WhisperForConditionalGeneration: no_space_languages parse_language_detection_output",
+        "WhisperForConditionalGeneration: post_process_output validate_language",
+        "WhisperForConditionalGeneration: supports_explicit_language_detection",
     ],
-    "entrypoints.speech_to_text.transcription.serving": [
-        "OpenAIServingTranscription.create_transcription(audio_data, request, raw_request)"
-    ],
-    "entrypoints.speech_to_text.translation.protocol": ["TranslationRequest: file language prompt"],
-    "entrypoints.speech_to_text.translation.serving": [
-        "OpenAIServingTranslation.create_translation(audio_data, request, raw_request)"
-    ],
-    "multimodal.audio": [
-        "split_audio(audio_data, sample_rate, max_clip_duration_s, overlap_duration_s,"
-        " min_energy_window_size)"
-    ],
+    "renderers.inputs.preprocess": ["parse_model_prompt(model_config, prompt)"],
     "entrypoints.serve.tokenize.api_router": ["router"],
     "entrypoints.anthropic.serving": ["AnthropicServingMessages.create_chat_completion"],  # patched
     "entrypoints.openai.responses.protocol": [

@@ -1,15 +1,14 @@
 """How much memory an engine will take, worked out before any weights are loaded."""
 
-import contextlib
 from pathlib import Path
 from typing import Any, Final
 
-from huggingface_hub import try_to_load_from_cache  # type: ignore[import-not-found]
 from vllm.platforms import current_platform
 
 from triton_vllm_server.config import machine
 from triton_vllm_server.config.placement import Placement
 from triton_vllm_server.config.settings import Settings, SettingsError
+from triton_vllm_server.engine.checkpoint.identity import local_folder
 from triton_vllm_server.engine.interface import MAIN_MEMORY, MemoryNeed
 
 _MIB: Final = 1 << 20
@@ -104,8 +103,5 @@ def _weight_bytes(model: Any) -> int:
 
 
 def _checkpoint(model: Any) -> list[Path]:
-    folder = Path(model.model)
-    with contextlib.suppress(ValueError):
-        if isinstance(cached := try_to_load_from_cache(model.model, "config.json"), str):
-            folder = Path(cached).parent
-    return [file for file in folder.glob("model*.safetensors") if file.exists()]
+    folder = local_folder(model.model, model.revision)
+    return [file for file in folder.glob("model*.safetensors") if file.exists()] if folder else []

@@ -5,6 +5,7 @@ import gc
 import importlib
 import logging
 import os
+from dataclasses import asdict, replace
 from typing import TYPE_CHECKING, Any
 
 import msgspec
@@ -16,16 +17,26 @@ from vllm.v1.engine.async_llm import AsyncLLM
 from triton_vllm_protocol.errors import InternalError
 from triton_vllm_protocol.events import Tokens
 from triton_vllm_protocol.requests import Embed, Generate, Http, Request, Tokenize
+from triton_vllm_protocol.tasks import ROUTES
 from triton_vllm_server.config.placement import Placement
 from triton_vllm_server.config.settings import Settings, SettingsError
-from triton_vllm_server.engine.adapter_shapes import check_shapes
 from triton_vllm_server.engine.arguments import build_arguments, spans_machines
+from triton_vllm_server.engine.checkpoint.adapter_shapes import check_adapter
+from triton_vllm_server.engine.checkpoint.carried import Carried
+from triton_vllm_server.engine.checkpoint.identity import (
+    checkpoint_state,
+    model_fingerprint,
+    naming_an_unknown_architecture,
+)
+from triton_vllm_server.engine.checkpoint.lora_modules import check_all_modules_are_used
+from triton_vllm_server.engine.core_start import with_the_cores_cause
 from triton_vllm_server.engine.errors import translate
 from triton_vllm_server.engine.forking import choose_core_start
 from triton_vllm_server.engine.generation.embed import embed
 from triton_vllm_server.engine.generation.front_end import unburden
 from triton_vllm_server.engine.generation.generate import generate
-from triton_vllm_server.engine.generation.prompts import Prompts
+from triton_vllm_server.engine.generation.grammars import Grammars
+from triton_vllm_server.engine.generation.prompts import ADAPTERS_TEMPLATE, Prompts
 from triton_vllm_server.engine.interface import PROCESS_DIED, Adapter, EngineFacts, Job
 from triton_vllm_server.engine.memory import plan_memory
 from triton_vllm_server.engine.offload.turns import LoopTurns
@@ -38,6 +49,8 @@ from triton_vllm_server.engine.offload.work import (
 )
 from triton_vllm_server.engine.parsers.choice import choose_parsers
 from triton_vllm_server.engine.scheduling.scheduler import install_scheduler
+from triton_vllm_server.engine.speech.replies import answer_recording
+from triton_vllm_server.engine.speech.transcriber import Transcriber
 from triton_vllm_server.engine.stat_logger import StatLogger
 from triton_vllm_server.engine.stats import Stats
 from triton_vllm_server.engine.tasks import check_loaded, tasks_of
@@ -57,13 +70,16 @@ class VllmEngine:
         self._placement = placement
         self._stats = stats
         self._llm: Any = None
+        self._grammars: Grammars | None = None
         self._turns = LoopTurns()
         self._http: asyncio.Task[HttpApp] | None = None
 
     async def describe(self) -> EngineFacts:
-        self._args = build_arguments(self._settings, self._placement)
-        choose_parsers(self._args, self._settings.engine_args)
-        self._config = AsyncEngineArgs.from_cli_args(self._args).create_engine_config(_CONTEXT)
+        with naming_an_unknown_architecture():
+            self._args = build_arguments(self._settings, self._placement)
+            choose_parsers(self._args, self._settings.engine_args)
+            self._config = AsyncEngineArgs.from_cli_args(self._args).create_engine_config(_CONTEXT)
+        self._carried = Carried.adopt(self._config, self._settings.engine_args)
         install_scheduler(self._config, fair="scheduling_policy" not in self._settings.engine_args)
         self._memory = plan_memory(self._config, self._settings, self._placement)
         return self._facts()
@@ -71,18 +87,29 @@ class VllmEngine:
     async def load(self) -> EngineFacts:
         gc.set_threshold(*USUAL_THRESHOLDS)  # a forked core inherits them
         self._is_forked = choose_core_start(self._config)
-        self._llm = AsyncLLM.from_vllm_config(self._config, usage_context=_CONTEXT)
+        files = checkpoint_state(self._config.model_config)
+        if "generate" in self._facts().tasks:
+            self._grammars = Grammars(self._config, self._settings)
+        with with_the_cores_cause():
+            self._llm = AsyncLLM.from_vllm_config(self._config, usage_context=_CONTEXT)
         self._llm.logger_manager.stat_loggers = [StatLogger(self._stats)]
-        unburden(self._llm)
+        unburden(self._llm, self._grammars)
         self._prompts = Prompts(self._llm, self._args, self._settings)
         facts = self._facts()  # again, since vLLM may have fitted the context to the memory
         check_loaded(facts.task, await self._llm.get_supported_tasks())
+        if "transcribe" in facts.tasks:
+            self._transcriber = Transcriber(self._llm, self._settings)
+        model, template = self._config.model_config, self._prompts.template_text
+        fingerprint = model_fingerprint(model, self._settings, template, asdict(self._carried))
+        if checkpoint_state(model) != files:
+            raise InternalError("its files changed while it loaded")
         await self._llm.reset_mm_cache()  # of the profiling run's pictures
         gc.freeze()  # or every full collection would walk the tokenizer and the configuration
-        return facts
+        return replace(facts, fingerprint=fingerprint)
 
     async def run(self, job: Job, request: Request, adapter: Adapter | None) -> None:
         lora = self._lora_request(adapter) if adapter else None
+        ADAPTERS_TEMPLATE.set(adapter.chat_template if adapter else None)
         try:
             with working_for(job.caller):
                 await self._answer(job, request, lora)
@@ -90,6 +117,8 @@ class VllmEngine:
             raise translate(error, self._args, engine_died=self._llm.errored) from None
 
     async def _answer(self, job: Job, request: Request, lora: Any) -> None:
+        if isinstance(request, Http) and ROUTES[request.path] == "transcribe":
+            return await answer_recording(self._transcriber, job, request, lora)
         app = await self._http_app() if isinstance(request, Http) else None
         await self._turns.take(job.caller)
         if isinstance(request, Http):
@@ -98,16 +127,20 @@ class VllmEngine:
         if _prompt_size(request) > HEAVY_BYTES:
             mark_heavy()
         if isinstance(request, Generate):
-            return await generate(self._llm, self._prompts, self._settings, job, request, lora)
+            parts = (self._llm, self._prompts, self._settings, self._carried.generation)
+            return await generate(*parts, job, request, lora)
         if isinstance(request, Embed):
-            return await embed(self._llm, self._prompts, job, request, lora)
+            return await embed(
+                self._llm, self._prompts, self._carried.sentences, job, request, lora
+            )
         prompt = await aside(self._prompts.render_unbounded(request))
         return job.emit(Tokens(job.id, prompt["prompt_token_ids"], self._prompts.text_of(prompt)))
 
     async def load_adapter(self, adapter: Adapter) -> None:
-        await asyncio.to_thread(check_shapes, adapter.folder, self._llm.model_config)
+        await asyncio.to_thread(check_adapter, adapter.folder, self._llm.model_config)
         try:
             await self._llm.add_lora(self._lora_request(adapter))
+            await check_all_modules_are_used(self._llm, adapter.id)
         except Exception as error:
             await self._llm.remove_lora(adapter.id)  # it may be half in its slot
             cause = str(error).removeprefix("Call to add_lora method failed: ")
@@ -121,7 +154,10 @@ class VllmEngine:
         return not self._llm.output_processor.has_unfinished_requests()
 
     def cause_of_death(self) -> str | None:
-        return PROCESS_DIED if self._llm and self._llm.errored else None
+        is_dead = (self._llm and self._llm.errored) or (
+            self._grammars and not self._grammars.is_alive
+        )
+        return PROCESS_DIED if is_dead else None
 
     async def shut_down(self) -> None:
         if self._llm:
@@ -140,13 +176,14 @@ class VllmEngine:
             context_length=model.max_model_len,
             takes_images=model.is_multimodal_model and task != "transcribe",
             takes_adapters=self._config.lora_config is not None,
+            max_lora_rank=self._args.max_lora_rank,
             memory=self._memory,
         )
 
     def _lora_request(self, adapter: Adapter) -> Any:
         # vLLM keys cached prefixes by name, so each state of the files needs its own.
         # Other machines cannot see the private copy.
-        folder = adapter.source if spans_machines(self._args) else adapter.folder
+        folder = adapter.files.folder if spans_machines(self._args) else adapter.folder
         return LoRARequest(f"{adapter.name}@{adapter.id}", adapter.id, str(folder))
 
     async def _http_app(self) -> "HttpApp":
@@ -158,7 +195,8 @@ class VllmEngine:
     async def _build_http_app(self) -> "HttpApp":
         try:
             module = await asyncio.to_thread(importlib.import_module, f"{__package__}.http.app")
-            app: HttpApp = await module.HttpApp.create(self._llm, self._args, self._settings)
+            parts = (self._llm, self._args, self._settings, self._carried)
+            app: HttpApp = await module.HttpApp.create(*parts)
         except Exception as error:
             self._http = None  # the next request tries again
             _log.exception("the HTTP routes could not be set up")

@@ -31,6 +31,12 @@ def check(options: Options) -> int:
             passed &= answer.healthy or options.live
             state = _describe(answer)
         write(f"{name}: {state}", sys.stdout)
+        for adapter, cause in ({} if isinstance(answer, str) else answer.adapter_faults).items():
+            is_broken = isinstance(answer, ModelStatus) and adapter in answer.broken_adapters
+            write(
+                f"{name}:{adapter}: {'broken' if is_broken else 'serves as before'} ({cause})",
+                sys.stdout,
+            )
     for name, fault in faults.items():
         if name not in answers and not options.model:
             passed &= not fault.is_outage or options.live

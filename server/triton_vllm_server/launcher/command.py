@@ -8,13 +8,15 @@ from pathlib import Path
 
 from triton_vllm_protocol.control import DRAIN_FILE_VARIABLE
 from triton_vllm_server.config import settings
+from triton_vllm_server.config.repository import deployment_name, deployment_of
 from triton_vllm_server.launcher.console import LaunchError
+from triton_vllm_server.launcher.models import plan_models
 from triton_vllm_server.launcher.options import Options
 from triton_vllm_server.launcher.ports import ListenAddress
 from triton_vllm_server.launcher.runtime.choose import Runtime
+from triton_vllm_server.launcher.runtime.embedded import ADMINISTRATION, OWN_DEFAULTS_VARIABLE
 from triton_vllm_server.launcher.workspace import Workspace
 
-_ADMINISTRATION = ("shared-memory", "model-repository", "logging", "trace")
 _HTTP_RULE, _GRPC_RULE = "--http-restricted-api", "--grpc-restricted-protocol"
 
 # The supervisor must know these, so each is set through a flag of the launcher.
@@ -53,6 +55,12 @@ def exits_on_error(options: Options) -> bool:
     return not re.search(r"--exit-on-error[= ](false|off|0)", " ".join(options.triton_args), re.I)
 
 
+def is_http_guarded(options: Options, addresses: dict[str, ListenAddress]) -> bool:
+    """Beyond loopback, any name may lead to this machine."""
+    is_moved = any(each.startswith("--http-address") for each in options.triton_args)
+    return "http" in addresses and addresses["http"].is_loopback and not is_moved
+
+
 def check_triton_args(arguments: Sequence[str]) -> None:
     for argument in arguments:
         flag = argument.partition("=")[0]
@@ -83,12 +91,14 @@ def triton_command(
         if address := addresses.get(name):
             host = address.bracketed_host if name == "grpc" else address.host
             scheme = "ipv6:" if name != "grpc" and ":" in host else ""
+            if name == "http" and is_http_guarded(options, addresses):
+                scheme, host = "unix:", str(workspace.http_socket)
             command += [f"--{name}-address={scheme}{host}", f"--{name}-port={address.port}"]
         else:
             command.append(f"--allow-{name}=false")
     for flag in () if options.allow_admin else (_HTTP_RULE, _GRPC_RULE):
         keyed = {api for apis, _, _ in _rules(flag, options) for api in apis.split(",")}
-        if closed := ",".join(api for api in _ADMINISTRATION if api not in keyed):
+        if closed := ",".join(api for api in ADMINISTRATION if api not in keyed):
             # Triton cannot turn these off, only demand a key. `ps` shows this one, so it holds
             # a line break, which HTTP and gRPC libraries refuse to send.
             command.append(f"{flag}={closed}:admin-key={secrets.token_hex(8)}\n.")
@@ -100,7 +110,7 @@ def grpc_keys(options: Options) -> tuple[tuple[str, str], ...]:
     return tuple(
         (f"triton-grpc-protocol-{key}".lower(), value)
         for apis, key, value in _rules(_GRPC_RULE, options)
-        if set(apis.split(",")).difference(_ADMINISTRATION)
+        if set(apis.split(",")).difference(ADMINISTRATION)
     )
 
 
@@ -113,6 +123,9 @@ def triton_environment(options: Options, runtime: Runtime, workspace: Workspace)
         "TMPDIR": str(workspace.temporary),
         "TRITON_VLLM_BACKEND_PATH": str(workspace.code),
         DRAIN_FILE_VARIABLE: str(workspace.drain_file),
+        OWN_DEFAULTS_VARIABLE: "1",
+        settings.DEPLOYMENT_VARIABLE: os.environ.get(settings.DEPLOYMENT_VARIABLE)
+        or _deployment(options),
     }
     # With --model flags no other model could be meant by an idle timeout.
     if options.on_demand or (options.idle_timeout and not options.model_repository):
@@ -126,6 +139,17 @@ def triton_environment(options: Options, runtime: Runtime, workspace: Workspace)
     if options.model_repository:
         environment["PYTHONDONTWRITEBYTECODE"] = "1"  # no __pycache__ in the user's repository
     return environment
+
+
+def _deployment(options: Options) -> str:
+    """What stays the same through restarts, upgrades and changes of port."""
+    if isinstance(options.model_repository, Path):
+        return deployment_of(options.model_repository)
+    if options.model_repository:
+        return deployment_name(options.model_repository)
+    return deployment_name(
+        sorted((n, m.settings["model"]) for n, m in plan_models(options).items())
+    )
 
 
 def _rules(flag: str, options: Options) -> list[tuple[str, str, str]]:

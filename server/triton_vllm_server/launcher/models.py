@@ -12,6 +12,7 @@ from typing import Any
 import triton_vllm_server
 from triton_vllm_protocol.errors import InvalidArgumentError
 from triton_vllm_protocol.values import brief, parse_json, suggest
+from triton_vllm_server.config.repository import settings_folders
 from triton_vllm_server.config.settings import SettingsError, read_settings
 from triton_vllm_server.launcher.console import LaunchError
 from triton_vllm_server.launcher.options import Options
@@ -63,7 +64,11 @@ def write_repository(models: dict[str, ModelSpec], folder: Path) -> None:
 def check_repository(folder: Path) -> None:
     if not folder.is_dir():
         raise LaunchError(f"the model repository {folder} is not a folder.\nCheck the path.")
-    if (folder / "config.pbtxt").exists():
+    if (
+        (folder / "config.pbtxt").exists()
+        or any(folder.glob("model.json"))
+        or any(folder.glob("[0-9]/model.json"))
+    ):
         raise LaunchError(
             f"{folder} is one model, not a repository.\nPass --model-repository {folder.parent}"
         )
@@ -77,9 +82,9 @@ def check_repository(folder: Path) -> None:
 
 
 def has_model_on_demand(repository: Path) -> bool:
-    for file in repository.glob("*/*/model.json"):
+    for folder in (each for model in repository.glob("*/") for each in settings_folders(model)):
         with contextlib.suppress(SettingsError):  # its load reports that
-            if read_settings(file.parent).on_demand:
+            if read_settings(folder).on_demand:
                 return True
     return False
 
@@ -91,6 +96,11 @@ def _name_and_source(text: str, *, alone: bool) -> tuple[str, str]:
     path = os.path.expanduser(source)
     if os.path.exists(path):
         source = os.path.abspath(path)
+        if settings_folders(Path(source)) and not os.path.exists(f"{source}/config.json"):
+            raise LaunchError(
+                f"{source} holds a model.json, not weights.\n"
+                f"Pass --model-repository {os.path.dirname(source)}"
+            )
     elif "://" not in source and not _HUB_ID.fullmatch(source):
         raise LaunchError(
             f"--model {brief(source)} is neither a folder nor a Hugging Face id.\n"

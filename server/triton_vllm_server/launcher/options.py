@@ -33,6 +33,7 @@ class Options:
     http_port: int | None
     metrics_port: int | None
     allow_admin: bool
+    allowed_host: Sequence[str]
     gateway_port: int | None
     gateway_host: str | None
     gateway_args: Sequence[str]
@@ -156,6 +157,13 @@ def _network(parser: argparse.ArgumentParser) -> None:
     for flag, default in (("--http-port", 8000), ("--metrics-port", 8002)):
         add(flag, type=_port_or_off, default=default, metavar="PORT", help="or off (%(default)s)")
     add("--allow-admin", action="store_true", help="open Triton's administrative APIs")
+    add(
+        "--allowed-host",
+        action="append",
+        default=[],
+        metavar="NAME",
+        help="a proxy's or a web page's name, for the HTTP ports on loopback; * for any",
+    )
     add("--gateway-port", type=_port_or_off, metavar="PORT", help="also run llm-gateway")
     add("--gateway-host", metavar="HOST", help="its address, if not --host")
     add(

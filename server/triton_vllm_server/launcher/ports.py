@@ -63,7 +63,7 @@ def claim_addresses(options: Options) -> dict[str, ListenAddress]:
                     raise LaunchError(
                         f"--{other}-port and --{name}-port are both {address.port}.\nChange one."
                     )
-            listener = held.enter_context(_bind(name, on[name]))
+            listener = held.enter_context(bind(name, on[name]))
             claimed[name] = ListenAddress(on[name].host, listener.getsockname()[1])
     return {name: claimed[name] for name in on}
 
@@ -76,7 +76,7 @@ def _resolve(host: str) -> str:
     return str(min(found, key=lambda each: each[0] != socket.AF_INET)[4][0])
 
 
-def _bind(name: str, address: ListenAddress) -> socket.socket:
+def bind(name: str, address: ListenAddress) -> socket.socket:
     # Without SO_REUSEPORT this fails even beside a Triton that would share its port.
     family = socket.AF_INET6 if ":" in address.host else socket.AF_INET
     for port in _unassigned_ports() if address.port == 0 else ():

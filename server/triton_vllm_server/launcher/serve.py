@@ -10,12 +10,15 @@ from pathlib import Path
 
 import msgspec
 
+from triton_vllm_protocol.http_heads import host_name
 from triton_vllm_server.launcher import command, models, tls
-from triton_vllm_server.launcher.console import say, write
+from triton_vllm_server.launcher.console import LaunchError, say, write
+from triton_vllm_server.launcher.http_guard import guard_http
+from triton_vllm_server.launcher.live.folder import scan_repository
 from triton_vllm_server.launcher.live.mirror import Mirror, Snapshot, try_config
 from triton_vllm_server.launcher.live.repository import LiveRepository
 from triton_vllm_server.launcher.options import Options
-from triton_vllm_server.launcher.ports import ListenAddress, claim_addresses
+from triton_vllm_server.launcher.ports import ListenAddress, bind, claim_addresses
 from triton_vllm_server.launcher.runtime.choose import choose_runtime
 from triton_vllm_server.launcher.supervision.gateway import Gateway, gateway_command, page_url
 from triton_vllm_server.launcher.supervision.log import refusal_of_config
@@ -35,6 +38,9 @@ def serve(options: Options) -> None:
         contextlib.closing(ProcessGroups(workspace.folder)) as groups,
     ):
         config = _prepare(options, addresses, workspace)
+        if command.is_http_guarded(options, addresses):
+            allowed = list(map(host_name, options.allowed_host))
+            guard_http(bind("http", addresses["http"]), workspace.http_socket, allowed)
         start_gateway = None
         if address := addresses.get("gateway"):
             arguments = gateway_command(options, address, config.target)
@@ -71,12 +77,13 @@ def _prepare(
         mirror = Mirror(workspace.mirror)
         live = LiveRepository(repository, mirror, workspace.faults_file, vet)
         repository = mirror.repository
+    not_tritons = ("gateway", "http" * command.is_http_guarded(options, addresses))
     return TritonSpec(
         command.triton_command(
             options, runtime, workspace, repository, addresses, security.triton_flags
         ),
         environment,
-        {address.port for name, address in addresses.items() if name != "gateway"},
+        {address.port for name, address in addresses.items() if name not in not_tritons},
         target,
         workspace,
         options,
@@ -91,6 +98,9 @@ def _repository(options: Options, workspace: Workspace) -> Path | str:
         models.write_repository(models.plan_models(options), workspace.repository)
         return workspace.repository
     models.check_repository(options.model_repository)
+    for name, folder in scan_repository(options.model_repository).items():
+        if folder.fault and command.exits_on_error(options):
+            raise LaunchError(f"{name} cannot load: {folder.fault}.")
     may_sleep = options.on_demand or models.has_model_on_demand(options.model_repository)
     if options.idle_timeout and not may_sleep:
         say(

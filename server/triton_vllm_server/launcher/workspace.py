@@ -28,6 +28,7 @@ class Workspace:
         self.faults_file = folder / "faults.json"
         self.temporary = folder / "tmp"
         self.drain_file = folder / "drain"
+        self.http_socket = folder / "http.sock"
         self.target_file = folder / "endpoint.json"
 
     @classmethod

@@ -5,7 +5,7 @@ import logging
 
 import pytest
 
-from tests.unit.backend.harness import until
+from tests.unit.backend.harness import ENDLESS, until
 from triton_vllm_protocol.events import Done, Failed
 from triton_vllm_protocol.requests import Generate, Http
 from triton_vllm_server.backend.lifecycle.admission import sequences_of
@@ -72,3 +72,19 @@ async def test_each_request_has_one_line_in_the_log(load, caplog, log_format):
         line = json.loads(answer)
         assert (line["id"], line["caller"], line["output_tokens"]) == ("the\nid", "key-1", 20)
         assert 0 <= line["queue_seconds"] < line["first_token_seconds"] < line["total_seconds"]
+
+
+async def test_the_queue_is_bounded_in_bytes_too(load):
+    backend = await load(max_queued_bytes=10_000)
+    large = ENDLESS | {
+        "text_input": "!delay=0.01 " + "a" * 4000,
+        "abort_token": "sixteen characters",
+    }
+    replies = [await backend.send(**large).started() for _ in range(3)]
+    assert [reply.error and reply.error[:18] for reply in replies] == [
+        None,
+        None,
+        "RESOURCE_EXHAUSTED",
+    ]
+    assert "max_queued_bytes is 10000" in replies[2].error
+    await backend.send(control={"op": "abort", "tokens": ["sixteen characters"]})

@@ -9,6 +9,7 @@ from tests.support import scripted_engine
 from tests.support.scripted_engine import answer
 from tests.unit.backend.harness import ENDLESS
 from triton_vllm_server.config.settings import SettingsError
+from triton_vllm_server.engine.interface import PROCESS_DIED, engine_stopped
 
 TOKEN = "sixteen characters or more"
 ABORT = {"op": "abort", "tokens": [TOKEN]}
@@ -129,7 +130,7 @@ async def test_a_model_whose_engine_fails_as_it_wakes_keeps_its_place(load, budg
     async def fail_first(engine):
         loads.append(engine._settings.engine_args["gib"])
         if len(loads) == 1:
-            raise RuntimeError("killed")
+            raise engine_stopped(PROCESS_DIED)
         return await real_load(engine)
 
     monkeypatch.setattr(scripted_engine.ScriptedEngine, "load", fail_first)
@@ -175,3 +176,16 @@ async def test_under_constant_demand_all_are_served_within_the_budget(load, budg
 
     await asyncio.gather(*map(call, range(len(backends))))
     assert engines.peak <= 4
+
+
+async def test_a_failed_wake_shows_until_a_load_succeeds(load):
+    backend = await load(on_demand=True)
+    (backend.folder / "refuse_build").touch()
+    assert "the script refuses to build" in (await backend.send(text_input="Hi")).error
+    for _ in range(30):
+        status = await backend.status()
+        assert (status.state, status.healthy) == ("failed", False)
+        assert "the script refuses to build" in status.detail
+        await asyncio.sleep(0.01)
+    (backend.folder / "refuse_build").unlink()
+    assert (await backend.until_status(lambda now: now.healthy)).detail == ""

@@ -34,47 +34,51 @@ def sequences_of(request: Request) -> int:
         return 1
 
 
-def queue_is_full(limit: int) -> ResourceExhaustedError:
-    return ResourceExhaustedError(
-        f"the queue is full (max_num_queued_reqs is {limit}); try again later"
-    )
-
-
 class Admission:
-    def __init__(self) -> None:
-        self._jobs: dict[str, dict[Job, int]] = {}  # by caller, oldest first, with their sequences
+    """Counts the queue by one measure, such as sequences or bytes."""
+
+    def __init__(
+        self, setting: str = "max_num_queued_reqs", measure: str = "n, times its prompts,"
+    ) -> None:
+        self._setting, self._measure = setting, measure
+        self._jobs: dict[str, dict[Job, int]] = {}  # by caller, oldest first, with their amounts
         self._held = Counter[str]()
         self._total = 0
 
-    def admit(self, job: Job, sequences: int, limit: int) -> list[Job]:
+    def admit(self, job: Job, amount: int, limit: int) -> list[Job]:
         """Returns the jobs that lose their place to this one. A `limit` of 0 is none."""
-        if limit and sequences > limit:
+        if limit and amount > limit:
             raise InvalidArgumentError(
-                f"n, times its prompts, is {sequences}, where max_num_queued_reqs is {limit}"
+                f"{self._measure} is {amount}, where {self._setting} is {limit}"
             )
-        displaced = self._displaced_by(job, sequences, limit) if limit else []
-        self._jobs.setdefault(job.caller, {})[job] = sequences
-        self._held[job.caller] += sequences
-        self._total += sequences
+        displaced = self._displaced_by(job, amount, limit) if limit else []
+        self._jobs.setdefault(job.caller, {})[job] = amount
+        self._held[job.caller] += amount
+        self._total += amount
         return displaced
 
+    def is_full(self, limit: int) -> ResourceExhaustedError:
+        return ResourceExhaustedError(
+            f"the queue is full ({self._setting} is {limit}); try again later"
+        )
+
     def release(self, job: Job) -> None:
-        sequences = self._jobs[job.caller].pop(job)
-        self._held[job.caller] -= sequences
-        self._total -= sequences
+        amount = self._jobs[job.caller].pop(job)
+        self._held[job.caller] -= amount
+        self._total -= amount
         if not self._jobs[job.caller]:
             del self._jobs[job.caller], self._held[job.caller]
 
-    def _displaced_by(self, job: Job, sequences: int, limit: int) -> list[Job]:
-        if (excess := self._total + sequences - limit) <= 0:
+    def _displaced_by(self, job: Job, amount: int, limit: int) -> list[Job]:
+        if (excess := self._total + amount - limit) <= 0:
             return []
         held = self._held.copy()
-        held[job.caller] += sequences
+        held[job.caller] += amount
         displaced: dict[Job, None] = {}
         while excess > 0:
             caller = max(held, key=held.__getitem__)
             if held[caller] <= held[job.caller]:
-                raise queue_is_full(limit)
+                raise self.is_full(limit)
             newest = next(each for each in reversed(self._jobs[caller]) if each not in displaced)
             displaced[newest] = None
             held[caller] -= self._jobs[caller][newest]

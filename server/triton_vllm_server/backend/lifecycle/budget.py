@@ -113,6 +113,10 @@ class Reservation:
         others = self._records.others().items()
         return fits(need, {key: each for key, each in others if not each.may_sleep})
 
+    def is_free(self, need: MemoryNeed) -> bool:
+        """Whether no other engine would have to leave for it."""
+        return fits(need, self._records.others())
+
     async def take(self, need: MemoryNeed, since: float) -> None:
         self._publish(Claim(need, "waiting", since, self._may_sleep, self._bounded))
         assert self._claim

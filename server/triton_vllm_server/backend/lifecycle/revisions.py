@@ -1,13 +1,12 @@
-"""Follows `model.json` while the model serves. An edit fails no request, and a bad one no model."""
+"""Replaces an engine that `model.json` or an adapter has outgrown, and fails no request in that."""
 
 import asyncio
-import contextlib
 import logging
 from collections.abc import Callable
-from pathlib import Path
 from typing import Final
 
 from triton_vllm_server.backend.lifecycle.supervisor import Supervisor, explain
+from triton_vllm_server.config.repository import files_in
 from triton_vllm_server.config.settings import Settings, read_settings
 
 _log = logging.getLogger(__name__)
@@ -51,12 +50,13 @@ class Revisions:
         self.current.resume()
         if not self._folder.is_dir():  # `llm-server` is about to notice
             return
-        files = await asyncio.to_thread(_files_in, self._folder) if self.fault else None
+        files = await asyncio.to_thread(files_in, self._folder) if self.fault else None
         if self.fault and files == self._failed_with:
             return
         try:
             if (settings := read_settings(self._folder)) != self.current.settings:
                 await self._switch_to(settings)
+                _log.info("the changed model.json is in effect")
         except Exception as error:
             fault = f"model.json is not applied, and the model serves as before: {explain(error)}"
             if fault != self.fault:
@@ -66,9 +66,18 @@ class Revisions:
         else:
             self.fault = ""
 
+    async def make_room_for_adapters(self) -> None:
+        if (old := self.current).is_serving and old.adapters.need_larger_engine:
+            try:
+                await self._switch_to(old.settings)
+            except Exception as error:
+                old.adapters.give_up_growing(explain(error))
+
     async def _switch_to(self, settings: Settings) -> None:
         old, new = self.current, self._supervise(settings)
         try:
+            if settings.engine_args["model"] == old.settings.engine_args["model"]:
+                new.adapters.inherit(old.adapters)
             await new.describe()
             if not new.has_room():
                 await old.suspend()
@@ -79,7 +88,6 @@ class Revisions:
             raise
         self.current = new
         old.release_waiters()
-        _log.info("the changed model.json is in effect")
         task = asyncio.create_task(_retire(old))
         self._retiring[task] = old
         task.add_done_callback(self._retiring.pop)
@@ -88,11 +96,3 @@ class Revisions:
 async def _retire(supervisor: Supervisor) -> None:
     await supervisor.suspend()
     await supervisor.stop()
-
-
-def _files_in(folder: Path) -> object:
-    files = set()
-    for file in folder.rglob("*"):
-        with contextlib.suppress(OSError):
-            files.add((file, (status := file.stat()).st_size, status.st_mtime_ns))
-    return files

@@ -3,6 +3,7 @@
 import asyncio
 import logging
 import math
+import os
 from collections.abc import Callable
 from dataclasses import dataclass
 
@@ -18,14 +19,15 @@ from triton_vllm_protocol.errors import (
 from triton_vllm_protocol.events import Done, Failed, Used
 from triton_vllm_protocol.requests import Generate, Request
 from triton_vllm_protocol.values import number
-from triton_vllm_server.backend.lifecycle.admission import Admission, queue_is_full, sequences_of
+from triton_vllm_server.backend.lifecycle.admission import Admission, sequences_of
 from triton_vllm_server.backend.lifecycle.checks import check_request, lora_name_of
 from triton_vllm_server.backend.lifecycle.request_log import log_request
 from triton_vllm_server.backend.lifecycle.revisions import Revisions
-from triton_vllm_server.backend.lifecycle.supervisor import Supervisor, being_rebuilt
+from triton_vllm_server.backend.lifecycle.supervisor import Supervisor
 from triton_vllm_server.backend.wire.outbox import Outbox
+from triton_vllm_server.config.repository import deployment_of
 from triton_vllm_server.config.server_folder import ServerFolder
-from triton_vllm_server.config.settings import Settings
+from triton_vllm_server.config.settings import DEPLOYMENT_VARIABLE, Settings
 from triton_vllm_server.engine.interface import (
     EngineFactory,
     EngineSpec,
@@ -37,6 +39,7 @@ from triton_vllm_server.engine.stats import Histogram, Stats
 _log = logging.getLogger(__name__)
 _read_timeout = number(0, 1e9)
 
+_TICK = 0.1
 _QUIET_STREAMS = 8
 _MESSAGES_PER_SECOND = 1000
 _MAX_STREAM_INTERVAL = 8
@@ -65,7 +68,10 @@ class Service:
         )
         self._outbox = outbox
         self._running: dict[Job, _Running] = {}
-        self._admission = Admission()
+        self._sequences = Admission("max_num_queued_reqs", "n, times its prompts,")
+        self._bytes = Admission("max_queued_bytes", "the request's size")
+        repository = settings.model_folder.parent
+        self._deployment = os.environ.get(DEPLOYMENT_VARIABLE) or deployment_of(repository)
         self._uncarried = 0
         self.draining = False
 
@@ -84,19 +90,17 @@ class Service:
             supervisor = self.revisions.current
             if reason := self._reason_to_drain():
                 raise UnavailableError(reason)
-            if trouble := supervisor.trouble():
-                raise being_rebuilt(trouble)
+            supervisor.check_can_wait(job)
             check_request(request, supervisor.settings, supervisor.facts)
             if timeout is not None:
                 _read_timeout("the timeout", timeout)
             supervisor.adapters.find(lora_name_of(request))  # an unknown one wakes nothing
-            limit = self.settings.max_num_queued_reqs
-            displaced = self._admission.admit(job, sequences_of(request), limit)
+            displaced = self._admit(job, request)
         except Exception as error:
             self.refuse(job, error, request)
             return
-        for other in displaced:
-            self._end(other, queue_is_full(limit))
+        for other, why in displaced.items():
+            self._end(other, why)
         loop = asyncio.get_running_loop()
         self._running[job] = running = _Running(loop.create_task(self._run(job, request)))
         running.task.add_done_callback(lambda _: self._release(job, request, running))
@@ -108,8 +112,8 @@ class Service:
 
     def refuse(self, job: Job, error: Exception, request: Request | None = None) -> None:
         """End a request that was never admitted."""
-        self._announce_end(job, coded := _coded(error))
-        self._account(job, request, coded)
+        self._announce_end(job, failure := coded(error))
+        self._account(job, request, failure)
 
     def abort(self, job: Job) -> None:
         self._end(job, RequestCancelledError("the request was aborted"))
@@ -120,7 +124,7 @@ class Service:
         return ModelStatus(
             name=supervisor.name,
             state="draining" if leaving else supervisor.state(),
-            detail=leaving or supervisor.trouble() or self.revisions.fault,
+            detail=leaving or supervisor.trouble() or self.revisions.fault or adapters.table_fault,
             removed=self.revisions.is_removed,
             task=facts.task,
             other_tasks=facts.other_tasks,
@@ -129,7 +133,10 @@ class Service:
             takes_images=facts.takes_images,
             adapters=adapters.names(),
             broken_adapters=adapters.broken_names(),
+            adapter_faults=adapters.faults(),
             default_adapter=self.settings.default_lora,
+            fingerprints=supervisor.fingerprints(),
+            deployments=(self._deployment,),
             open_requests=stats.open_requests,
             open_responses=self._outbox.open_responses(),
             running=stats.running,
@@ -149,6 +156,21 @@ class Service:
         stats.healthy, stats.awake = not supervisor.trouble(), supervisor.is_serving
         stats.memory_bytes = supervisor.memory
 
+    def _admit(self, job: Job, request: Request) -> dict[Job, TritonVLLMError]:
+        """Returns the jobs that lose their place to this one, and what to tell each."""
+        sequences, size = self.settings.max_num_queued_reqs, self.settings.max_queued_bytes
+        displaced: dict[Job, TritonVLLMError] = {
+            other: self._sequences.is_full(sequences)
+            for other in self._sequences.admit(job, sequences_of(request), sequences)
+        }
+        try:
+            for other in self._bytes.admit(job, job.size, size):
+                displaced[other] = self._bytes.is_full(size)
+        except TritonVLLMError:
+            self._sequences.release(job)
+            raise
+        return displaced
+
     def _reason_to_drain(self) -> str:
         if self.draining:
             return "the server is shutting down"
@@ -156,12 +178,12 @@ class Service:
 
     async def _run(self, job: Job, request: Request) -> None:
         try:
-            while not (supervisor := self.revisions.current).is_serving:
-                await supervisor.wake()
+            while not (supervisor := self.revisions.current).can_run(request):
+                await (asyncio.sleep(_TICK) if supervisor.is_serving else supervisor.wake(job))
             job.stream_interval = self._stream_interval(job, request)
             await supervisor.run(job, request)
         except Exception as error:
-            self._end(job, _coded(error))
+            self._end(job, coded(error))
         else:
             self._end(job, None)
 
@@ -181,7 +203,8 @@ class Service:
         if running is None:
             return
         running.error = error
-        self._admission.release(job)
+        self._sequences.release(job)
+        self._bytes.release(job)
         self._uncarried -= not job.carried
         if running.deadline:
             running.deadline.cancel()
@@ -213,7 +236,7 @@ class Service:
             log_request(self.settings, self.revisions.current.name, job, request, error)
 
 
-def _coded(error: Exception) -> TritonVLLMError:
+def coded(error: Exception) -> TritonVLLMError:
     if isinstance(error, TritonVLLMError):
         return error
     _log.error("a request failed unexpectedly", exc_info=error)

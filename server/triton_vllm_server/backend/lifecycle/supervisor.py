@@ -5,6 +5,7 @@ import contextlib
 import logging
 import time
 from collections.abc import Callable
+from dataclasses import replace
 from functools import partial
 from typing import Final
 
@@ -16,15 +17,19 @@ from triton_vllm_protocol.errors import (
     TritonVLLMError,
     UnavailableError,
 )
+from triton_vllm_protocol.events import Accepted
 from triton_vllm_protocol.requests import Request
 from triton_vllm_server.backend.lifecycle import watchdog
 from triton_vllm_server.backend.lifecycle.adapters import Adapters
 from triton_vllm_server.backend.lifecycle.budget import Reservation, check_it_can_fit
 from triton_vllm_server.backend.lifecycle.checks import lora_name_of
+from triton_vllm_server.config.repository import files_in
 from triton_vllm_server.config.server_folder import ServerFolder
 from triton_vllm_server.config.settings import SettingsError
 from triton_vllm_server.engine.interface import (
     MAIN_MEMORY,
+    PROCESS_DIED,
+    Adapter,
     EngineFactory,
     EngineFacts,
     EngineSpec,
@@ -42,6 +47,8 @@ IDLE_AFTER = 1.0
 _STEADY_SECONDS: Final = 60
 """An engine that served this long was not part of a crash loop."""
 _FREE_RESTARTS: Final = 2
+_LOADS_UNTIL_FAILED: Final = 3
+_KILLED_LOADS_UNTIL_FAILED: Final = 6  # a kill says less of the model than an error does
 _MAX_BACKOFF: Final = 60
 _MEASURE_SECONDS: Final = 5
 
@@ -61,7 +68,7 @@ class Supervisor:
         self.settings = settings = spec.settings
         self.adapters = Adapters(settings)
         self.memory = 0  # in bytes, that its engine holds
-        self._create = partial(factory, spec, stats, server)
+        self._spec, self._factory, self._server = spec, factory, server
         self._stats = stats
         self._end_job = end_job
         is_bounded = settings.on_demand or settings.max_memory is not None
@@ -70,6 +77,10 @@ class Supervisor:
         self._is_open = False  # the engine takes new requests
         self._is_suspended = False
         self._trouble = ""
+        self._failed_loads = 0  # in a row
+        self._load_fault: TritonVLLMError | None = None  # kept until a load succeeds
+        self._is_backing_off = False
+        self._fingerprint = ""  # of the engine that serves, or is being replaced
         self._jobs: set[Job] = set()
         self._waiters: dict[asyncio.Future[None], float] = {}  # and since when each waits
         self._last_used = 0.0
@@ -81,15 +92,35 @@ class Supervisor:
         return self._is_open and self._engine is not None and not self._engine.cause_of_death()
 
     def trouble(self) -> str:
-        """Why requests are refused, or nothing. It knows of a death before the watchdog does."""
+        """Why it is not healthy, or nothing. It knows of a death before the watchdog does."""
+        if self._load_fault:
+            return self._load_fault.message
         if self._is_open and self._engine and not self.settings.on_demand:
             return self._engine.cause_of_death() or ""
         return self._trouble
 
     def state(self) -> str:
         if self.trouble():
-            return "recovering"
+            return "failed" if self._load_fault else "recovering"
         return "serving" if self.is_serving else "waking" if self._is_wanted() else "sleeping"
+
+    def fingerprints(self) -> dict[str, str]:
+        """By adapter. While it sleeps, its files may change unseen."""
+        if not (self._fingerprint and (self.is_serving or self.trouble())):
+            return {}
+        adapters = {each.name: self._fingerprint_with(each) for each in self.adapters.serving()}
+        return {"": self._fingerprint, **adapters}
+
+    def can_run(self, request: Request) -> bool:
+        return self.is_serving and not self.adapters.is_on_its_way(lora_name_of(request))
+
+    def check_can_wait(self, job: Job) -> None:
+        """Our SDK does its own waiting for a new engine, since it may have another replica."""
+        if self._load_fault:
+            if self._is_backing_off:
+                raise self._load_fault.copy()
+        elif job.carried and (trouble := self.trouble()):
+            raise UnavailableError(f"the engine is being rebuilt: {trouble}", Reason.RECOVERING)
 
     async def describe(self) -> None:
         """Check the settings, and learn what the model is, without loading any weights."""
@@ -109,12 +140,11 @@ class Supervisor:
             await self.adapters.refresh(None, self.facts)
         self._task = asyncio.create_task(self._supervise())
 
-    async def wake(self) -> None:
-        """Wait until the engine serves or this supervisor has stopped."""
-        if trouble := self.trouble():
-            raise being_rebuilt(trouble)
+    async def wake(self, job: Job) -> None:
+        """Wait until the engine serves or fails, or this supervisor has stopped."""
+        self.check_can_wait(job)
         waiter = asyncio.get_running_loop().create_future()
-        self._waiters[waiter] = time.monotonic()
+        self._waiters[waiter] = job.arrived
         self._changed.set()
         try:
             await waiter
@@ -122,11 +152,12 @@ class Supervisor:
             self._waiters.pop(waiter, None)
 
     async def run(self, job: Job, request: Request) -> None:
-        """Only while it `is_serving`."""
+        """Only while it `can_run` it."""
         assert self._engine
         self._jobs.add(job)
         try:
             with self.adapters.use(lora_name_of(request)) as adapter:
+                job.emit(Accepted(job.id, self._fingerprint_with(adapter)))
                 await self._engine.run(job, request, adapter)
         finally:
             self._jobs.remove(job)
@@ -169,18 +200,26 @@ class Supervisor:
                 failures = 1 if time.monotonic() - began > _STEADY_SECONDS else failures + 1
                 await self._recover(error, failures)
             else:
-                failures = 0
+                failures, self._fingerprint = 0, ""
                 await self._retire()
 
+    def _fingerprint_with(self, adapter: Adapter | None) -> str:
+        return f"{self._fingerprint}+{adapter.fingerprint}" if adapter else self._fingerprint
+
     def _is_wanted(self) -> bool:
-        return bool(self._waiters) or not self.settings.on_demand
+        if self._waiters or not self.settings.on_demand:
+            return True
+        # Only a load ends a failure, but an unasked one must not put another model to sleep.
+        return self._load_fault is not None and self._reservation.is_free(self.facts.memory)
 
     async def _until_wanted(self) -> None:
         watching = asyncio.create_task(self.adapters.watch(None, self.facts))
         try:
             while self._is_suspended or not self._is_wanted():
                 self._changed.clear()
-                await self._changed.wait()
+                with contextlib.suppress(TimeoutError):
+                    async with asyncio.timeout(BACKOFF_SECONDS if self._load_fault else None):
+                        await self._changed.wait()
         finally:
             watching.cancel()
 
@@ -196,7 +235,9 @@ class Supervisor:
             _log.info("it is awake")
 
     async def _describe(self) -> None:
-        self._engine = engine = self._create()
+        settings = replace(self.settings, least_lora_rank=self.adapters.highest_rank)
+        spec = replace(self._spec, settings=settings)
+        self._engine = engine = self._factory(spec, self._stats, self._server)
         hang = watchdog.until_load_hangs(engine, self.settings)
         self.facts = await watchdog.watched(engine, engine.describe(), hang)
 
@@ -214,6 +255,7 @@ class Supervisor:
         await watchdog.watched(engine, load(), watchdog.until_load_hangs(engine, self.settings))
         self._reservation.loaded()
         self._is_open, self._trouble, self._last_used = True, "", time.monotonic()
+        self._fingerprint, self._failed_loads, self._load_fault = self.facts.fingerprint, 0, None
         self.release_waiters()
 
     async def _serve(self) -> None:
@@ -258,27 +300,52 @@ class Supervisor:
             await asyncio.sleep(_MEASURE_SECONDS)
 
     async def _recover(self, error: Exception, failures: int) -> None:
-        cause = explain(error) if self._is_open or self._jobs else _unbuilt(error)
+        had_loaded = self._is_open or bool(self._jobs)
+        cause = explain(error) if had_loaded else _unbuilt(error)
         reason = (
             error.reason if isinstance(error, watchdog.EngineFailure) else Reason.ENGINE_STOPPED
         )
         for job in list(self._jobs):
             self._end_job(job, engine_stopped(cause, reason))
+        if not had_loaded:
+            self._note_failed_load(error)
         delay = 0.0
-        if self.settings.on_demand and isinstance(error, SettingsError):
-            self.release_waiters(FailedPreconditionError(f"the model cannot wake: {error}"))
-        elif failures > _FREE_RESTARTS:
-            delay = min(BACKOFF_SECONDS * 2 ** min(failures - _FREE_RESTARTS, 20), _MAX_BACKOFF)
+        if self._load_fault or failures > _FREE_RESTARTS:
+            doublings = min(max(failures - _FREE_RESTARTS, 0), 20)
+            delay = min(BACKOFF_SECONDS * 2**doublings, _MAX_BACKOFF)
             cause = f"{cause} ({failures} failures in a row; next try in {delay:g} s)"
         _log.error("the engine failed: %s", cause)
         # A model on demand has its callers wait, as for any other start.
         if delay or not self.settings.on_demand:
-            self._trouble = cause
-            self.release_waiters(being_rebuilt(cause))
+            self._trouble, self._is_backing_off = cause, True
+            self.release_waiters(self._load_fault)
         await self._retire()
-        await asyncio.sleep(delay)
+        await self._back_off(delay)
+        self._is_backing_off = False
         if self.settings.on_demand:
             self._trouble = ""
+
+    def _note_failed_load(self, error: Exception) -> None:
+        self._failed_loads += 1
+        if PROCESS_DIED in str(error):
+            tries = _KILLED_LOADS_UNTIL_FAILED
+        else:  # somebody waits for a model on demand, whose next request is another try
+            tries = 1 if self.settings.on_demand else _LOADS_UNTIL_FAILED
+        if self.settings.on_demand and isinstance(error, SettingsError):
+            message = f"the model cannot wake: {error}"
+            self._load_fault = FailedPreconditionError(message, Reason.LOAD_FAILED)
+        elif self._failed_loads >= tries:
+            message = f"the model cannot load: {explain(error)}"
+            self._load_fault = UnavailableError(message, Reason.LOAD_FAILED)
+
+    async def _back_off(self, seconds: float) -> None:
+        """Weights that are mended end it early."""
+        if not seconds:
+            return
+        look = partial(files_in, self.settings.locate(self.settings.engine_args["model"]))
+        before, end = await asyncio.to_thread(look), time.monotonic() + seconds
+        while (left := end - time.monotonic()) > 0 and await asyncio.to_thread(look) == before:
+            await asyncio.sleep(min(left, BACKOFF_SECONDS))
 
     async def _retire(self) -> None:
         self._is_open = False
@@ -288,10 +355,6 @@ class Supervisor:
             self._stats.running, self._stats.waiting, self._stats.kv_cache_usage = 0, 0, 0.0
         self._engine, self.memory = None, 0
         self._reservation.release()
-
-
-def being_rebuilt(cause: str) -> UnavailableError:
-    return UnavailableError(f"the engine is being rebuilt: {cause}")
 
 
 def explain(error: Exception) -> str:

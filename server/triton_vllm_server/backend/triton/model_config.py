@@ -2,6 +2,7 @@
 
 from __future__ import annotations  # Triton binds most of pb_utils only after the import
 
+from collections.abc import Iterable
 from typing import Any
 
 import triton_python_backend_utils as pb_utils
@@ -10,13 +11,17 @@ from triton_vllm_protocol.tensors import INPUTS, OUTPUTS, TensorSpec
 from triton_vllm_server.config.repository import TritonConfig
 
 
-def complete(config: pb_utils.ModelConfig) -> None:
+def complete(
+    config: pb_utils.ModelConfig, inputs: Iterable[str] = INPUTS, outputs: Iterable[str] = OUTPUTS
+) -> None:
     """Declare our tensors over any of the same name, so that an older, full config still loads."""
     fields = config.as_dict()
     if complaint := _refusal_of(fields):
         raise pb_utils.TritonModelException(complaint)
-    fields["input"] = _merged(fields["input"], INPUTS, optional=True)
-    fields["output"] = _merged(fields["output"], OUTPUTS)
+    fields["input"] = _merged(
+        fields["input"], {name: INPUTS[name] for name in inputs}, optional=True
+    )
+    fields["output"] = _merged(fields["output"], {name: OUTPUTS[name] for name in outputs})
     config.set_max_batch_size(0)
     config.set_model_transaction_policy({"decoupled": True})
 

@@ -91,7 +91,7 @@ class Intake:
         reply = PlainResponder(self._outbox, key, plain, on_end=forget)
         job = Job(key, reply.emit, label, plain.trace, plain.echo)
         job.caller, job.background = plain.caller, plain.background
-        job.cache_scope = plain.cache_scope
+        job.cache_scope, job.size = plain.cache_scope, plain.size
         if token:
             self._by_abort_token.setdefault(token, set()).add(job)
         self._outbox.on_cancel(key, client_left)

@@ -57,6 +57,7 @@ class PlainRequest:
     caller: str
     background: bool
     cache_scope: str
+    size: int
 
 
 def read_plain_request(
@@ -98,7 +99,12 @@ def read_plain_request(
         caller=caller,
         background=background,
         cache_scope=cache_scope,
+        size=len(parameters) + sum(map(_size_of, inputs.values())),
     )
+
+
+def _size_of(elements: list[Any]) -> int:
+    return sum(map(len, elements)) if elements and type(elements[0]) is bytes else 4 * len(elements)
 
 
 def _take_stand_ins(scalars: dict[str, Any]) -> Inputs:
@@ -124,7 +130,7 @@ def _read_body(tensor: str, inputs: Inputs, settings: Settings) -> Http:
         audio = decode_base64(names.AUDIO, audio)
     if (lora := body.pop("lora_name", None)) is not None:
         lora = FIELDS["lora_name"]("lora_name", lora)
-    return Http(path, msgspec.json.encode(body), settings.folder.parent.name, lora, file=audio)
+    return Http(path, msgspec.json.encode(body), settings.model_folder.name, lora, file=audio)
 
 
 def _read_generate(inputs: Inputs, scalars: dict[str, Any], settings: Settings) -> Generate:
@@ -181,6 +187,7 @@ _EMBEDDING_FIELDS: dict[str, Reader[Any]] = {
     "lora_name": FIELDS["lora_name"],
     "truncate_prompt_tokens": FIELDS["truncate_prompt_tokens"],
     "priority": FIELDS["priority"],
+    "prompt_name": string(0, 1024),
 }
 
 
@@ -198,7 +205,8 @@ def _read_embed(inputs: Inputs, scalars: dict[str, Any], settings: Settings) -> 
         if beside.get(key) is not None:
             fields.setdefault(key, FIELDS[key](key, beside[key]))
     truncation, priority = fields.get("truncate_prompt_tokens"), fields.get("priority", 0)
-    return Embed(fields["input"], dimensions, fields.get("lora_name"), truncation, priority)
+    adapter, prompt_name = fields.get("lora_name"), fields.get("prompt_name")
+    return Embed(fields["input"], dimensions, adapter, truncation, priority, prompt_name)
 
 
 def _one(inputs: Inputs, name: str, default: Any = None) -> Any:

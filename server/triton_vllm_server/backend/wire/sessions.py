@@ -10,7 +10,7 @@ import msgspec
 
 from triton_vllm_protocol.carrier import VERSION, Batch, Frame, Submission
 from triton_vllm_protocol.errors import InvalidArgumentError, ResourceExhaustedError
-from triton_vllm_protocol.events import Done, Event, Failed
+from triton_vllm_protocol.events import Accepted, Done, Event, Failed
 from triton_vllm_protocol.requests import Request
 from triton_vllm_protocol.tensors import NEWS
 from triton_vllm_server.backend.lifecycle.service import Service
@@ -43,6 +43,7 @@ class Session:
         self._carried_bytes = 0
         self._jobs: dict[int, Job] = {}
         self._events: list[Event] = []
+        self._flush_due = False
 
     def take(self, batch: Batch, carrier: int) -> None:
         if self._carrier is not None:
@@ -66,7 +67,7 @@ class Session:
         job = Job(submission.id, self._emit, submission.label, submission.trace, carried=True)
         job.caller, job.background = submission.caller or self._caller, submission.background
         job.weight, job.cache_scope = submission.weight, submission.cache_scope
-        job.metered = submission.metered
+        job.metered, job.size = submission.metered, len(submission.request)
         self._jobs[job.id] = job
         try:
             request = _decode_request(submission.request)
@@ -76,7 +77,8 @@ class Session:
             self._service.submit(job, request, submission.timeout)
 
     def _emit(self, event: Event) -> None:
-        if not self._events:
+        if not self._flush_due and type(event) is not Accepted:  # which is worth no frame alone
+            self._flush_due = True
             # Runs after every task that this engine step has woken.
             self._loop.call_soon(self._flush)
         self._events.append(event)
@@ -84,7 +86,7 @@ class Session:
             del self._jobs[event.id]
 
     def _flush(self) -> None:
-        events, self._events = self._events, []
+        events, self._events, self._flush_due = self._events, [], False
         if self._carrier is None:
             return
         frame = _encode(Frame(self._run, self._frames, not self._jobs, events, VERSION))

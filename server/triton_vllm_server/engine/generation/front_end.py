@@ -1,19 +1,17 @@
 """Takes the long stretches of vLLM's front end off its event loop, for every way in."""
 
 import functools
-from typing import Any, Final
+from typing import Any
 
-from vllm.sampling_params import SamplingParams
 from vllm.utils.async_utils import make_async
 
 from triton_vllm_server.engine.generation import long_texts
+from triton_vllm_server.engine.generation.grammars import Grammars
 from triton_vllm_server.engine.generation.logprobs import leave_logprobs_to_us
-from triton_vllm_server.engine.offload.work import in_thread, share
-
-_check_grammar: Final = SamplingParams._validate_structured_outputs
+from triton_vllm_server.engine.offload.work import share
 
 
-def unburden(llm: Any) -> None:
+def unburden(llm: Any, grammars: Grammars | None) -> None:
     """From here on, requests must go through `submit`, which does what vLLM no longer will."""
     renderer, model = llm.renderer, llm.model_config
     # Such a model's pictures pass through this executor, and their cache has no lock.
@@ -22,14 +20,8 @@ def unburden(llm: Any) -> None:
     tokenize = functools.partial(_tokenize, renderer, renderer._tokenize_prompt)
     renderer._tokenize_prompt = tokenize
     renderer._tokenize_prompt_async = make_async(tokenize, executor=renderer._executor)
-    SamplingParams._validate_structured_outputs = lambda *args: None
+    llm.grammars = grammars  # for `submit`
     leave_logprobs_to_us()
-
-
-async def check_grammar(llm: Any, params: Any) -> None:
-    """A grammar's size says little about how long this takes."""
-    config = llm.vllm_config.structured_outputs_config
-    await in_thread(_check_grammar, params, llm.model_config, config, llm.renderer.tokenizer)
 
 
 def _tokenize(renderer: Any, tokenize_whole: Any, prompt: dict[str, Any], params: Any) -> Any:

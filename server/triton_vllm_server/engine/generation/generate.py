@@ -16,6 +16,7 @@ from triton_vllm_protocol.errors import InvalidArgumentError
 from triton_vllm_protocol.events import Delta, Logprob, Started, TokenLogprobs
 from triton_vllm_protocol.requests import Generate, Resume
 from triton_vllm_server.config.settings import Settings
+from triton_vllm_server.engine.checkpoint.generation_config import GenerationDefaults
 from triton_vllm_server.engine.generation.beam_search import beam_search, check_beam_search
 from triton_vllm_server.engine.generation.logprobs import has_logprobs
 from triton_vllm_server.engine.generation.prompts import Prompts
@@ -49,7 +50,13 @@ def new_request_id() -> str:
 
 
 async def generate(
-    llm: Any, prompts: Prompts, settings: Settings, job: Job, request: Generate, lora: Any
+    llm: Any,
+    prompts: Prompts,
+    settings: Settings,
+    defaults: GenerationDefaults,
+    job: Job,
+    request: Generate,
+    lora: Any,
 ) -> None:
     check_beam_search(request.sampling, llm.model_config)
     prompt = await aside(prompts.render(request))
@@ -60,7 +67,7 @@ async def generate(
     if request.sampling.get("use_beam_search"):
         outputs = beam_search(llm, job, prompt, request.sampling, request_id, lora)
     else:
-        params = _sampling_params(request)
+        params = _sampling_params(request, defaults)
         if has_logprobs(params):
             asked = [(started.prompt_tokens, params)]
             fit_reply(settings, llm.model_config, asked, is_open_ended=params.max_tokens is None)
@@ -112,10 +119,9 @@ def _candidates(position: dict[int, Any]) -> TokenLogprobs:
     }
 
 
-def _sampling_params(request: Generate) -> Any:
-    fields = {
-        name: value for name, value in request.sampling.items() if name not in _NOT_FOR_THE_SAMPLER
-    }
+def _sampling_params(request: Generate, defaults: GenerationDefaults) -> Any:
+    sampling = defaults.under(request.sampling)
+    fields = {name: value for name, value in sampling.items() if name not in _NOT_FOR_THE_SAMPLER}
     if unknown := fields.keys() - _KNOWN_TO_THIS_VLLM:
         raise InvalidArgumentError(f"{min(unknown)} needs a newer vLLM than this server has")
     if "structured_outputs" in fields:
@@ -125,4 +131,5 @@ def _sampling_params(request: Generate) -> Any:
     if not request.stream:
         fields.pop("stream_interval", None)
     kind = RequestOutputKind.DELTA if request.stream else RequestOutputKind.FINAL_ONLY
-    return SamplingParams(**fields, output_kind=kind, skip_clone=True)
+    defaults.complete(params := SamplingParams(**fields, output_kind=kind, skip_clone=True))
+    return params

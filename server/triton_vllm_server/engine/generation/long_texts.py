@@ -24,6 +24,7 @@ PIECE: Final = 1 << 15
 _END_OF_A_WORD: Final = re.compile(r"\w(?=\W)")
 _SURROUNDINGS: Final = 256  # characters
 _TRIES: Final = 32
+_MOST_CHARACTERS_A_TOKEN: Final = 64
 _SPARE_TOKENS: Final = 64  # between the cut and those that are kept
 
 
@@ -32,6 +33,10 @@ def cut(encode: Encode, text: str, tokens: int, *, keep_end: bool) -> str:
     size = 4 * (tokens + _SPARE_TOKENS)
     while 2 * size < len(text):
         stop_if_unwanted()
+        if size > max(2 * LONGEST_RUN, _MOST_CHARACTERS_A_TOKEN * tokens):
+            raise InvalidArgumentError(
+                f"the text has {size // 2} characters in a row that come to under {tokens} tokens"
+            )
         start = len(text) - 2 * size if keep_end else size
         seam = _seam(encode, text, start, start + size)
         if seam or size >= LONGEST_RUN:

@@ -1,10 +1,10 @@
 """Renders text, token ids, chat messages and pictures into what the engine takes."""
 
 import argparse
-import asyncio
 import dataclasses
 import functools
-from typing import Any
+from contextvars import ContextVar
+from typing import Any, Final
 
 from vllm.exceptions import VLLMClientError
 from vllm.renderers import ChatParams
@@ -34,6 +34,10 @@ _REFUSALS = (VLLMClientError, ValueError)
 _PICTURE_REFUSALS = (*_REFUSALS, AssertionError, RuntimeError)  # markers that match no picture
 
 
+ADAPTERS_TEMPLATE: Final = ContextVar[str | None]("adapters_template", default=None)
+"""Set for each request's task, and so for all that any way in does for that request."""
+
+
 class Prompts:
     def __init__(self, llm: Any, args: argparse.Namespace, settings: Settings) -> None:
         self._llm = llm
@@ -48,6 +52,22 @@ class Prompts:
         self._template = internals.find("load_chat_template")(args.chat_template)
         if llm.model_config.hf_config.model_type in ("idefics3", "smolvlm"):
             _count_unsplit_pictures()
+        if "chat_template" not in settings.engine_args:
+            self._let_adapters_bring_templates()
+
+    @property
+    def template_text(self) -> object:
+        return self._template or getattr(self._renderer.tokenizer, "chat_template", None)
+
+    def _let_adapters_bring_templates(self) -> None:
+        render = self._renderer.render_chat_async
+
+        def render_chat(conversations: Any, params: Any, *rest: Any, **options: Any) -> Any:
+            if (own := ADAPTERS_TEMPLATE.get()) and params.chat_template in (None, self._template):
+                params = dataclasses.replace(params, chat_template=own)
+            return render(conversations, params, *rest, **options)
+
+        self._renderer.render_chat_async = render_chat
 
     async def render(self, request: Generate) -> EngineInput:
         sampling = request.sampling
@@ -153,7 +173,7 @@ class Prompts:
         return conversation
 
     async def _pictures(self, files: list[bytes]) -> list[Any]:
-        return await asyncio.to_thread(decode_pictures, files, self._settings)
+        return await decode_pictures(files, self._settings)
 
 
 @functools.cache

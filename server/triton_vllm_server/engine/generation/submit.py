@@ -11,11 +11,11 @@ from triton_vllm_protocol.errors import InternalError, InvalidArgumentError
 from triton_vllm_server.config.settings import Settings
 from triton_vllm_server.engine.generation import limits
 from triton_vllm_server.engine.generation.aborted import AbortWitness
-from triton_vllm_server.engine.generation.front_end import check_grammar
 from triton_vllm_server.engine.generation.logprobs import LogprobTexts, has_logprobs
 from triton_vllm_server.engine.generation.prompts import EngineInput
 from triton_vllm_server.engine.interface import Job, engine_stopped
 from triton_vllm_server.engine.offload.turns import LoopTurns
+from triton_vllm_server.engine.offload.work import rendered
 from triton_vllm_server.engine.scheduling.fair_queue import ticket
 from triton_vllm_server.engine.scheduling.scheduler import is_fair
 
@@ -27,7 +27,7 @@ async def submit(
 ) -> AsyncGenerator[Any, None]:
     """Yield the engine's outputs. Closing the generator frees the work."""
     if params.structured_outputs:
-        await check_grammar(llm, params)
+        await llm.grammars.check(params, llm.renderer.tokenizer)
     await _await_turn(llm, job, prompt)
     options["priority"] = _priority(llm, job, options.get("priority", 0))
     limits.check_sampling_params(llm, params)
@@ -72,6 +72,7 @@ async def submit_embedding(llm: Any, job: Job, prompt: EngineInput, **options: A
 
 
 async def _await_turn(llm: Any, job: Job, prompt: EngineInput) -> None:
+    rendered()
     if "mm_hashes" not in prompt:  # the core's cache expects pictures in the order of rendering
         await _turns.take(job.caller)
     limits.check_prompt(llm, prompt.get("prompt_token_ids"))

@@ -12,10 +12,11 @@ from typing import Any, Final, get_type_hints
 from triton_vllm_protocol.requests import Http
 from triton_vllm_protocol.tasks import ROUTES, TASKS
 from triton_vllm_server.config.settings import Settings
+from triton_vllm_server.engine.checkpoint.carried import Carried
 from triton_vllm_server.engine.errors import name_settings
 from triton_vllm_server.engine.generation.limits import no_room_to_answer
 from triton_vllm_server.engine.generation.pictures import decode_pictures
-from triton_vllm_server.engine.http import counting, speech
+from triton_vllm_server.engine.http import counting
 from triton_vllm_server.engine.http.body import plan_request
 from triton_vllm_server.engine.http.call import CURRENT_CALL, HttpCall
 from triton_vllm_server.engine.http.engine_client import RelayEngine
@@ -37,14 +38,15 @@ _ROUTERS: Final = {
     "classify": ("pooling.classify",),
     "pool": ("pooling.pooling",),
 }
-_OWN_ROUTERS: Final = {"generate": counting.router, "transcribe": speech.router}
+_OWN_ROUTERS: Final = {"generate": counting.router}
 _WIND_DOWN_SECONDS: Final = 5
 # A handler's own reckoning for a full context, since a caller's 0 never gets this far.
 _NO_ROOM: Final = "max_tokens must be at least 1, got 0"
 
 
 class HttpApp:
-    def __init__(self, app: Any, llm: Any, limits: Settings) -> None:
+    def __init__(self, app: Any, llm: Any, limits: Settings, carried: Carried) -> None:
+        self._carried = carried
         self._app = app
         self._llm = llm
         self._limits = limits
@@ -52,10 +54,12 @@ class HttpApp:
         self._running: set[asyncio.Task[None]] = set()
 
     @classmethod
-    async def create(cls, llm: Any, args: Namespace, limits: Settings) -> "HttpApp":
+    async def create(
+        cls, llm: Any, args: Namespace, limits: Settings, carried: Carried
+    ) -> "HttpApp":
         tasks = tasks_of(llm.model_config)
         app, init_app_state = await asyncio.to_thread(build_app, tasks)
-        engine = RelayEngine(llm, limits)
+        engine = RelayEngine(llm, limits, carried.generation)
         write_in_pieces()
         await init_app_state(engine, app.state, args, await llm.get_supported_tasks())
         engine.completions = getattr(app.state, "openai_serving_completion", None)
@@ -64,23 +68,21 @@ class HttpApp:
         models = app.state.openai_serving_models
         models.is_base_model = lambda name: True
         models.model_name = lambda lora=None: CURRENT_CALL.get().request.reply_model
-        if "transcribe" in tasks:
-            app.state.speech = speech.Speech(app.state, limits)
         if "generate" in tasks:
             counting.lift_the_limit_for_counts()
             _pass_chat_fields(app.state.anthropic_serving_messages)
             _leave_bos_to_the_template()
-        return cls(app, llm, limits)
+        return cls(app, llm, limits, carried)
 
     async def call(self, job: Job, request: Http, lora: Any) -> None:
-        args, model = self._app.state.args, self._llm.model_config
-        inputs = (request, self._limits, args, model, self._fields[request.path])
+        model = (self._app.state.args, self._llm, self._carried.sentences)
+        inputs = (request, self._limits, *model, self._fields[request.path])
         if len(request.body) <= HEAVY_BYTES:
             plan = plan_request(*inputs)
         else:
             plan = await in_thread(plan_request, *inputs)
         if plan.pictures:  # vLLM's own decoder takes any format and far larger sizes
-            await asyncio.to_thread(decode_pictures, plan.pictures, self._limits)
+            await decode_pictures(plan.pictures, self._limits)
         if plan.is_heavy:
             mark_heavy()
             job.emit = from_any_thread(job.emit)

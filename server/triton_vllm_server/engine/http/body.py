@@ -1,7 +1,7 @@
 """Which requests may reach vLLM's HTTP app, and in what form."""
 
 from argparse import Namespace
-from collections.abc import Collection
+from collections.abc import Callable, Collection
 from dataclasses import dataclass
 from typing import Any, Final
 
@@ -22,15 +22,18 @@ from triton_vllm_protocol.tasks import (
 )
 from triton_vllm_protocol.values import Reader, integer, parse_json, refusal, string
 from triton_vllm_server.config.settings import Settings
+from triton_vllm_server.engine.checkpoint.sentence_model import SentenceModel
 from triton_vllm_server.engine.generation.beam_search import check_beam_search
-from triton_vllm_server.engine.generation.embed import shortened_to
+from triton_vllm_server.engine.generation.embed import widths
 from triton_vllm_server.engine.http.media import read_media
 from triton_vllm_server.engine.http.scoring import prepare_pairs
 from triton_vllm_server.engine.http.tools import (
+    check_tools,
     hold_forced_calls_to_their_schemas,
     refuse_unparsed_calls,
 )
 from triton_vllm_server.engine.offload.work import HEAVY_BYTES
+from triton_vllm_server.engine.tasks import tasks_of
 
 MAX_SEQUENCES: Final = 4096
 """Of one request: its prompts, inputs or documents, times its choices."""
@@ -95,13 +98,21 @@ class Plan:
     fill_context: bool = False
     default_max_tokens: int | None = None  # unlike `max_tokens`, it yields to a full context
     keep_best: int | None = None
+    width: int | None = None  # the values that are kept of each vector
+    amend_reply: Callable[[bytes], bytes] | None = None
 
 
 def plan_request(
-    request: Http, limits: Settings, args: Namespace, model: Any, route_fields: Collection[str]
+    request: Http,
+    limits: Settings,
+    args: Namespace,
+    llm: Any,
+    saved: SentenceModel,
+    route_fields: Collection[str],
 ) -> Plan:
     """Raises `InvalidArgumentError` naming the field. vLLM's app then checks the rest."""
-    body = _read_body(request)
+    body, model, width, amend_reply = _read_body(request), llm.model_config, None, None
+    check_tools(body, limits)
     media = read_media(body, limits, args)
     text_size = len(request.body) - media.inline_characters
     limits.check_size("the body without its pictures", text_size, "max_prompt_bytes")
@@ -112,10 +123,14 @@ def plan_request(
         body["store"] = False
     if request.path in (EMBEDDINGS, POOLING):
         _check_encoding(body)
+    if request.path in (EMBEDDINGS, POOLING) and "embed" in tasks_of(model):
+        names = body.pop("prompt_name", None), body.pop("input_type", None)
+        if (source := saved.prompted(body.get("input"), *names)) is not None:
+            body["input"] = source
     if request.path == EMBEDDINGS:
-        body["dimensions"] = shortened_to(body.get("dimensions"), model)
+        body["dimensions"], width = widths(body.get("dimensions"), model, saved)
     if ROUTES[request.path] == "rerank":
-        prepare_pairs(request.path, body, limits, model.max_model_len)
+        amend_reply = prepare_pairs(request.path, body, limits, llm, saved)
     if request.path == MESSAGES and not args.structured_outputs_config.reasoning_parser:
         _drop_thinking_budget(body)
     hold_forced_calls_to_their_schemas(body)
@@ -142,6 +157,8 @@ def plan_request(
         chat_fields,
         is_heavy,
         keep_best=keep_best,
+        width=width,
+        amend_reply=amend_reply,
         **wishes,
     )
 

@@ -132,6 +132,8 @@ class HttpCall:
         body = self._take_held()
         if self.dropped_tokens and self._status == 200:
             body = _charge_for(self.dropped_tokens, body)
+        if self.plan.amend_reply and self._status == 200:
+            body = self.plan.amend_reply(body)
         self._send_head()
         for start in range(0, len(body), _PIECE_BYTES):
             if start:

@@ -13,6 +13,7 @@ from vllm.entrypoints.serve.utils.api_utils import get_max_tokens
 
 from triton_vllm_protocol.tasks import COMPLETIONS
 from triton_vllm_server.config.settings import Settings
+from triton_vllm_server.engine.checkpoint.generation_config import GenerationDefaults
 from triton_vllm_server.engine.generation.reply_size import fit_reply
 from triton_vllm_server.engine.generation.submit import for_raw_text, submit, submit_embedding
 from triton_vllm_server.engine.http.call import CURRENT_CALL, HttpCall
@@ -21,7 +22,8 @@ from triton_vllm_server.engine.offload.work import from_the_engine
 
 
 class RelayEngine:
-    def __init__(self, llm: Any, settings: Settings) -> None:
+    def __init__(self, llm: Any, settings: Settings, defaults: GenerationDefaults) -> None:
+        self._defaults = defaults
         self._llm = llm
         self._settings = settings
         self.completions: Any = None  # the app's handler, which knows the model's own length cap
@@ -66,7 +68,10 @@ class RelayEngine:
         arguments |= {"lora_request": call.lora, "priority": call.plan.priority}
 
         async def outputs() -> AsyncGenerator[Any, None]:
-            yield await submit_embedding(self._llm, call.job, **arguments)
+            output = await submit_embedding(self._llm, call.job, **arguments)
+            if call.plan.width:
+                output.outputs.data = output.outputs.data[: call.plan.width]
+            yield output
 
         try:
             async with aclosing(from_the_engine(outputs())) as vectors:
@@ -100,6 +105,7 @@ class RelayEngine:
         if plan.default_max_tokens:
             wanted = max(plan.default_max_tokens, params.min_tokens)
             params.max_tokens = min(params.max_tokens, wanted)
+        self._defaults.complete(params)
         if plan.keep_best and params.logprobs is None and not params.logprob_token_ids:
             params.logprobs = 0  # or the engine does not add them up
 

@@ -8,9 +8,15 @@ from argparse import Namespace
 from typing import Any, Final
 
 from triton_vllm_protocol.errors import InvalidArgumentError
+from triton_vllm_server.config.settings import Settings
 from triton_vllm_server.engine.parsers.choice import FORCED_ONLY
 
 _NO_ARGUMENTS: Final = {"type": "object", "properties": {}, "additionalProperties": False}
+
+
+def check_tools(body: dict[str, Any], limits: Settings) -> None:
+    if type(tools := body.get("tools")) is list:
+        limits.check_size("the number of tools", len(tools), "max_tools")
 
 
 def refuse_unparsed_calls(body: dict[str, Any], args: Namespace) -> None:

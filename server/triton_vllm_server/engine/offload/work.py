@@ -17,6 +17,7 @@ from concurrent.futures import Executor, Future, ThreadPoolExecutor
 from dataclasses import dataclass
 from typing import Any, Final, TypeVar
 
+from triton_vllm_protocol.budget import Budget, Claim
 from triton_vllm_protocol.errors import RequestCancelledError
 from triton_vllm_server.engine.offload.turns import ThreadTurns
 
@@ -41,6 +42,7 @@ class _Work:
     loop: asyncio.AbstractEventLoop  # the engine's
     is_heavy: bool = False
     is_wanted: bool = True
+    claim: Claim | None = None
 
 
 _current: Final = contextvars.ContextVar[_Work]("work")
@@ -56,10 +58,24 @@ def working_for(caller: str) -> Iterator[None]:
         yield
     finally:
         work.is_wanted = False
+        rendered()
         _heavy.discard(work)
         if work.is_heavy and not _heavy:
             sys.setswitchinterval(_USUAL_SWITCH_SECONDS)
             gc.set_threshold(*USUAL_THRESHOLDS)
+
+
+async def hold_until_rendered(budget: Budget, amount: int) -> None:
+    """Wait for a part of the budget. A request may hold one at a time."""
+    work = _current.get()
+    work.claim = budget.claim(work.caller, amount)
+    await asyncio.wrap_future(work.claim.granted)
+
+
+def rendered() -> None:
+    if (work := _current.get(None)) and work.claim:
+        work.claim.release()
+        work.claim = None
 
 
 def mark_heavy() -> None:

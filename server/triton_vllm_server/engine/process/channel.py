@@ -7,7 +7,7 @@ import asyncio
 import pickle
 import struct
 from collections.abc import Callable
-from typing import Any, Final, NamedTuple
+from typing import IO, Any, Final, NamedTuple
 
 from triton_vllm_server.engine.interface import JobUsage
 from triton_vllm_server.engine.stats import Stats
@@ -36,6 +36,19 @@ class LogLine(NamedTuple):
     text: str
 
 
+def framed(message: object) -> bytes:
+    data = pickle.dumps(message, pickle.HIGHEST_PROTOCOL)
+    return _LENGTH.pack(len(data)) + data
+
+
+def read_framed(reader: IO[bytes]) -> Any:
+    """For an end without an event loop. Raises `EOFError` once the other has closed."""
+    size = int.from_bytes(reader.read(_LENGTH.size), "little")
+    if len(data := reader.read(size)) < size:
+        raise EOFError
+    return pickle.loads(data)
+
+
 class MessagePipe(asyncio.Protocol):
     def __init__(self, on_message: Callable[[Any], None], on_close: Callable[[], None]) -> None:
         self._on_message = on_message
@@ -44,8 +57,7 @@ class MessagePipe(asyncio.Protocol):
 
     def send(self, message: object) -> None:
         if not self._transport.is_closing():
-            data = pickle.dumps(message, pickle.HIGHEST_PROTOCOL)
-            self._transport.write(_LENGTH.pack(len(data)) + data)
+            self._transport.write(framed(message))
 
     def close(self) -> None:
         self._transport.abort()

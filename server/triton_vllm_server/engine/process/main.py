@@ -6,6 +6,7 @@ import os
 import select
 import socket
 import sys
+import tempfile
 import threading
 import time
 from typing import NoReturn
@@ -47,6 +48,7 @@ async def _serve(connection: socket.socket) -> None:
 def _create_engine(spec: EngineSpec, stats: Stats) -> Engine:
     setproctitle(f"triton-vllm: engine of {spec.name}")
     sys.path += [folder for folder in spec.import_path if folder not in sys.path]
+    tempfile.tempdir = os.environ["TMPDIR"] = spec.temporary_folder
     prepare_engine(spec.placement)
     from triton_vllm_server.engine.vllm_engine import VllmEngine  # once the environment is ready
 

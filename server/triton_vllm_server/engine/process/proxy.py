@@ -4,6 +4,8 @@ import asyncio
 import dataclasses
 import itertools
 import logging
+import shutil
+import tempfile
 from typing import Any, Final
 
 import msgspec
@@ -33,7 +35,6 @@ _decode_events: Final = msgspec.msgpack.Decoder(list[Event]).decode
 class EngineProxy:
     def __init__(self, spec: EngineSpec, stats: Stats, server: ServerFolder) -> None:
         self.steps = 0
-        self._spec = spec
         self._stats = stats
         self._parent = link_to_parent(server)
         self._loop = asyncio.get_running_loop()
@@ -44,6 +45,9 @@ class EngineProxy:
         self._jobs: dict[int, Job] = {}
         self._unsent: list[Order] = []
         self._is_dead = False
+        # vLLM leaves files behind when it is killed. Its sockets' paths must be short.
+        self._scratch = tempfile.mkdtemp(prefix="e")
+        self._spec = dataclasses.replace(spec, temporary_folder=self._scratch)
 
     async def describe(self) -> EngineFacts:
         connection = await asyncio.to_thread(self._parent.connect)
@@ -86,13 +90,13 @@ class EngineProxy:
         return await asyncio.to_thread(self._processes.memory) if self._processes else 0
 
     async def shut_down(self) -> None:
-        if self._channel is None:
-            return
         if self._processes:
             await asyncio.to_thread(self._processes.note_descendants)
-        self._channel.close()  # which is its order to exit
+        if self._channel:
+            self._channel.close()  # which is its order to exit
         if self._processes:
             await asyncio.to_thread(self._processes.end)
+        shutil.rmtree(self._scratch, ignore_errors=True)
 
     async def _call(self, method: str, *args: object, key: int | None = None) -> Any:
         if self._is_dead:

@@ -6,6 +6,9 @@ bitmask, which every model runner on every device applies, unlike a custom logit
 
 import time
 from collections import Counter
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 from typing import Any, Final
 
 import numpy as np
@@ -14,6 +17,8 @@ from vllm.v1.core.sched import async_scheduler, scheduler
 from vllm.v1.core.sched.output import GrammarOutput
 from vllm.v1.request import RequestStatus
 
+from triton_vllm_server.config.machine import usable_cores
+from triton_vllm_server.engine.offload.turns import ThreadTurns
 from triton_vllm_server.engine.scheduling.fair_queue import FairQueue, is_background, lane_of
 
 FORCED_TOKENS: Final = "triton_vllm_forced_tokens"
@@ -24,7 +29,21 @@ _CPU_PREFILL: Final = 256
 _GPU_PREFILL: Final = 1024
 _WHOLE_PROMPTS: Final = 1024  # for encoders, whose small layers would waste a shorter step
 _LONGEST_LEAD: Final = 8192
+_OTHER_CALLERS_GRAMMARS: Final = 8
 _READY: Final = (RequestStatus.WAITING, RequestStatus.PREEMPTED)  # and not awaiting its grammar
+
+
+class _GrammarTurns:
+    """In place of vLLM's pool for compiling grammars, in which one caller's hold up all others'."""
+
+    def __init__(self) -> None:
+        at_once = (usable_cores() + 1) // 2
+        pool = ThreadPoolExecutor(at_once + _OTHER_CALLERS_GRAMMARS, "grammar")
+        self._turns = ThreadTurns(pool.submit, at_once)
+        self.shutdown = pool.shutdown
+
+    def submit(self, compile: Callable[[Any], Any], request: Any) -> Any:
+        return self._turns.submit(str(lane_of(request)), partial(compile, request))
 
 
 class Scheduler(scheduler.Scheduler):  # type: ignore[misc]
@@ -57,6 +76,7 @@ class FairScheduler(Scheduler):
         super().__init__(*args, **kwargs)
         config, context = self.scheduler_config, self.vllm_config.model_config.max_model_len
         self.waiting = FairQueue(longest_lead=max(context, _LONGEST_LEAD))
+        self.structured_output_manager.executor = _GrammarTurns()
         self._whole_step: int = self.max_num_scheduled_tokens
         self._own_chunk: int = config.long_prefill_token_threshold
         self._is_cpu: bool = current_platform.is_cpu()

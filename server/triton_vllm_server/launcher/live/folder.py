@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Self
 
-from triton_vllm_server.config.repository import read_config
+from triton_vllm_server.config.repository import read_config, settings_folders
 
 _IGNORED = {".git", "__pycache__"}
 
@@ -23,6 +23,8 @@ class ModelFolder:
     versions: frozenset[str]
     is_ours: bool
     steps: frozenset[str]  # of an ensemble
+    is_bare: bool = False  # it has settings and no config.pbtxt, so the mirror supplies one
+    fault: str = ""  # why Triton could not load it, where its own words would mislead
 
     @classmethod
     def scan(cls, path: Path) -> Self:
@@ -31,14 +33,26 @@ class ModelFolder:
         is_ours = config.backend == "vllm" or any(
             _imports_our_backend(path / version / "model.py") for version in versions
         )
-        return cls(path, dict(_walk(path)), versions, is_ours, config.steps())
+        has_settings, has_code = bool(settings_folders(path)), any(path.glob("*/*.py"))
+        is_bare = has_settings and not (has_code or (path / "config.pbtxt").exists())
+        fault = ""
+        if config.backend == "python" and versions and not has_code:
+            remedy = (
+                'write backend: "vllm" there, to serve its model.json'
+                if has_settings
+                else f"put one in {path / max(versions)}"
+            )
+            fault = f'its config.pbtxt has backend: "python", which needs a model.py; {remedy}'
+        return cls(
+            path, dict(_walk(path)), versions, is_ours or is_bare, config.steps(), is_bare, fault
+        )
 
     def tritons_files(self) -> Files:
         """Our backend reads its settings, adapters and weights in place, and follows them."""
         return {
             file: state
             for file, state in self.files.items()
-            if not self.is_ours or _is_config_or_code(file)
+            if not self.is_ours or (_is_config_or_code(file) and not self.is_bare)
         }
 
     def needs_reload_since(self, earlier: Self) -> bool:

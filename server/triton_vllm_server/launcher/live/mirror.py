@@ -15,6 +15,7 @@ from triton_vllm_server.launcher.live.folder import ModelFolder
 
 _MAX_COPIED_BYTES: Final = 1 << 20
 """Larger files are linked."""
+_BARE_CONFIG: Final = 'backend: "vllm"\ninstance_group [{ count: 1, kind: KIND_MODEL }]\n'
 _TRIAL_SECONDS: Final = 60
 _TRIAL_FLAGS: Final = (
     # It has nothing to serve, but in case a model brings its own backend, it must not linger.
@@ -63,9 +64,13 @@ class Mirror:
 
 def _copy(source: ModelFolder, target: Path) -> None:
     target.mkdir(parents=True)
-    for version in source.versions:
+    origins = {version: source.path / version for version in source.versions}
+    if source.is_bare:
+        (target / "config.pbtxt").write_text(_BARE_CONFIG)
+        origins = origins or {"1": source.path}
+    for version, origin in origins.items():
         (target / version).mkdir()
-        (target / version / ORIGIN_FILE).write_bytes(os.fsencode(source.path / version))
+        (target / version / ORIGIN_FILE).write_bytes(os.fsencode(origin))
     for file, (size, _) in source.tritons_files().items():
         (target / file).parent.mkdir(parents=True, exist_ok=True)
         is_copied = size <= _MAX_COPIED_BYTES and os.access(source.path / file, os.R_OK)

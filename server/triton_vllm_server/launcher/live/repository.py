@@ -42,7 +42,10 @@ class LiveRepository:
         self._unreadable = ""
         for name, folder in self._last_look.items():
             self._models[name].is_expected = True
-            self._offer(name, mirror.snapshot(folder))
+            if folder.fault:
+                self._fail(name, folder, folder.fault)
+            else:
+                self._offer(name, mirror.snapshot(folder))
 
     @property
     def is_loading(self) -> bool:
@@ -97,6 +100,8 @@ class LiveRepository:
             self._try(name, folder)
 
     def _try(self, name: str, folder: ModelFolder) -> None:
+        if folder.fault:
+            return self._fail(name, folder, folder.fault)
         try:
             snapshot = self._mirror.snapshot(folder)
         except OSError as error:

@@ -11,12 +11,29 @@ from triton_vllm_server.launcher.runtime.locking import exclusively
 
 WRAPPER = "bin/tritonserver"
 BACKENDS = "libexec/triton-backends"
+ADMINISTRATION = ("shared-memory", "model-repository", "logging", "trace")
+OWN_DEFAULTS_VARIABLE = "TRITON_VLLM_NVIDIA_DEFAULTS"
 _STUB = "triton_python_backend_stub"
 
 _SCRIPT = """#!/bin/sh
 # Written by llm-server. Triton's Python stub embeds the first Python on PATH.
 export PATH={bin}:"$PATH"
 export LD_LIBRARY_PATH={libraries}"${{LD_LIBRARY_PATH:+:$LD_LIBRARY_PATH}}"
+# This Triton lacks later security fixes, so it is private and closed unless flags say otherwise.
+if [ -z "${own_defaults}" ]; then
+    given=" $* "
+    closed={administration}
+    case $given in *" --model-control-mode"[=\\ ]explicit*) closed={but_repository} ;; esac
+    # No client can send a key with a line break in it.
+    key="admin-key=$(od -An -N8 -tx8 /dev/urandom | tr -d ' ')
+."
+    for flag in --grpc-address=127.0.0.1 --http-address=127.0.0.1 \\
+        "--grpc-restricted-protocol=$closed:$key" "--http-restricted-api=$closed:$key"; do
+        case $given in *" ${{flag%%=*}}"[=\\ ]*) ;; *) set -- "$flag" "$@" ;; esac
+    done
+    # The metrics follow the HTTP address, or bind every interface where that port is off.
+    case $given in *" --http-address"[=\\ ]*) ;; *) set -- --metrics-address=127.0.0.1 "$@" ;; esac
+fi
 exec {tritonserver} --backend-directory={backends} "$@"
 """
 
@@ -44,6 +61,9 @@ def prepare(python: Interpreter, root: Path) -> None:
         libraries=shlex.quote(os.pathsep.join(map(str, libraries))),
         tritonserver=shlex.quote(str(triton / "bin" / "tritonserver")),
         backends=shlex.quote(str(root / BACKENDS)),
+        own_defaults=OWN_DEFAULTS_VARIABLE,
+        administration=",".join(ADMINISTRATION),
+        but_repository=",".join(api for api in ADMINISTRATION if api != "model-repository"),
     )
     wrapper, backend = root / WRAPPER, root / BACKENDS / "python"
     if _holds(wrapper, script):

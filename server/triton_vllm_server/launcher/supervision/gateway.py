@@ -29,6 +29,7 @@ def gateway_command(options: Options, address: ListenAddress, triton: GrpcTarget
         *(["--tls"] if triton.tls else []),
         *(f"{flag}={value}" for flag, value in flags.items() if value),
         *(f"--metadata={key}={value}" for key, value in triton.metadata),
+        *(f"--allowed-host={name}" for name in options.allowed_host),
         *options.gateway_args,
     ]
 

@@ -132,7 +132,7 @@ class TritonLog:
             self.loads.put((loaded["model"], ""))
         elif failure := _LOAD_FAILURE.match(message):
             why = _PYDANTIC_FRAME.sub("", failure["why"])
-            if "See root cause above" in why:  # vLLM's engine process only logs its exception
+            if "root cause" in why:  # one of several workers only logs its exception
                 why, self._engine_error = self._engine_error or why, ""
             if not self._serving:
                 self._failures.setdefault(failure["model"], why)

@@ -114,6 +114,9 @@ class ChildProcess:
     def has_exited(self) -> bool:
         return self._process.poll() is not None
 
+    def has_failed(self) -> bool:
+        return self._process.poll() == 1
+
     def listening_ports(self) -> set[int]:
         """Those of this very process; an answer on a port could be another server's."""
         try:

@@ -15,6 +15,7 @@ _MAX_BACKOFF = 60.0
 _STABLE_SECONDS = 120.0  # after serving for this long, a program's earlier faults are forgotten
 _UNLOAD_SECONDS = 4.0
 _FLUSH_SECONDS = 1.0
+_LAST_WRITES_SECONDS = 25.0  # above the gateway's own limit
 
 _Program = TypeVar("_Program", Triton, Gateway)
 
@@ -99,6 +100,8 @@ class ProcessSupervisor:
                 time.sleep(_TICK)
             if self._triton.program and self._triton.program.takes_requests:
                 self._stop(self._triton.program)
+            if self._gateway and self._gateway.ready and self._gateway.program:
+                self._stop_gateway(self._gateway.program)
         finally:
             for restarter in self._all:
                 restarter.kill()
@@ -125,6 +128,13 @@ class ProcessSupervisor:
             self._wait(triton.has_exited, _FLUSH_SECONDS)
         elif cut_off := triton.open_requests():
             say(f"open requests that were cut off: {cut_off}")
+
+    def _stop_gateway(self, gateway: Gateway) -> None:
+        """It has usage to write, also where the drain has run out of time."""
+        if not self._config.workspace.drain_file.exists():
+            gateway.terminate()
+        if self._wait(gateway.has_exited, _LAST_WRITES_SECONDS) and gateway.has_failed():
+            raise LaunchError("the gateway could not write all of its usage; see above.")
 
     def _drain(self, triton: Triton, timeout: float) -> bool:
         self._config.workspace.drain_file.touch()

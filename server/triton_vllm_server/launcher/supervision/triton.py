@@ -44,6 +44,7 @@ class Triton(ChildProcess):
         )
         command = [*config.command, *([] if self._needs_every_model else ["--exit-on-error=false"])]
         config.workspace.temporary.mkdir(exist_ok=True)
+        config.workspace.http_socket.unlink(missing_ok=True)
         self._log = TritonLog(verbose=config.options.verbose)
         super().__init__(command, config.environment, groups, self._log.add)
         self._stubs = Stubs(self.info)

@@ -5,16 +5,26 @@ from pathlib import Path
 from typing import Any
 
 from safetensors import SafetensorError, safe_open
+from vllm.lora.peft_helper import PEFTHelper
 
-from triton_vllm_server.config.adapter_files import SAFETENSORS
-from triton_vllm_server.config.settings import SettingsError
+from triton_vllm_server.config.adapter_files import CONFIG, SAFETENSORS
+from triton_vllm_server.config.settings import SettingsError, read_json_object
 
 _WEIGHT = re.compile(r"layers\.(\d+)\..*?(\w+)\.lora_([AB])\.weight$")
+_EMBEDDINGS = tuple(
+    f"{module}.{part}weight"
+    for module in ("embed_tokens", "lm_head")
+    for part in ("", "base_layer.")
+)
 _READS_HIDDEN_STATE = ("q_proj", "k_proj", "v_proj", "gate_proj", "up_proj")
 _WRITES_HIDDEN_STATE = ("o_proj", "down_proj")
 
 
-def check_shapes(folder: Path, model_config: Any) -> None:
+def check_adapter(folder: Path, model_config: Any) -> None:
+    config = read_json_object(folder / CONFIG)
+    for key in ("rank_pattern", "alpha_pattern"):
+        if config.get(key) and key not in PEFTHelper.__dataclass_fields__:
+            raise SettingsError(f"its {key} needs a newer vLLM than this server has")
     if not (folder / SAFETENSORS).exists():
         return
     try:
@@ -25,6 +35,9 @@ def check_shapes(folder: Path, model_config: Any) -> None:
         raise SettingsError(f"{SAFETENSORS} is damaged or half written: {error}") from None
     if not shapes:
         raise SettingsError(f"{SAFETENSORS} holds no weights")
+    for name, shape in shapes.items():  # PEFT saves these where a trainer has added tokens
+        if name.endswith(_EMBEDDINGS) and shape[0] != (size := model_config.get_vocab_size()):
+            raise SettingsError(f"it was trained with {shape[0]} tokens, and this model has {size}")
     if model_config.is_multimodal_model:
         return  # its towers have widths of their own
     hidden, layers = model_config.get_hidden_size(), model_config.get_total_num_hidden_layers()

@@ -1,0 +1,94 @@
+"""What a checkpoint is: its fingerprint, and whether it is a model that vLLM can serve at all."""
+
+import contextlib
+import re
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any, Final
+
+from huggingface_hub import try_to_load_from_cache
+
+from triton_vllm_server.config import adapter_files
+from triton_vllm_server.config.fingerprints import fingerprint_of, sample_digest
+from triton_vllm_server.config.settings import Settings, SettingsError, read_json_object
+
+# Of each group only the first kind that is there counts, as only that is loaded, and so downloaded.
+_MODEL_FILES: Final = (
+    ("model*.safetensors", "*.safetensors", "pytorch_model*.bin", "*.pt", "*.gguf"),
+    ("config.json", "params.json"),
+    ("*_Dense/model.safetensors", "*_Dense/pytorch_model.bin"),
+)
+_TOKENIZER_FILES: Final = (("tokenizer.json", "tekken.json", "*.model", "vocab.*"),)
+_TEMPLATE_FILES: Final = (("chat_template.jinja", "chat_template.json"),)
+_SETTINGS: Final = (
+    *("quantization", "hf_overrides", "pooler_config", "convert"),
+    "default_chat_template_kwargs",
+)
+_UNKNOWN_ARCHITECTURE: Final = re.compile(r"Model architectures \['(\w+)'.*? are not supported")
+
+
+def local_folder(name: str, revision: str | None = None) -> Path | None:
+    """Of a model or tokenizer that is named by its folder or its Hugging Face id."""
+    if Path(name).is_dir():
+        return Path(name)
+    for file in ("config.json", "tokenizer_config.json", "params.json"):
+        with contextlib.suppress(ValueError):
+            if isinstance(cached := try_to_load_from_cache(name, file, revision=revision), str):
+                return Path(cached).parent
+    return None
+
+
+def model_fingerprint(model: Any, settings: Settings, template: object, carried: object) -> str:
+    """`carried` is what else was read of the checkpoint. The precision is left out: replicas on
+    different processors choose their own, and continue each other's answers."""
+    weights = _digests(model.model, model.revision, _MODEL_FILES + _TEMPLATE_FILES)
+    tokenizer = _digests(model.tokenizer, model.tokenizer_revision, _TOKENIZER_FILES)
+    given = {key: settings.engine_args[key] for key in _SETTINGS if key in settings.engine_args}
+    return fingerprint_of(weights, tokenizer, template, carried, given, settings.weight_bits)
+
+
+def checkpoint_state(model: Any) -> object:
+    """Of a folder's weights, which may be replaced at any time. The hub's cache only grows."""
+    files = _first_kinds(Path(model.model), _MODEL_FILES)
+    return [(file, (status := file.stat()).st_size, status.st_mtime_ns) for file in files]
+
+
+def _first_kinds(folder: Path, groups: tuple[tuple[str, ...], ...]) -> list[Path]:
+    kinds = ((sorted(folder.glob(pattern)) for pattern in group) for group in groups)
+    return [file for kind in kinds for file in next(filter(None, kind), [])]
+
+
+def _digests(name: str, revision: str | None, groups: tuple[tuple[str, ...], ...]) -> object:
+    if (folder := local_folder(name, revision)) is None:
+        return name  # such as an address in a cloud store
+    return list(map(sample_digest, _first_kinds(folder, groups)))
+
+
+def refuse_an_adapter(source: str) -> None:
+    folder = Path(source)
+    if (folder / adapter_files.CONFIG).is_file() and not (folder / "config.json").exists():
+        base = "BASE_MODEL"
+        with contextlib.suppress(SettingsError):
+            base = (
+                read_json_object(folder / adapter_files.CONFIG).get("base_model_name_or_path")
+                or base
+            )
+        raise SettingsError(
+            f"{folder.name} is a LoRA adapter, not a whole model. Serve it on its base model: "
+            f"llm-server --model {base} --lora NAME={folder}, or list it in {adapter_files.TABLE}"
+        )
+
+
+@contextlib.contextmanager
+def naming_an_unknown_architecture() -> Iterator[None]:
+    """vLLM lists its hundreds of architectures instead."""
+    try:
+        yield
+    except ValueError as error:
+        if unknown := _UNKNOWN_ARCHITECTURE.search(str(error)):
+            raise SettingsError(
+                f"vLLM has no implementation of this model's architecture, {unknown[1]}. Choose a "
+                "model of a family that it supports, such as Llama or Qwen, or BERT or RoBERTa for "
+                "embeddings"
+            ) from None
+        raise

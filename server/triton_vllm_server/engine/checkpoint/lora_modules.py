@@ -1,0 +1,34 @@
+"""Finds the parts of an adapter that an engine has no place for. vLLM silently leaves them out."""
+
+from typing import Any
+
+from triton_vllm_server.config.settings import SettingsError
+
+
+class WorkerExtension:
+    """For vLLM's `worker_extension_cls`, so this runs in each worker."""
+
+    model_runner: Any
+
+    def unused_lora_modules(self, lora_id: int) -> list[str]:
+        manager = self.model_runner.lora_manager._adapter_manager
+        adapter = manager.get_adapter(lora_id)
+        used = {id(manager._get_lora_layer_weights(adapter, name)) for name in manager.modules}
+        # Experts' weights are stacked under other names.
+        return [
+            n for n, each in adapter.loras.items() if id(each) not in used and ".experts" not in n
+        ]
+
+
+WORKER_EXTENSION = f"{__name__}.{WorkerExtension.__name__}"
+
+
+async def check_all_modules_are_used(llm: Any, lora_id: int) -> None:
+    if llm.vllm_config.parallel_config.worker_extension_cls != WORKER_EXTENSION:
+        return
+    by_worker = await llm.collective_rpc("unused_lora_modules", args=(lora_id,))
+    if unused := set.intersection(*map(set, by_worker)):  # each stage of a pipeline has some layers
+        raise SettingsError(
+            f"the engine has no place for {len(unused)} of its modules, such as {min(unused)}. It "
+            "was made for another class of model, or needs model.json's enable_tower_connector_lora"
+        )
