@@ -65,12 +65,13 @@ services:
       - --host=0.0.0.0
       - --url=server:8001
       - --shutdown-timeout=120
-      - --allowed-host=gateway # so that without keys, no other name reaches stored data
+      - --deployment=compose # so that stored data outlasts a change of model
+      - --allowed-host=gateway # so that without keys, it answers to no other name
     environment: [TRITON_VLLM_API_KEYS, TRITON_VLLM_DATABASE]
     ports: ["127.0.0.1:9000:9000"]
     volumes: ["gateway-data:/data"]
     read_only: true
-    stop_grace_period: 130s
+    stop_grace_period: 140s
     healthcheck:
       test:
         - CMD

@@ -15,6 +15,7 @@ from triton_vllm_gateway.access.accounts import Accounts
 from triton_vllm_gateway.access.ring import KeyRing
 from triton_vllm_gateway.access.usage_api import UsageApi
 from triton_vllm_gateway.catalog import Catalog
+from triton_vllm_gateway.deployment import Deployment
 from triton_vllm_gateway.dialects.anthropic import AnthropicApi
 from triton_vllm_gateway.dialects.fastchat.worker import FastChatWorker
 from triton_vllm_gateway.dialects.openai import OpenAIApi
@@ -36,12 +37,14 @@ from triton_vllm_gateway.stateful.responses import ResponsesApi
 from triton_vllm_gateway.store import batches, files, responses
 from triton_vllm_gateway.store.database import Database, DatabaseAwayError
 from triton_vllm_gateway.web.page import page_operations
+from triton_vllm_protocol.budget import Budget
+from triton_vllm_protocol.errors import TritonVLLMError, UnavailableError
 
 logger: Final = logging.getLogger(__name__)
 
 CHORE_SECONDS: Final = 1
 SWEEP_SECONDS: Final = 10
-_LAST_WRITES_SECONDS: Final = 5
+LAST_WRITES_SECONDS: Final = 15
 _EXPOSED_HEADERS: Final = [
     *("retry-after", "x-request-id"),
     *(
@@ -62,23 +65,29 @@ class GatewayApp:
     ) -> None:
         self._database, self._settings = database, settings
         self._catalog, metrics = Catalog(client, settings), GatewayMetrics()
-        self._keys, self._accounts = KeyRing(database, settings), Accounts(database, metrics)
+        self._deployment = deployment = Deployment(self._catalog, database, settings.deployment)
+        self._keys = KeyRing(database, settings)
+        self._accounts, buffers = (
+            Accounts(database, deployment, metrics),
+            Budget(settings.max_buffered_bytes),
+        )
         self._keeper = ResponseKeeper(database, settings)
-        routes = BatchRoutes(_flatten(self._dialects(batch_client)[0]))
-        self._runner = BatchRunner(database, self._keys, routes, settings)
+        routes = BatchRoutes(_flatten(self._dialects(batch_client)[0]), buffers)
+        self._runner = BatchRunner(database, deployment, self._keys, routes, settings)
         metrics.database_up.set_function(lambda: database.is_up)
         metrics.running_batches.set_function(lambda: len(self._runner.running))
 
         sections, self.worker = self._dialects(client)
         monitoring = MonitoringApi(client, self._catalog, settings, self._accounts, metrics)
+        usage = UsageApi(database, deployment, self._accounts)
         sections |= {
-            "Files": FilesApi(database, settings).operations(),
-            "Batches": BatchesApi(database, settings, self._runner).operations(),
-            "Monitoring": monitoring.operations() + UsageApi(database, self._accounts).operations(),
+            "Files": FilesApi(database, deployment, settings).operations(),
+            "Batches": BatchesApi(database, deployment, settings, self._runner).operations(),
+            "Monitoring": monitoring.operations() + usage.operations(),
         }
         operations = _flatten(sections) + describe(sections, lambda: self._keys.are_required)
         operations += page_operations()
-        self.asgi: ASGIApp = create_router(operations, self._keys, metrics, settings)
+        self.asgi: ASGIApp = create_router(operations, self._keys, metrics, buffers, settings)
         if origins := settings.cors_origins:
             methods = ("GET", "POST", "DELETE")
             self.asgi = CORSMiddleware(
@@ -88,10 +97,10 @@ class GatewayApp:
     def _dialects(self, client: Client) -> tuple[Sections, FastChatWorker]:
         """The routes that reach a model. A batch may be for any of them that takes JSON."""
         parts = (client, self._catalog, self._settings, self._accounts)
-        worker = FastChatWorker(*parts)
+        worker, stored = FastChatWorker(*parts), (self._database, self._deployment, self._keeper)
         sections = {
             "OpenAI": OpenAIApi(*parts).operations(),
-            "Responses": ResponsesApi(*parts, self._keeper).operations(),
+            "Responses": ResponsesApi(*parts, *stored).operations(),
             "Anthropic": AnthropicApi(*parts).operations(),
             "Reranking and classifying": RetrievalApi(*parts).operations(),
             "Speech": SpeechApi(*parts).operations(),
@@ -108,7 +117,7 @@ class GatewayApp:
             _repeat(self._keys.reload_file, CHORE_SECONDS),
             _repeat(self._keys.reload_database, CHORE_SECONDS),
             _repeat(self._accounts.save, CHORE_SECONDS),
-            _repeat(self._keeper.save, CHORE_SECONDS, self._keeper.due),
+            self._meet_the_server(),
             _repeat(self._runner.take_work, CHORE_SECONDS, self._runner.due),
             _repeat(self._sweep, SWEEP_SECONDS),
         ]
@@ -118,11 +127,33 @@ class GatewayApp:
         finally:
             for task in tasks:
                 task.cancel()
-            with suppress(DatabaseAwayError, TimeoutError):
-                async with asyncio.timeout(_LAST_WRITES_SECONDS):
-                    await self._runner.stop()
-                    await self._accounts.save()
-                    await self._keeper.save()
+            await self._write_the_rest()
+
+    async def _meet_the_server(self) -> None:
+        """Its first answer shows which flags name a missing model, and whose data is here."""
+        while True:
+            with suppress(TritonVLLMError):
+                await self._catalog.refresh()
+                return await self._deployment.tell_of_others()
+            await asyncio.sleep(CHORE_SECONDS)
+
+    async def _write_the_rest(self) -> None:
+        """Raises if usage is lost. A batch's unsaved answers are not: their lines run again."""
+        with suppress(TimeoutError):
+            async with asyncio.timeout(LAST_WRITES_SECONDS):
+                await self._runner.stop()
+                while True:
+                    with suppress(DatabaseAwayError):
+                        return await self._accounts.save()
+                    if not self._database.exists:  # it never could be made, as the log has said
+                        return None
+                    await asyncio.sleep(CHORE_SECONDS)
+        if rows := self._accounts.unsaved_rows:
+            raise TritonVLLMError(
+                f"the newest usage is lost, in {rows} of its rows: the database took no write "
+                f"for {LAST_WRITES_SECONDS} s"
+            )
+        return None
 
     async def _sweep(self) -> None:
         def sweep(db: Connection) -> None:
@@ -146,8 +177,8 @@ async def _repeat(
         due.clear()
         try:
             await chore()
-        except DatabaseAwayError:
-            pass  # the database has logged it
+        except UnavailableError:
+            pass  # the database has logged it, or the server has yet to start
         except Exception:
             logger.exception("%s failed", chore.__qualname__)
         with suppress(TimeoutError):

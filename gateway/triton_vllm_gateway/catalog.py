@@ -1,6 +1,7 @@
 """What the gateway knows of the server's models, by the names that callers use."""
 
 import asyncio
+import logging
 import math
 import time
 from typing import Final
@@ -11,6 +12,8 @@ from triton_vllm_protocol.control import ModelStatus
 from triton_vllm_protocol.errors import NotFoundError, Reason, TritonVLLMError, UnavailableError
 from triton_vllm_protocol.model_names import Target, name_targets
 from triton_vllm_protocol.values import brief, refusal, suggest
+
+logger: Final = logging.getLogger(__name__)
 
 _USUAL_MODEL: Final = "vllm_model"
 _STALE_SECONDS: Final = 5
@@ -34,6 +37,7 @@ class Catalog:
     """Asks the server when a name is new, and in the background when its knowledge is old."""
 
     def __init__(self, client: Client, settings: GatewaySettings) -> None:
+        self.deployments: frozenset[str] | None = None  # None until the server has answered
         self._client = client
         self._settings = settings
         self._survey: asyncio.Task[None] | None = None
@@ -42,6 +46,7 @@ class Catalog:
         self._targets: dict[str, Target] = {}
         self._fault: TritonVLLMError | None = None
         self._models: dict[str, ModelStatus] = {}
+        self._missing: dict[str, str] = {}
         self._foreign: set[str] = set()  # not asked at each survey, which would open a connection
 
     @property
@@ -52,6 +57,15 @@ class Catalog:
     @property
     def listed(self) -> list[Target]:
         return [target for target in self._targets.values() if target.listed]
+
+    @property
+    def fingerprints(self) -> dict[str, str]:
+        """Those that are known, by `Target.full_name`."""
+        return {
+            target.full_name: fingerprint
+            for target in self._targets.values()
+            if (fingerprint := target.status.fingerprint(target.lora))
+        }
 
     def known(self, name: str) -> Target | None:
         """Without asking the server."""
@@ -82,6 +96,11 @@ class Catalog:
         await asyncio.shield(self._start_survey())
         self._raise_if_unsure()
 
+    async def freshen(self) -> None:
+        """If its knowledge is old, ask the server, but wait for only a moment."""
+        if time.monotonic() - self._surveyed_at > _STALE_SECONDS:
+            await asyncio.wait([self._start_survey()], timeout=1)
+
     def _raise_if_unsure(self) -> None:
         if self._fault:
             raise self._fault.copy()
@@ -98,6 +117,10 @@ class Catalog:
         return Target(ranked[0].name, ranked[0]) if ranked else None
 
     def _unknown(self, name: str | None) -> NotFoundError:
+        if name and (target := self._settings.aliases.get(name)):
+            return NotFoundError(
+                f"{brief(name)} is an alias of {brief(target)}, which is not served"
+            )
         meanings = [full for full in self._targets if full.endswith(f":{name}")]
         meanings += [status.name for status in self.models if status.source == name]
         if meanings:
@@ -124,6 +147,30 @@ class Catalog:
         self._models = dict(sorted(self._models.items()))
         self._targets = name_targets([*self._models.values()], self._settings.aliases)
         self._surveyed, self._surveyed_at = self.models, time.monotonic()
+        if self._models:
+            self._note_deployments()
+        if not self._fault:
+            self._warn_of_missing_targets()
+
+    def _note_deployments(self) -> None:
+        """A replica that is away keeps its name among them, unless all of them are new."""
+        found = frozenset(name for status in self.models for name in status.deployments)
+        known = self.deployments or frozenset()
+        self.deployments = found | known if found & known or not found else found
+
+    def _warn_of_missing_targets(self) -> None:
+        settings = self._settings
+        named = {f"--alias {alias}": name for alias, name in settings.aliases.items()}
+        for flag, name in (
+            ("--model", settings.default_model),
+            ("--fallback-model", settings.fallback_model),
+        ):
+            named |= {flag: name} if name else {}
+        missing = {flag: name for flag, name in named.items() if name not in self._targets}
+        for flag, name in sorted(missing.items() - self._missing.items()):
+            hint = suggest(name, self._targets)
+            logger.warning("%s names %r, which the server does not have%s", flag, name, hint)
+        self._missing = missing
 
     async def _learn(self) -> None:
         foreign, self._foreign = self._foreign, set()  # a Triton that is away may come back changed

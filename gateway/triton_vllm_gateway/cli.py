@@ -13,6 +13,7 @@ from triton_vllm_gateway.access.listed_keys import KEYS_VARIABLE, keys_in_file, 
 from triton_vllm_gateway.flags import add_database_flag, number
 from triton_vllm_gateway.settings import GatewaySettings
 from triton_vllm_protocol.errors import TritonVLLMError
+from triton_vllm_protocol.http_heads import host_name
 
 
 def main(argv: Sequence[str] | None = None) -> None:
@@ -21,6 +22,10 @@ def main(argv: Sequence[str] | None = None) -> None:
         from triton_vllm_gateway.access import command
 
         return command.main(argv[1:])
+    if argv and argv[0] == "backup":
+        from triton_vllm_gateway import backup
+
+        return backup.main(argv[1:])
     parser = build_parser()
     args = parser.parse_args(argv)
     logging.basicConfig(format="llm-gateway: %(message)s", level=logging.WARNING)
@@ -43,7 +48,8 @@ def build_parser() -> argparse.ArgumentParser:
         prog="llm-gateway",
         description="Serve Triton's models over OpenAI's API, /generate and FastChat's worker "
         "protocol.",
-        epilog="`llm-gateway keys --help` tells how to add, list and revoke named keys.",
+        epilog="`llm-gateway keys --help` tells how to add, list and revoke named keys, and "
+        "`llm-gateway backup FILE` copies the database.",
         allow_abbrev=False,
     )
     parser.add_argument("--version", action="version", version=version("triton-vllm"))
@@ -59,7 +65,7 @@ def _add_flags(parser: argparse.ArgumentParser) -> None:
     add("--max-wait", type=number(float, 0, 3600), default=1, metavar="SECONDS",
         help="how long a request waits out overload or an outage (%(default)s)")
     add("--resume-wait", type=number(float, 0, 3600), default=120, metavar="SECONDS",
-        help="how long a broken stream waits for an engine to continue it (%(default)s)")
+        help="how long a request waits for an engine that is being rebuilt (%(default)s)")
     add_connection_flags(parser)
 
     add = parser.add_argument_group("HTTP").add_argument
@@ -69,24 +75,29 @@ def _add_flags(parser: argparse.ArgumentParser) -> None:
     add("--https-cert", type=Path, metavar="FILE", help="serve HTTPS with this PEM certificate")
     add("--https-key", type=Path, metavar="FILE", help="its private key, unless in the same file")
     add("--allowed-host", action="append", default=[], metavar="NAME",
-        help="a proxy's name, under which the page and stored data need no key; * for any")
+        help="a proxy's name, under which a gateway without keys answers; * for any")
     add("--cors-origin", action="append", default=[], metavar="ORIGIN",
         help="let web pages from this origin call; * for any; repeatable")
     add("--max-body-bytes", type=number(int, 1, 1 << 30), default=32 << 20, metavar="N",
         help="the largest request body (%(default)s)")
+    add("--max-buffered-bytes", type=number(int, 1, 1 << 50), default=128 << 20, metavar="N",
+        help="the large bodies of all open requests together; more wait (%(default)s)")
     add("--shutdown-timeout", type=number(int, 0, 86_400), default=30, metavar="SECONDS",
         help="how long open requests may run on after SIGTERM (%(default)s)")
     add("--access-log", action="store_true", help="log each request, with its key's name")
 
     add = parser.add_argument_group("keys and stored data").add_argument
     add_database_flag(add)
+    add("--deployment", type=_deployment, metavar="NAME",
+        help="whose files, batches and responses it reaches (its server's, or in a database "
+        "that you name, all its gateways')")
     add("--api-key-file", type=Path, metavar="FILE",
         help=f"further keys, one a line; ${KEYS_VARIABLE} adds more, with commas")
     add("--share-prefix-cache", action="store_true", help="let all keys share cached prefixes")
     add("--keep-days", type=number(float, 0.00001, 36_500), default=30, metavar="DAYS",
         help="how long files, batches and responses are kept (%(default)s)")
     add("--max-stored-bytes", type=number(int, 0, 1 << 60), default=10 << 30, metavar="N",
-        help="what each key may store (%(default)s)")
+        help="what each key may store of files, and again of responses (%(default)s)")
     add("--no-stored-responses", action="store_true", help="keep nothing of /v1/responses")
 
     add = parser.add_argument_group("models").add_argument
@@ -116,7 +127,6 @@ def _add_flags(parser: argparse.ArgumentParser) -> None:
 def read_settings(args: argparse.Namespace) -> GatewaySettings:
     """Raises `ValueError` or `OSError` for flags that cannot work."""
     from triton_vllm_gateway.dialects.fastchat.templates import load_template
-    from triton_vllm_gateway.http.browsers import host_name
 
     if args.https_key and not args.https_cert:
         raise ValueError("--https-key needs --https-cert")
@@ -147,14 +157,16 @@ def read_settings(args: argparse.Namespace) -> GatewaySettings:
         api_keys=tuple(from_variable),
         api_key_file=args.api_key_file,
         share_prefix_cache=args.share_prefix_cache,
+        deployment=args.deployment,
         keep_seconds=args.keep_days * 86_400,
         max_stored_bytes=args.max_stored_bytes,
         store_responses=not args.no_stored_responses,
         host=args.host,
-        allowed_hosts=tuple(host_name(each.rpartition("://")[2]) for each in args.allowed_host),
+        allowed_hosts=tuple(map(host_name, args.allowed_host)),
         access_log=args.access_log,
         cors_origins=tuple(origin.rstrip("/") for origin in args.cors_origin),
         max_body_bytes=args.max_body_bytes,
+        max_buffered_bytes=args.max_buffered_bytes,
         default_max_tokens=args.default_max_tokens,
     )
 
@@ -164,6 +176,12 @@ def _alias(text: str) -> tuple[str, str]:
     if not name or not model:
         raise argparse.ArgumentTypeError(f"must be NAME=MODEL, not {text!r}")
     return name, model
+
+
+def _deployment(text: str) -> str:
+    if not (text and text.isprintable()):
+        raise argparse.ArgumentTypeError(f"must be a name, not {text!r}")
+    return text
 
 
 def _http_url(text: str) -> str:

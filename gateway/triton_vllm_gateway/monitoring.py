@@ -27,7 +27,7 @@ class MonitoringApi(Api):
     metrics: GatewayMetrics
 
     def operations(self) -> list[Operation]:
-        probe = partial(Operation, "GET", needs_key=False)
+        probe = partial(Operation, "GET", needs_key=False, any_host=True)
         return [
             probe("/health", self._ready, "200 while every model serves"),
             probe("/health/live", self._live, "200 while the gateway runs"),
@@ -74,5 +74,10 @@ def _confined(figures: list[dict[str, Any]], usable: list[Target]) -> list[dict[
     for model in figures:
         if own := {target.lora for target in usable if target.status.name == model["name"]}:
             kinds = ("adapters", "broken_adapters")
-            shown.append(model | {kind: [a for a in model[kind] if a in own] for kind in kinds})
+            model |= {kind: [name for name in model[kind] if name in own] for kind in kinds}
+            for kind in ("adapter_faults", "fingerprints"):
+                model[kind] = {
+                    name: each for name, each in model[kind].items() if (name or None) in own
+                }
+            shown.append(model)
     return shown

@@ -15,6 +15,7 @@ class GatewaySettings:
     api_keys: tuple[str, ...] = field(repr=False)  # of the environment
     api_key_file: Path | None
     share_prefix_cache: bool
+    deployment: str | None
     keep_seconds: float
     max_stored_bytes: int
     store_responses: bool
@@ -23,6 +24,7 @@ class GatewaySettings:
     access_log: bool
     cors_origins: tuple[str, ...]
     max_body_bytes: int
+    max_buffered_bytes: int
     worker_concurrency: int
     stream_interval: int
     conv_templates: Mapping[str, dict[str, Any]]  # by model name; "" is for every model

@@ -24,7 +24,7 @@ spec:
         checksum/keys: {{ join "," $gateway.apiKeys | sha256sum | quote }}
     spec:
       {{- include "triton-vllm.pod" $self | nindent 6 }}
-      terminationGracePeriodSeconds: {{ add $leaveSeconds .Values.server.drainSeconds 10 }}
+      terminationGracePeriodSeconds: {{ add $leaveSeconds .Values.server.drainSeconds 20 }}
       containers:
         - name: gateway
           image: {{ quote $gateway.image }}
@@ -32,6 +32,7 @@ spec:
             - llm-gateway
             - --host=0.0.0.0
             - --url={{ $name }}-replicas.{{ .Release.Namespace }}.svc:8001
+            - --deployment={{ .Release.Namespace }}/{{ $name }}
             - --shutdown-timeout={{ .Values.server.drainSeconds }}
             {{- if $tls.serverSecret }}
             - --tls-ca=/etc/server-ca/ca.crt

@@ -7,7 +7,9 @@ from dataclasses import dataclass
 from datetime import date, timedelta
 from typing import Final
 
+from triton_vllm_gateway.access.demand import Demand
 from triton_vllm_gateway.access.limits import RateLimits
+from triton_vllm_gateway.deployment import Deployment
 from triton_vllm_gateway.metrics import GatewayMetrics
 from triton_vllm_gateway.store import keys, usage
 from triton_vllm_gateway.store.database import Database
@@ -17,7 +19,8 @@ _FIRST_DAY: Final = date(1970, 1, 1)
 
 
 class Accounts:
-    def __init__(self, database: Database, metrics: GatewayMetrics) -> None:
+    def __init__(self, database: Database, deployment: Deployment, metrics: GatewayMetrics) -> None:
+        self._deployment = deployment
         self.limits = RateLimits()
         self._database = database
         self._metrics = metrics
@@ -35,11 +38,15 @@ class Accounts:
         if prompt or completion:
             self._metrics.count_tokens(model, prompt, completion)
 
+    @property
+    def unsaved_rows(self) -> int:
+        return len(self._unsaved)
+
     async def save(self) -> None:
         """Raises `DatabaseAwayError`, and then keeps the usage for the next time."""
         async with self._saving:
             if rows := {row: self._totals[row].copy() for row in self._unsaved}:
-                await self._database.write(usage.save, self._gateway, rows)
+                await self._database.write(usage.save, self._gateway, self._deployment.name, rows)
                 self._unsaved -= {row for row in rows if rows[row] == self._totals[row]}
                 long_ago = _today() - timedelta(days=2)
                 for row in [row for row in self._totals if row[0] < long_ago]:
@@ -56,6 +63,7 @@ class Tab:
     key: Key
     model: str
     is_limited: bool
+    demand: Demand
     prompt_tokens: int = 0
     completion_tokens: int = 0
 
@@ -68,6 +76,7 @@ class Tab:
 
     def close(self, *, failed: bool) -> None:
         """A request that was refused is not counted."""
+        self.accounts.limits.release(self.key, self.demand)
         if not failed or self.prompt_tokens:
             self.accounts.add(self.key, self.model, 1, 0, 0)
 

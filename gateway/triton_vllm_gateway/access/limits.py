@@ -1,14 +1,17 @@
 """Each key's requests and tokens a minute.
 
 An allowance holds a minute's worth and refills evenly. Its whole state is the time at which it is
-full again, so gateways share it by adding the seconds that each has spent to one number.
+full again, so gateways share it by adding the seconds that each has spent to one number. Tokens
+are held for a request while it is open, and what it has really used is spent as it ends.
 """
 
 import math
 import time
+from collections import Counter
 from collections.abc import Iterator
 from typing import Final, NamedTuple
 
+from triton_vllm_gateway.access.demand import Demand
 from triton_vllm_gateway.http.errors import HttpRefusal
 from triton_vllm_gateway.store.keys import Key, Spending
 
@@ -20,11 +23,12 @@ class _Allowance(NamedTuple):
     unit: str
     limit: int
     refill_seconds: float
+    held: int
 
     @property
     def left(self) -> int:
         share = 1 - (self.refill_seconds - _ROUNDING) / _MINUTE
-        return min(max(math.floor(share * self.limit), 0), self.limit)
+        return max(min(math.floor(share * self.limit), self.limit) - self.held, 0)
 
 
 class RateLimits:
@@ -32,15 +36,31 @@ class RateLimits:
         self._full_at: dict[tuple[str, str], float] = {}
         self._untold: dict[tuple[str, str], Spending] = {}
 
-    def admit(self, key: Key) -> dict[str, str]:
-        """Take one request, and return OpenAI's headers. Its tokens are taken once it has ended."""
+        self._held = Counter[tuple[str, str]]()
+
+    def admit(self, key: Key, demand: Demand) -> dict[str, str]:
+        """Take one request, hold its tokens until `release`, and return OpenAI's headers."""
         for each in self._allowances(key):
-            if not each.left:
-                wait = math.ceil(each.refill_seconds - _MINUTE + _MINUTE / each.limit)
-                reason = f"this key may use {each.limit} {each.unit} a minute; wait {wait} s"
-                raise HttpRefusal(429, reason, self._headers(key) | {"retry-after": str(wait)})
+            needed = max(demand.needed, 1) if each.unit == "tokens" else 1
+            if needed > each.left:
+                raise self._refusal(key, each, needed)
         self.spend(key, "requests", 1)
+        self._held[key.owner, "tokens"] += demand.held
         return self._headers(key)
+
+    def release(self, key: Key, demand: Demand) -> None:
+        self._held[key.owner, "tokens"] -= demand.held
+
+    def _refusal(self, key: Key, allowance: _Allowance, needed: int) -> HttpRefusal:
+        unit, limit, refill_seconds, held = allowance
+        rule = f"this key may use {limit} {unit} a minute"
+        if needed > limit:
+            reason = f"{rule}, and this request may come to {needed}; ask for less at a time"
+            return HttpRefusal(429, reason, self._headers(key) | {"x-should-retry": "false"})
+        wait = max(math.ceil(refill_seconds - _MINUTE + _MINUTE * needed / limit), 1)
+        holding = f", and its open requests hold {held}" if held else ""
+        headers = self._headers(key) | {"retry-after": str(wait)}
+        return HttpRefusal(429, f"{rule}{holding}; wait {wait} s", headers)
 
     def spend(self, key: Key, unit: str, amount: int) -> None:
         for each in self._allowances(key):
@@ -65,7 +85,7 @@ class RateLimits:
                 full_at = max(
                     self._full_at.get(which, 0), shared + (untold.seconds if untold else 0)
                 )
-                yield _Allowance(unit, limit, max(full_at - time.time(), 0))
+                yield _Allowance(unit, limit, max(full_at - time.time(), 0), self._held[which])
 
     def _headers(self, key: Key) -> dict[str, str]:
         headers = {}

@@ -9,6 +9,7 @@ from typing import Any
 from starlette.responses import Response
 
 from triton_vllm_gateway.access.accounts import Accounts
+from triton_vllm_gateway.deployment import Deployment
 from triton_vllm_gateway.http.request import ApiRequest
 from triton_vllm_gateway.http.responses import json_response
 from triton_vllm_gateway.http.routing import Operation
@@ -33,11 +34,12 @@ def _label(name: str, value: Any) -> str:
 @dataclass
 class UsageApi:
     database: Database
+    deployment: Deployment
     accounts: Accounts
 
     def operations(self) -> list[Operation]:
         summary = "Requests and tokens by day, key and model. Takes start, end, key, model, format"
-        return [Operation("GET", "/usage", self._report, summary, private=True)]
+        return [Operation("GET", "/usage", self._report, summary)]
 
     async def _report(self, request: ApiRequest) -> Response:
         readers = {"start": _day, "end": _day, "key": _label, "model": _label}
@@ -46,9 +48,10 @@ class UsageApi:
         equal = [(name, query[name]) for name in ("key", "model") if name in query]
         if not request.key.admin:
             equal.append(("key", request.key.name))
+        owner = await self.deployment.owner(request.key.owner)
         await self.accounts.save()
         days = query.get("start", date.min), query.get("end", date.max)
-        rows = await self.database.read(usage.report, *days, equal)
+        rows = await self.database.read(usage.report, owner, *days, equal)
         accepted = "csv" if "text/csv" in request.headers.get("accept", "") else "json"
         if query.get("format", accepted) == "json":
             return json_response({"data": rows})

@@ -18,7 +18,7 @@ from triton_vllm_gateway.http.responses import event_stream, json_response
 from triton_vllm_protocol import tensors
 from triton_vllm_protocol.errors import FailedPreconditionError, InvalidArgumentError
 from triton_vllm_protocol.model_names import Target
-from triton_vllm_protocol.sampling import FIELDS, asked_for
+from triton_vllm_protocol.sampling import FIELDS, MODEL_DEFAULTS, asked_for
 from triton_vllm_protocol.tasks import CHAT, COMPLETIONS
 from triton_vllm_protocol.values import boolean, brief, json_object, refusal
 
@@ -156,5 +156,7 @@ def _options(body: dict[str, Any], target: Target) -> dict[str, Any]:
             f"the pipeline {target.name!r} cannot honour {', '.join(sorted(asked))}: it has no "
             f"{tensors.SAMPLING_PARAMETERS} input"
         )
-    sampling = {name: body[name] for name in asked & FIELDS.keys()}
+    # A neutral value goes too, since it wins over the model's own default.
+    sent = asked | (body.keys() & MODEL_DEFAULTS if takes_sampling else set())
+    sampling = {name: body[name] for name in sent & FIELDS.keys()}
     return {"sampling": sampling, "response_format": shape}

@@ -44,6 +44,7 @@ async def _read_form(request: ApiRequest) -> tuple[dict[str, Any], bytes]:
     if not request.headers.get("content-type", "").lower().startswith("multipart/form-data"):
         raise InvalidArgumentError("the body must be multipart/form-data, with the audio as file")
     parser = MultiPartParser(request.headers, content(), max_files=1, max_fields=_MAX_FIELDS)
+    parser.spool_max_size = len(request.content)  # a container may have no writable /tmp
     try:
         form = await parser.parse()
     except (MultiPartException, ValueError) as error:

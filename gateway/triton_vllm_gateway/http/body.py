@@ -1,47 +1,66 @@
 """Reading a request's body, within one limit before and after unpacking."""
 
 import asyncio
+import time
 import zlib
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Awaitable, Callable
+from functools import partial
 from typing import Final
 
 from starlette.requests import Request
 
 from triton_vllm_gateway.http.errors import HttpRefusal
+from triton_vllm_gateway.http.request import SMALL_BYTES, ApiRequest
 from triton_vllm_protocol.values import brief
 
 PAUSE_SECONDS: Final = 60
+SLOWEST_RATE: Final = 16 << 10  # bytes a second, once the first `PAUSE_SECONDS` are over
 
 _WINDOW_BITS: Final = {"gzip": 31, "x-gzip": 31, "deflate": 15}  # how zlib names the formats
 _MAX_CODINGS: Final = 2
 _MAX_MEMBERS: Final = 64  # gzip files may be joined, and each one costs a copy of the rest
 
 
-async def read_body(request: Request, limit: int) -> bytes:
+async def read_body(request: ApiRequest, limit: int) -> bytes:
     """Starlette's own limit answers in plain text, and waits for a silent caller forever."""
     codings = _codings(request)
-    _check_size(int(request.headers.get("content-length", 0)), limit)
+    _check_size(announced := int(request.headers.get("content-length", 0)), limit)
+    # Until its true size is known, a body counts as the largest that there may be.
+    most = limit if codings or not announced else announced
     received = bytearray()
-    async for part in read_parts(request):
+    async for part in read_parts(request, on_growing=partial(request.make_room, most)):
         received += part
         _check_size(len(received), limit)
     body = bytes(received)
     while body and codings:
-        body = await asyncio.to_thread(_unpack, body, codings.pop(), limit)
+        coding = codings.pop()
+        if len(unpacked := _unpack(body, coding, min(SMALL_BYTES, limit))) > SMALL_BYTES:
+            await request.make_room(limit)
+            unpacked = await asyncio.to_thread(_unpack, body, coding, limit)
+        _check_size(len(body := unpacked), limit)
+    await request.make_room(len(body))
     return body
 
 
-async def read_parts(request: Request) -> AsyncIterator[bytes]:
-    parts = request.stream()
+async def read_parts(
+    request: Request, on_growing: Callable[[], Awaitable[None]] | None = None
+) -> AsyncIterator[bytes]:
+    """`on_growing` is awaited once the body is no longer small. Only the caller's time counts."""
+    parts, size, patience = request.stream(), 0, float(PAUSE_SECONDS)
     while True:
+        began = time.monotonic()
         try:
-            async with asyncio.timeout(PAUSE_SECONDS):
+            async with asyncio.timeout(patience):
                 part = await anext(parts, None)
         except TimeoutError:
-            reason = f"no more of the body came for {PAUSE_SECONDS} seconds"
+            reason = f"the body has fallen {PAUSE_SECONDS} s behind {SLOWEST_RATE} bytes a second"
             raise HttpRefusal(408, reason, {"connection": "close"}) from None
         if part is None:
             return
+        patience += len(part) / SLOWEST_RATE - (time.monotonic() - began)
+        patience = min(patience, PAUSE_SECONDS)
+        if on_growing and size <= SMALL_BYTES < (size := size + len(part)):
+            await on_growing()
         yield part
 
 
@@ -55,6 +74,7 @@ def _codings(request: Request) -> list[str]:
 
 
 def _unpack(packed: bytes, coding: str, limit: int) -> bytes:
+    """Stops one byte past the limit."""
     body = b""
     for _ in range(_MAX_MEMBERS):
         member = zlib.decompressobj(_WINDOW_BITS[coding])
@@ -62,7 +82,8 @@ def _unpack(packed: bytes, coding: str, limit: int) -> bytes:
             body += member.decompress(packed, limit + 1 - len(body))
         except zlib.error as error:
             raise HttpRefusal(400, f"the body is not valid {coding}: {error}") from None
-        _check_size(len(body), limit)
+        if len(body) > limit:
+            return body
         if not member.eof:
             raise HttpRefusal(400, f"the body is not valid {coding}: it is cut short")
         if not (packed := member.unused_data):

@@ -8,16 +8,21 @@ from contextlib import contextmanager
 from functools import cached_property
 from typing import Any, Final
 
-from starlette.requests import ClientDisconnect, Request
+from starlette.requests import ClientDisconnect, Request, empty_receive
 from starlette.responses import Response
-from starlette.types import Send
+from starlette.types import Receive, Scope, Send
 
 from triton_vllm_client import Caller
 from triton_vllm_gateway.access.accounts import Tab
 from triton_vllm_gateway.store.keys import ANONYMOUS
+from triton_vllm_protocol.budget import Budget, Claim
 from triton_vllm_protocol.values import parse_json, refusal
 
 _REQUEST_ID: Final = re.compile(r"[ -~]{1,200}")
+
+
+SMALL_BYTES: Final = 64 << 10
+"""A body up to this size costs little more than its connection, and never waits for room."""
 
 
 class ApiRequest(Request):
@@ -27,6 +32,29 @@ class ApiRequest(Request):
     in_batch = False
     caller: Caller  # once `Api.admit` has let it through
     tab: Tab | None = None  # likewise
+    fingerprints: dict[str, str] | None = None  # its batch's
+    _room: Claim | None = None
+
+    def __init__(self, scope: Scope, buffers: Budget, receive: Receive = empty_receive) -> None:
+        super().__init__(scope, receive)
+        self._buffers = buffers
+
+    async def make_room(self, size: int) -> None:
+        """Wait until the gateway may hold this many bytes for it, in place of what it held."""
+        if self._room and size <= self._room.amount:
+            return self._room.shrink(size)
+        if self._room:
+            self._room.release()  # or two that both grow could wait for each other
+        if size > SMALL_BYTES:
+            self._room = self._buffers.claim(self.caller_name, size)
+            await asyncio.wrap_future(self._room.granted)
+        return None
+
+    def end(self, *, failed: bool) -> None:
+        if self._room:
+            self._room.release()
+        if self.tab:
+            self.tab.close(failed=failed)
 
     @cached_property
     def id(self) -> str:

@@ -2,7 +2,7 @@
 
 import asyncio
 import math
-from collections.abc import AsyncGenerator, Callable
+from collections.abc import AsyncGenerator
 from contextlib import aclosing
 from typing import Final
 
@@ -30,17 +30,16 @@ class HeldStream(StreamingResponse):
         unbuffered = {"cache-control": "no-cache", "x-accel-buffering": "no"}
         super().__init__(pieces, headers=unbuffered, media_type=media_type)
         self.started = False
-        self.rewrite: Callable[[bytes], bytes] | None = None  # applied to each piece
-        self._pieces, self._filler = pieces, filler
+        self.pieces, self._filler = pieces, filler
         self._now = asyncio.get_running_loop().time
         self._silent_since = self._now()
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         keeping_alive = asyncio.create_task(self._keep_alive(send))  # cheaper than a timer a piece
         try:
-            async with aclosing(self._pieces):
-                async for piece in self._pieces:
-                    await self._write(self.rewrite(piece) if self.rewrite else piece, send)
+            async with aclosing(self.pieces):
+                async for piece in self.pieces:
+                    await self._write(piece, send)
         finally:
             keeping_alive.cancel()
         await self._write(b"", send, more=False)

@@ -21,6 +21,7 @@ from triton_vllm_gateway.http.request import ApiRequest
 from triton_vllm_gateway.http.responses import HeldStream
 from triton_vllm_gateway.metrics import GatewayMetrics
 from triton_vllm_gateway.settings import GatewaySettings
+from triton_vllm_protocol.budget import Budget
 from triton_vllm_protocol.errors import InternalError, TritonVLLMError, UnavailableError
 from triton_vllm_protocol.values import brief, suggest
 
@@ -38,7 +39,7 @@ class Operation:
     example: Mapping[str, Any] | None = None  # a JSON body; its fields make the OpenAPI schema
     errors: ErrorFormat = ErrorFormat()  # noqa: RUF009 (frozen)
     needs_key: bool = True
-    private: bool = False  # it shows stored data, so where no key is needed, its Host is checked
+    any_host: bool = False  # for probes, which come by the machine's address
     uploads: bool = False  # its handler reads the body, as that comes
 
 
@@ -46,6 +47,7 @@ def create_router(
     operations: Sequence[Operation],
     keys: KeyRing,
     metrics: GatewayMetrics,
+    buffers: Budget,
     settings: GatewaySettings,
 ) -> Router:
     """Not a `Starlette` app, whose error middleware would wrap every streamed piece twice and
@@ -58,7 +60,7 @@ def create_router(
 
     def route(operation: Operation) -> _GuardedRoute:
         methods = ", ".join(each.method for each in operations if each.path == operation.path)
-        return _GuardedRoute(operation, methods, keys, metrics, settings)
+        return _GuardedRoute(operation, methods, keys, metrics, buffers, settings)
 
     rest = route(Operation("", "/{other}", not_found, "Any other method and path"))
     return Router(list(map(route, operations)), redirect_slashes=False, default=rest.handle)
@@ -71,6 +73,7 @@ class _GuardedRoute(Route):
         allowed: str,
         keys: KeyRing,
         metrics: GatewayMetrics,
+        buffers: Budget,
         settings: GatewaySettings,
     ) -> None:
         super().__init__(operation.path, operation.handler, methods=operation.method.split())
@@ -78,10 +81,12 @@ class _GuardedRoute(Route):
         self._allowed = allowed  # the methods of its path
         self._keys = keys
         self._metrics = metrics
+        self._buffers = buffers
         self._settings = settings
 
     async def handle(self, scope: Scope, receive: Receive, send: Send) -> None:
-        request, started, status = ApiRequest(scope, receive), time.monotonic(), _HUNG_UP
+        request = ApiRequest(scope, self._buffers, receive)
+        started, status = time.monotonic(), _HUNG_UP
         try:
             with self._metrics.open_requests.track_inprogress():
                 status = await self._answer(request, send)
@@ -111,8 +116,7 @@ class _GuardedRoute(Route):
             logger.exception("request %r to %r failed", request.id, request.scope["path"])
             error = InternalError("the gateway failed; see its log")
         finally:
-            if request.tab:
-                request.tab.close(failed=error is not None)
+            request.end(failed=error is not None)
         if isinstance(response, HeldStream) and response.started:
             logger.warning("the stream of request %r broke off: %r", request.id, str(error))
             await response.break_off(operation.errors.event(error), send)
@@ -123,7 +127,7 @@ class _GuardedRoute(Route):
     async def _admit(self, request: ApiRequest) -> None:
         if self._operation.needs_key:
             request.key = await self._keys.identify(request.headers)
-        if self._operation.private and not self._keys.are_required:
+        if not (self._keys.are_required or self._operation.any_host):
             check_host(request, self._settings)
         if self.methods and request.method not in self.methods:
             allowed = self._allowed

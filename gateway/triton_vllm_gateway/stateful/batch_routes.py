@@ -3,7 +3,7 @@
 import asyncio
 import logging
 from collections.abc import Iterable
-from typing import Any, Final
+from typing import Any, Final, NamedTuple
 
 from msgspec.json import encode
 from starlette.routing import compile_path
@@ -14,6 +14,7 @@ from triton_vllm_gateway.http.responses import HeldStream
 from triton_vllm_gateway.http.routing import Operation
 from triton_vllm_gateway.store.batches import LineResult
 from triton_vllm_gateway.store.keys import Key
+from triton_vllm_protocol.budget import Budget
 from triton_vllm_protocol.errors import (
     InternalError,
     InvalidArgumentError,
@@ -30,9 +31,23 @@ logger: Final = logging.getLogger(__name__)
 RETRY_SECONDS: Final = 2
 
 
+class ModelChangedError(Exception):
+    """The rest of a batch would be answered by other weights than it was made for."""
+
+
+class BatchContext(NamedTuple):
+    """What the lines of one batch share."""
+
+    id: str
+    key: Key
+    fingerprints: dict[str, str]
+    served: set[str | None]  # models that have answered: one that is then unknown will be back
+
+
 class BatchRoutes:
-    def __init__(self, operations: Iterable[Operation]) -> None:
+    def __init__(self, operations: Iterable[Operation], buffers: Budget) -> None:
         """Takes those with a JSON body."""
+        self._buffers = buffers
         self._routes = [(compile_path(e.path)[0], e) for e in operations if e.example is not None]
 
     def read_endpoint(self, name: str, value: Any) -> str:
@@ -41,24 +56,25 @@ class BatchRoutes:
         hint = suggest(value, (operation.path for _, operation in self._routes))
         raise InvalidArgumentError(refusal(name, "a route that takes JSON", value).message + hint)
 
-    async def answer(
-        self, batch_id: str, key: Key, number: int, line: BatchRequest, served: set[str | None]
-    ) -> LineResult:
-        """Waits for as long as the fault is not the line's. `served` gathers the models that have
-        answered: one of those that is then unknown is taken to be on its way back."""
+    async def answer(self, batch: BatchContext, number: int, line: BatchRequest) -> LineResult:
+        """Waits for as long as the fault is neither the line's nor one that must be mended."""
         found = self._find(line.url)
         assert found, "its batch was made by a gateway with other routes"
         operation, parameters = found
         while True:
             scope = {"type": "http", "method": "POST", "path": line.url, "query_string": b""}
-            request = ApiRequest(scope | {"headers": [], "path_params": parameters})
-            request.id, request.key, request.content = f"{batch_id}-{number}", key, line.body
+            request = ApiRequest(scope | {"headers": [], "path_params": parameters}, self._buffers)
+            request.id, request.key, request.content = f"{batch.id}-{number}", batch.key, line.body
             request.in_batch = request.background = True
+            request.fingerprints = batch.fingerprints
             try:
                 status, body = 200, await _call(operation, request)
-                served.add(line.model)
+                batch.served.add(line.model)
             except TritonVLLMError as error:
-                if _may_pass(error) or (isinstance(error, NotFoundError) and line.model in served):
+                if error.reason == Reason.OTHER_WEIGHTS:
+                    raise ModelChangedError(error.message) from None
+                is_away = isinstance(error, NotFoundError) and line.model in batch.served
+                if is_away or _may_pass(error):
                     await asyncio.sleep(RETRY_SECONDS)
                     continue
                 status, body = status_of(error), encode(operation.errors.fields(error))
@@ -83,6 +99,8 @@ async def _call(operation: Operation, request: ApiRequest) -> bytes:
     except Exception:
         logger.exception("request %r failed", request.id)
         raise InternalError("the gateway failed; see its log") from None
+    finally:
+        await request.make_room(0)
     if isinstance(response, HeldStream):
         raise InvalidArgumentError("a batch cannot stream")
     return bytes(response.body)
@@ -91,4 +109,4 @@ async def _call(operation: Operation, request: ApiRequest) -> bytes:
 def _may_pass(error: TritonVLLMError) -> bool:
     if isinstance(error, PermissionDeniedError):  # the gateway's own credentials
         return True
-    return error.retryable and error.reason != Reason.KEEPS_CRASHING
+    return error.retryable and error.reason not in (Reason.KEEPS_CRASHING, Reason.LOAD_FAILED)

@@ -11,16 +11,18 @@ from typing import Any, Final
 from sqlalchemy import Connection, Row
 
 from triton_vllm_gateway.access.ring import KeyRing
+from triton_vllm_gateway.deployment import Deployment
 from triton_vllm_gateway.settings import GatewaySettings
 from triton_vllm_gateway.stateful.batch_input import batch_error, numbered_lines, validate
-from triton_vllm_gateway.stateful.batch_routes import BatchRoutes
+from triton_vllm_gateway.stateful.batch_routes import BatchContext, BatchRoutes, ModelChangedError
 from triton_vllm_gateway.stateful.files import read_file
 from triton_vllm_gateway.stateful.listing import no_room
-from triton_vllm_gateway.store import batches, files, responses
+from triton_vllm_gateway.store import batches, files
 from triton_vllm_gateway.store.batches import Lease, LeaseLostError, LineResult
 from triton_vllm_gateway.store.database import Database, DatabaseAwayError
 from triton_vllm_gateway.store.keys import Key
-from triton_vllm_gateway.store.rows import stored_bytes
+from triton_vllm_gateway.store.rows import Owner, stored_bytes
+from triton_vllm_protocol.errors import TritonVLLMError
 from triton_vllm_protocol.openai_batch import error_line, parse_request
 
 OPEN_LINES: Final = 512  # as many as llm-client keeps open
@@ -40,40 +42,45 @@ def is_ending(batch: Row[Any]) -> bool:
 @dataclass
 class BatchRun:
     database: Database
+    deployment: Deployment
     keys: KeyRing
     routes: BatchRoutes
     settings: GatewaySettings
     lease: Lease
     _unsaved: list[LineResult] = field(default_factory=list)
     _errors: list[dict[str, Any]] = field(default_factory=list)
+    _fingerprints: dict[str, str] = field(default_factory=dict)
 
     async def run(self) -> None:
         """If this raises, the lease runs out, and whoever takes it goes on from what was saved."""
         try:
-            await self._save()
+            self._batch = await self.database.write(batches.renew, self.lease)
+            self._fingerprints |= self._batch.fingerprints or {}
             if not is_ending(self._batch) and not await self._answer_while_wanted():
                 return await self._release()
             await self._decide()
             await self._give_up_on_the_rest()
             output, error = await self._write_file(False), await self._write_file(True)
-            await self.database.write(batches.end, self.lease, output, error)
-            limit = self.settings.max_stored_bytes
-            return await self.database.write(responses.trim, self._batch.owner, limit)
+            return await self.database.write(batches.end, self.lease, output, error)
         except asyncio.CancelledError:  # the gateway is stopping
             with suppress(DatabaseAwayError, LeaseLostError):
                 await self._release()
             raise
 
     async def _answer_while_wanted(self) -> bool:
-        """False if this gateway no longer knows the batch's key. Another may."""
-        if not (key := await self.keys.of_owner(self._batch.owner)):
+        """False if the batch is no longer this gateway's to answer. It may be another's."""
+        if not (key := await self._key()):
             return False
+        if not self._batch.deployment:  # whoever begins a batch that is common to all must end it
+            claim = {"deployment": self.deployment.name if self.database.is_default else ""}
+            self._batch = await self.database.write(batches.renew, self.lease, **claim)
         working = asyncio.create_task(self._work(key))
         try:
             while not (working.done() or self._errors or is_ending(self._batch)):
-                if not await self.keys.of_owner(key.owner):
-                    return False
                 await asyncio.wait([working], timeout=SAVE_SECONDS)
+                if not await self._key():
+                    self._unsaved.clear()
+                    return False
                 await self._save()
         finally:
             working.cancel()
@@ -81,6 +88,16 @@ class BatchRun:
                 await working
         await self._save()
         return True
+
+    async def _key(self) -> Key | None:
+        """None if it is unknown here, or another deployment has taken our server's address."""
+        is_ours = self._batch.deployment in (await self.deployment.owner(self._batch.owner)).reaches
+        return await self.keys.of_owner(self._batch.owner) if is_ours else None
+
+    @property
+    def _owner(self) -> Owner:
+        deployment = self._batch.deployment
+        return Owner(self._batch.owner, deployment, frozenset({deployment, ""}))
 
     async def _work(self, key: Key) -> None:
         batch = self._batch
@@ -92,10 +109,11 @@ class BatchRun:
                 return
             start = {"total": total, "in_progress_at": time.time()}
             await self.database.write(batches.renew, self.lease, **start)
-        places, served = asyncio.Semaphore(OPEN_LINES), {batch.model} - {None}
+        places = asyncio.Semaphore(OPEN_LINES)
+        context = BatchContext(batch.id, key, self._fingerprints, {batch.model} - {None})
 
         async def answer(number: int, line: bytes) -> None:
-            result = await self.routes.answer(batch.id, key, number, parse_request(line), served)
+            result = await self.routes.answer(context, number, parse_request(line))
             self._unsaved.append(result)
             places.release()
 
@@ -105,7 +123,11 @@ class BatchRun:
                     await places.acquire()
                     group.create_task(answer(number, line))
         except ExceptionGroup as errors:
-            raise errors.exceptions[0] from None
+            if not isinstance(change := errors.exceptions[0], ModelChangedError):
+                raise change from None
+            with suppress(TritonVLLMError):
+                await self.deployment.catalog.refresh()
+            self._errors = [batch_error("model_changed", str(change))]
 
     async def _unanswered(self) -> AsyncIterator[tuple[int, bytes]]:
         answered = await self.database.read(batches.answered_lines, self._batch.id)
@@ -116,11 +138,11 @@ class BatchRun:
 
     async def _save(self) -> None:
         """It also renews the lease, and learns of a cancel."""
-        results, self._unsaved = self._unsaved, []
+        results, self._unsaved, fingerprints = self._unsaved, [], self._fingerprints.copy()
 
         def save(db: Connection) -> tuple[Row[Any], int]:
-            batch = batches.save(db, self.lease, results)
-            return batch, stored_bytes(db, batch.owner) if results else 0
+            batch = batches.save(db, self.lease, results, fingerprints)
+            return batch, stored_bytes(db, self._owner) if results else 0
 
         self._batch, stored = await self.database.write(save)
         if stored > self.settings.max_stored_bytes and self._lines_left():
@@ -157,7 +179,7 @@ class BatchRun:
     async def _write_file(self, failed: bool) -> str | None:
         if not (self._batch.failed if failed else self._batch.completed):
             return None
-        id, numbers = await self.database.write(files.begin, self._batch.owner), itertools.count()
+        id, numbers = await self.database.write(files.begin, self._owner), itertools.count()
         last: int | None = 0
         while last is not None:
             copy = (self.lease, failed, last, id, next(numbers))
@@ -165,4 +187,6 @@ class BatchRun:
         return id
 
     async def _release(self) -> None:
-        await self.database.write(batches.release, self.lease, self._unsaved)
+        await self.database.write(
+            batches.release, self.lease, self._unsaved, self._fingerprints.copy()
+        )

@@ -2,6 +2,7 @@
 
 import asyncio
 import logging
+import time
 from collections import Counter
 from contextlib import suppress
 from dataclasses import dataclass, field
@@ -10,6 +11,7 @@ from typing import Any, Final
 from sqlalchemy import Row
 
 from triton_vllm_gateway.access.ring import KeyRing
+from triton_vllm_gateway.deployment import Deployment
 from triton_vllm_gateway.settings import GatewaySettings
 from triton_vllm_gateway.stateful.batch_routes import BatchRoutes
 from triton_vllm_gateway.stateful.batch_run import BatchRun, is_ending
@@ -21,11 +23,14 @@ logger: Final = logging.getLogger(__name__)
 
 MAX_RUNNING: Final = 16
 MAX_RUNNING_A_KEY: Final = 2
+GRACE_SECONDS: Final = 30
+"""How long a batch that was made for other weights is left for a gateway that has them."""
 
 
 @dataclass
 class BatchRunner:
     database: Database
+    deployment: Deployment
     keys: KeyRing
     routes: BatchRoutes
     settings: GatewaySettings
@@ -56,12 +61,26 @@ class BatchRunner:
         if is_ending(batch):  # a cancel does not wait for a place
             return owners.total() < 2 * MAX_RUNNING
         has_room = owners.total() < MAX_RUNNING and owners[batch.owner] < MAX_RUNNING_A_KEY
-        return has_room and await self.keys.of_owner(batch.owner) is not None
+        if not (has_room and await self.keys.of_owner(batch.owner)):
+            return False
+        if batch.deployment not in (await self.deployment.owner(batch.owner)).reaches:
+            return False
+        return await self._has_weights_of(batch) or time.time() > batch.leased_until + GRACE_SECONDS
+
+    async def _has_weights_of(self, batch: Row[Any]) -> bool:
+        """As far as is known. Each answer is checked too."""
+        await (catalog := self.deployment.catalog).freshen()
+        served = catalog.fingerprints
+        return all(
+            catalog.known(name.removesuffix(":")) and served.get(name, wanted) == wanted
+            for name, wanted in (batch.fingerprints or {}).items()
+        )
 
     async def _run(self, lease: Lease) -> None:
         try:
             with suppress(DatabaseAwayError, LeaseLostError):
-                await BatchRun(self.database, self.keys, self.routes, self.settings, lease).run()
+                parts = (self.database, self.deployment, self.keys, self.routes, self.settings)
+                await BatchRun(*parts, lease).run()
                 self.wake()
         except Exception:
             logger.exception("batch %s failed here, and will be tried again", lease.batch_id)

@@ -1,12 +1,13 @@
 """`/v1/batches`."""
 
+from contextlib import suppress
 from dataclasses import dataclass
-from functools import partial
 from typing import Any, Final
 
 from sqlalchemy import Connection, Row
 from starlette.responses import Response
 
+from triton_vllm_gateway.deployment import Deployment
 from triton_vllm_gateway.http.errors import HttpRefusal
 from triton_vllm_gateway.http.request import ApiRequest
 from triton_vllm_gateway.http.responses import json_response
@@ -16,8 +17,8 @@ from triton_vllm_gateway.stateful import listing
 from triton_vllm_gateway.stateful.batch_runner import BatchRunner
 from triton_vllm_gateway.store import batches, files
 from triton_vllm_gateway.store.database import Database
-from triton_vllm_gateway.store.rows import stored_bytes
-from triton_vllm_protocol.errors import InvalidArgumentError
+from triton_vllm_gateway.store.rows import Owner, stored_bytes
+from triton_vllm_protocol.errors import InvalidArgumentError, TritonVLLMError
 from triton_vllm_protocol.values import json_object, one_of, read_fields, refusal, string
 
 _OUTCOMES: Final = ("completed", "failed", "expired", "cancelled")
@@ -31,17 +32,19 @@ _EXAMPLE: Final = {
 @dataclass
 class BatchesApi:
     database: Database
+    deployment: Deployment
     settings: GatewaySettings
     runner: BatchRunner
 
     def operations(self) -> list[Operation]:
-        route = partial(Operation, private=True)
         return [
-            route("GET", "/v1/batches", self._list, "Your batches"),
-            route("POST", "/v1/batches", self._create, "Answer a file of requests", _EXAMPLE),
-            route("GET", "/v1/batches/{id}", self._show, "One of them, with its progress"),
-            route("DELETE", "/v1/batches/{id}", self._delete, "Forget one that has ended"),
-            route("POST", "/v1/batches/{id}/cancel", self._cancel, "Stop it, keeping its answers"),
+            Operation("GET", "/v1/batches", self._list, "Your batches"),
+            Operation("POST", "/v1/batches", self._create, "Answer a file of requests", _EXAMPLE),
+            Operation("GET", "/v1/batches/{id}", self._show, "One of them, with its progress"),
+            Operation("DELETE", "/v1/batches/{id}", self._delete, "Forget one that has ended"),
+            Operation(
+                "POST", "/v1/batches/{id}/cancel", self._cancel, "Stop it, keeping its answers"
+            ),
         ]
 
     async def _create(self, request: ApiRequest) -> Response:
@@ -59,31 +62,36 @@ class BatchesApi:
         fields.pop("completion_window", None)
         lifetime = fields.pop(name := "output_expires_after", None)
         fields["output_seconds"] = listing.read_lifetime(name, lifetime, self.settings)
-        batch = await self.database.write(self._insert, request.key.owner, fields)
+        with suppress(TritonVLLMError):  # then the first answers settle whose weights they are
+            await self.deployment.catalog.refresh()
+            fields["fingerprints"] = self.deployment.catalog.fingerprints
+        owner = await self.deployment.owner(request.key.owner)
+        batch = await self.database.write(self._insert, owner, fields)
         self.runner.wake()
         return json_response(_describe(batch))
 
-    def _insert(self, db: Connection, owner: str, fields: dict[str, Any]) -> Row[Any]:
+    def _insert(self, db: Connection, owner: Owner, fields: dict[str, Any]) -> Row[Any]:
         if not (file := files.find(db, owner, fields["input_file_id"])):
             raise listing.not_found("file", fields["input_file_id"])
         if file.purpose != "batch":
             raise InvalidArgumentError("input_file_id must name a file whose purpose is 'batch'")
-        batch = batches.create(db, owner=owner, **fields)
+        batch = batches.create(db, **owner.columns, **fields)
         if stored_bytes(db, owner) > self.settings.max_stored_bytes:
             raise listing.no_room(self.settings)
         return batch
 
     async def _list(self, request: ApiRequest) -> Response:
         page = listing.read_page(request, usual=20, most=100)
-        rows = await self.database.read(batches.page, request.key.owner, page)
+        owner = await self.deployment.owner(request.key.owner)
+        rows = await self.database.read(batches.page, owner, page)
         return listing.list_response(list(map(_describe, rows)), page)
 
     async def _show(self, request: ApiRequest) -> Response:
         return json_response(_describe(await self._find(request)))
 
     async def _cancel(self, request: ApiRequest) -> Response:
-        id = listing.path_id(request, "batch")
-        await self.database.write(batches.cancel_all, request.key.owner, id=id)
+        batch = await self._find(request)
+        await self.database.write(batches.cancel_all, batch.owner, id=batch.id)
         if not (batch := await self._find(request)).cancelling_at:
             raise HttpRefusal(409, f"a batch that is {_status(batch)} cannot be cancelled")
         self.runner.wake()
@@ -97,7 +105,8 @@ class BatchesApi:
 
     async def _find(self, request: ApiRequest) -> Row[Any]:
         id = listing.path_id(request, "batch")
-        if batch := await self.database.read(batches.find, request.key.owner, id):
+        owner = await self.deployment.owner(request.key.owner)
+        if batch := await self.database.read(batches.find, owner, id):
             return batch
         raise listing.not_found("batch", id)
 

@@ -4,41 +4,44 @@ import itertools
 from collections.abc import AsyncGenerator
 from contextlib import suppress
 from dataclasses import dataclass
-from functools import partial
 from typing import Any
 
 from sqlalchemy import Connection, Row
 from starlette.responses import Response
 
+from triton_vllm_gateway.deployment import Deployment
 from triton_vllm_gateway.http.request import ApiRequest
 from triton_vllm_gateway.http.responses import HeldStream, json_response
 from triton_vllm_gateway.http.routing import Operation
 from triton_vllm_gateway.settings import GatewaySettings
 from triton_vllm_gateway.stateful import listing
 from triton_vllm_gateway.stateful.upload import Upload
-from triton_vllm_gateway.store import files, responses
+from triton_vllm_gateway.store import files
 from triton_vllm_gateway.store.database import Database, DatabaseAwayError
-from triton_vllm_gateway.store.rows import stored_bytes
+from triton_vllm_gateway.store.rows import Owner, stored_bytes
 from triton_vllm_protocol.values import one_of
 
 
 @dataclass
 class FilesApi:
     database: Database
+    deployment: Deployment
     settings: GatewaySettings
 
     def operations(self) -> list[Operation]:
-        route = partial(Operation, private=True)
         return [
-            route("GET", "/v1/files", self._list, "Your files"),
-            route("POST", "/v1/files", self._upload, "A form with file and purpose", uploads=True),
-            route("GET", "/v1/files/{id}", self._show, "One of them"),
-            route("DELETE", "/v1/files/{id}", self._delete, "Delete it"),
-            route("GET", "/v1/files/{id}/content", self._content, "Its content"),
+            Operation("GET", "/v1/files", self._list, "Your files"),
+            Operation(
+                "POST", "/v1/files", self._upload, "A form with file and purpose", uploads=True
+            ),
+            Operation("GET", "/v1/files/{id}", self._show, "One of them"),
+            Operation("DELETE", "/v1/files/{id}", self._delete, "Delete it"),
+            Operation("GET", "/v1/files/{id}/content", self._content, "Its content"),
         ]
 
     async def _upload(self, request: ApiRequest) -> Response:
-        upload, owner, numbers = Upload(request), request.key.owner, itertools.count()
+        upload, numbers = Upload(request), itertools.count()
+        owner = await self.deployment.owner(request.key.owner)
         id = await self.database.write(files.begin, owner)
         try:
             async for chunk in upload.chunks():
@@ -49,7 +52,7 @@ class FilesApi:
                 await self.database.write(files.remove, id)
             raise
 
-    def _append(self, db: Connection, owner: str, id: str, number: int, chunk: bytes) -> None:
+    def _append(self, db: Connection, owner: Owner, id: str, number: int, chunk: bytes) -> None:
         files.append(db, id, number, chunk)
         if stored_bytes(db, owner) > self.settings.max_stored_bytes:
             raise listing.no_room(self.settings)
@@ -60,15 +63,14 @@ class FilesApi:
         lifetime = {name: fields.get(f"expires_after[{name}]") for name in ("anchor", "seconds")}
         seconds = listing.read_lifetime("expires_after", lifetime, self.settings)
         name = upload.filename or "input.jsonl"
-        file = await self.database.write(files.finish, id, name, purpose, seconds)
-        await self.database.write(responses.trim, file.owner, self.settings.max_stored_bytes)
-        return file
+        return await self.database.write(files.finish, id, name, purpose, seconds)
 
     async def _list(self, request: ApiRequest) -> Response:
         page = listing.read_page(request, usual=10_000, most=10_000)
         if purpose := request.query_params.get("purpose"):
             listing.read_id("purpose", purpose)
-        rows = await self.database.read(files.page, request.key.owner, page, purpose)
+        owner = await self.deployment.owner(request.key.owner)
+        rows = await self.database.read(files.page, owner, page, purpose)
         return listing.list_response(list(map(_describe, rows)), page)
 
     async def _show(self, request: ApiRequest) -> Response:
@@ -96,7 +98,8 @@ class FilesApi:
 
     async def _find(self, request: ApiRequest) -> Row[Any]:
         id = listing.path_id(request, "file")
-        if file := await self.database.read(files.find, request.key.owner, id):
+        owner = await self.deployment.owner(request.key.owner)
+        if file := await self.database.read(files.find, owner, id):
             return file
         raise listing.not_found("file", id)
 

@@ -59,4 +59,4 @@ def read_lifetime(name: str, given: Any, settings: GatewaySettings) -> float:
 
 def no_room(settings: GatewaySettings) -> HttpRefusal:
     limit = f"{settings.max_stored_bytes} bytes (--max-stored-bytes)"
-    return HttpRefusal(413, f"a key may store {limit}; delete some files")
+    return HttpRefusal(413, f"a key's files and batches may take {limit}; delete some files")

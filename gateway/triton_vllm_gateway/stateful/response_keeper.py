@@ -1,73 +1,81 @@
-"""Keeps responses without making their callers wait for the database."""
+"""Stores responses as they end, with one transaction for all that end together."""
 
 import asyncio
-from collections import Counter
+import logging
+import math
+import time
+from dataclasses import dataclass
 from typing import Final
+
+from sqlalchemy import Connection
 
 from triton_vllm_gateway.settings import GatewaySettings
 from triton_vllm_gateway.store import responses
 from triton_vllm_gateway.store.database import Database, DatabaseAwayError
-from triton_vllm_gateway.store.responses import StoredResponse
-from triton_vllm_gateway.store.rows import ROW_BYTES
+from triton_vllm_gateway.store.responses import NewResponse
+from triton_vllm_gateway.store.rows import Owner
 
-MAX_UNSAVED_BYTES: Final = 64 << 20
-_PAUSES: Final = (0.1, 0.4)  # another gateway may be saving it just now
+logger: Final = logging.getLogger(__name__)
+
+RECOUNT_SECONDS: Final = 10  # a count reads all of an owner's rows
+
+
+@dataclass
+class _Stored:
+    bytes: int = 0
+    counted_at: float = -math.inf
 
 
 class ResponseKeeper:
     def __init__(self, database: Database, settings: GatewaySettings) -> None:
-        self.due = asyncio.Event()
         self._database = database
         self._settings = settings
-        self._unsaved: dict[tuple[str, str], StoredResponse] = {}
-        self._unsaved_bytes = 0
-        self._untrimmed = Counter[str]()  # bytes, by owner
-        self._saving = asyncio.Lock()
-        self._is_failing = False
+        self._waiting: list[tuple[NewResponse, asyncio.Future[bool]]] = []
+        self._writer: asyncio.Task[None] | None = None
+        self._stored: dict[Owner, _Stored] = {}
 
     @property
     def can_keep(self) -> bool:
-        has_room = self._unsaved_bytes < MAX_UNSAVED_BYTES and not self._is_failing
-        return self._settings.store_responses and has_room
+        """Nobody waits for a database that is known to be away. Other writes find it back."""
+        return self._settings.store_responses and self._database.can_write
 
-    def keep(self, owner: str, id: str, stored: StoredResponse) -> None:
-        self._unsaved[owner, id] = stored
-        self._unsaved_bytes += (size := sum(map(len, stored)) + ROW_BYTES)
-        # A trim reads all of an owner's rows, so it follows only the first and each hundredth part.
-        self._untrimmed[owner] += size if owner in self._untrimmed else self._limit
-        self.due.set()
+    async def keep(self, response: NewResponse) -> bool:
+        """Whether it is in the database now."""
+        kept: asyncio.Future[bool] = asyncio.get_running_loop().create_future()
+        self._waiting.append((response, kept))
+        if self._writer is None or self._writer.done():
+            self._writer = asyncio.create_task(self._write_all())
+        return await asyncio.shield(kept)
 
-    async def find(self, owner: str, id: str) -> StoredResponse | None:
-        if stored := self._unsaved.get((owner, id)):
-            return stored
-        for pause in _PAUSES:
-            if stored := await self._database.read(responses.find, owner, id):
-                return stored
-            await asyncio.sleep(pause)
-        return await self._database.read(responses.find, owner, id)
+    def recount(self, owner: Owner) -> None:
+        self._stored.pop(owner, None)
 
-    async def remove(self, owner: str, id: str) -> None:
-        await self.save()
-        await self._database.write(responses.remove, owner, id)
-
-    async def save(self) -> None:
-        async with self._saving:
-            if not (saving := self._unsaved.copy()):
-                return
-            size = self._unsaved_bytes
+    async def _write_all(self) -> None:
+        while self._waiting:
+            group, self._waiting = self._waiting, []
+            outcomes = [False] * len(group)
             try:
-                await self._database.write(responses.save, saving, self._settings.keep_seconds)
+                if self.can_keep:
+                    outcomes = await self._database.write(self._add, [new for new, _ in group])
             except DatabaseAwayError:
-                self._is_failing = True
-                raise
-            self._is_failing = False
-            self._unsaved_bytes -= size
-            self._unsaved = {k: v for k, v in self._unsaved.items() if saving.get(k) is not v}
-            for owner in {owner for owner, _ in saving}:
-                if self._untrimmed[owner] >= self._limit / 100:
-                    self._untrimmed[owner] = 0
-                    await self._database.write(responses.trim, owner, self._limit)
+                pass  # the database has logged it
+            except Exception:
+                logger.exception("responses could not be stored")
+            for (_, kept), outcome in zip(group, outcomes, strict=True):
+                kept.set_result(outcome)
 
-    @property
-    def _limit(self) -> int:
-        return self._settings.max_stored_bytes
+    def _add(self, db: Connection, group: list[NewResponse]) -> list[bool]:
+        outcomes, limit = [], self._settings.max_stored_bytes
+        for new in group:
+            stored = self._stored.setdefault(new.owner, _Stored())
+            if time.monotonic() - stored.counted_at > RECOUNT_SECONDS:
+                stored.bytes = responses.stored_bytes(db, new.owner)
+                stored.counted_at = time.monotonic()
+                if stored.bytes >= limit:
+                    logger.warning("a key's responses fill --max-stored-bytes, so no more are kept")
+            size = (
+                responses.add(db, new, self._settings.keep_seconds) if stored.bytes < limit else 0
+            )
+            stored.bytes += size
+            outcomes.append(bool(size))
+        return outcomes

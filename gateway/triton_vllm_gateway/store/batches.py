@@ -13,7 +13,7 @@ import msgspec
 from sqlalchemy import Connection, Row, delete, func, insert, select, update
 
 from triton_vllm_gateway.store import files
-from triton_vllm_gateway.store.rows import Page, new_id, read_page
+from triton_vllm_gateway.store.rows import Owner, Page, new_id, read_page
 from triton_vllm_gateway.store.tables import batch_results, batches
 
 LEASE_SECONDS: Final = 10
@@ -41,7 +41,7 @@ class LineResult(NamedTuple):
 
 def create(db: Connection, **given: Any) -> Row[Any]:
     now, id = time.time(), new_id("batch_")
-    times = {"created_at": now, "expires_at": now + WINDOW_SECONDS, "leased_until": 0}
+    times = {"created_at": now, "expires_at": now + WINDOW_SECONDS, "leased_until": now}
     size = len(msgspec.json.encode(given))
     db.execute(
         insert(batches), dict.fromkeys(_COUNTS, 0) | times | given | {"id": id, "bytes": size}
@@ -49,12 +49,12 @@ def create(db: Connection, **given: Any) -> Row[Any]:
     return _load(db, id)
 
 
-def find(db: Connection, owner: str, id: str) -> Row[Any] | None:
-    return db.execute(select(batches).where(batches.c.id == id, batches.c.owner == owner)).first()
+def find(db: Connection, owner: Owner, id: str) -> Row[Any] | None:
+    return db.execute(select(batches).where(batches.c.id == id, owner.owns(batches))).first()
 
 
-def page(db: Connection, owner: str, which: Page) -> Sequence[Row[Any]]:
-    return read_page(db, batches, which, batches.c.owner == owner)
+def page(db: Connection, owner: Owner, which: Page) -> Sequence[Row[Any]]:
+    return read_page(db, batches, which, owner.owns(batches))
 
 
 def cancel_all(db: Connection, owner: str, /, **only: str) -> None:
@@ -73,7 +73,16 @@ def sweep(db: Connection, keep_seconds: float) -> None:
 
 def unleased(db: Connection) -> Sequence[Row[Any]]:
     """The open batches that no gateway runs, oldest first."""
-    columns = batches.c["id", "owner", "expires_at", "cancelling_at", "outcome"]
+    columns = batches.c[
+        "id",
+        "owner",
+        "deployment",
+        "fingerprints",
+        "leased_until",
+        "expires_at",
+        "cancelling_at",
+        "outcome",
+    ]
     free = (batches.c.ended_at.is_(None), batches.c.leased_until < time.time())
     return db.execute(select(*columns).where(*free).order_by(batches.c.id)).all()
 
@@ -93,12 +102,16 @@ def renew(db: Connection, lease: Lease, /, **changes: Any) -> Row[Any]:
     return _load(db, lease.batch_id)
 
 
-def release(db: Connection, lease: Lease, results: Sequence[LineResult]) -> None:
-    save(db, lease, results)
-    renew(db, lease, lease=None, leased_until=0)
+def release(
+    db: Connection, lease: Lease, results: Sequence[LineResult], fingerprints: dict[str, str]
+) -> None:
+    save(db, lease, results, fingerprints)
+    renew(db, lease, lease=None, leased_until=time.time())
 
 
-def save(db: Connection, lease: Lease, results: Sequence[LineResult]) -> Row[Any]:
+def save(
+    db: Connection, lease: Lease, results: Sequence[LineResult], fingerprints: dict[str, str]
+) -> Row[Any]:
     failed = sum(each.failed for each in results)
     gains = {
         "completed": len(results) - failed,
@@ -108,7 +121,9 @@ def save(db: Connection, lease: Lease, results: Sequence[LineResult]) -> Row[Any
         "bytes": sum(len(each.data) for each in results),
     }
     model = func.coalesce(batches.c.model, next((e.model for e in results if not e.failed), None))
-    batch = renew(db, lease, model=model, **{name: batches.c[name] + gains[name] for name in gains})
+    changes: dict[str, Any] = {name: batches.c[name] + gains[name] for name in gains}
+    changes |= {"fingerprints": fingerprints} if results else {}
+    batch = renew(db, lease, model=model, **changes)
     if results:
         rows = [{"batch_id": lease.batch_id, **each._asdict()} for each in results]
         db.execute(insert(batch_results), rows)

@@ -20,7 +20,7 @@ from triton_vllm_protocol.errors import UnavailableError
 logger: Final = logging.getLogger(__name__)
 
 ANSWER_SECONDS: Final = 10
-FAULTS: Final = (SQLAlchemyError, OSError, migrations.NewerSchemaError)
+FAULTS: Final = (SQLAlchemyError, OSError, migrations.SchemaError)
 
 _P = ParamSpec("_P")
 _T = TypeVar("_T")
@@ -37,6 +37,7 @@ class Database:
         default = platformdirs.user_data_path("triton-vllm", appauthor=False) / "gateway.db"
         place = engines.parse_location(location) if location else default.absolute()
         self.file = place if isinstance(place, Path) else None
+        self.is_default = place == default.absolute()
         self._name = str(place if isinstance(place, Path) else place.set(query={}))  # no password
         self._engine = (
             engines.sqlite_engine(place)
@@ -56,6 +57,11 @@ class Database:
     def is_up(self) -> bool:
         """Whether the last read and the last write succeeded."""
         return not self._faults
+
+    @property
+    def can_write(self) -> bool:
+        """Whether the last write succeeded."""
+        return "write" not in self._faults
 
     async def read(
         self, query: Callable[Concatenate[Connection, _P], _T], *args: _P.args, **more: _P.kwargs
@@ -96,6 +102,8 @@ class Database:
         with self._engine.begin() as db:
             if self.file:
                 db.exec_driver_sql("BEGIN IMMEDIATE" if writes else "BEGIN")
+            else:
+                db.exec_driver_sql(engines.POSTGRES_TIMEOUTS)
             yield db
 
     async def _run(self, verb: str, work: Callable[[Connection], _T]) -> _T:

@@ -3,6 +3,7 @@
 import os
 import sqlite3
 from contextlib import suppress
+from functools import partial
 from pathlib import Path
 from typing import Any, Final
 
@@ -17,6 +18,13 @@ _POOL: Final[dict[str, Any]] = {
     "max_overflow": 0,
     "pool_timeout": _WAIT_SECONDS,
 }
+POSTGRES_TIMEOUTS: Final = (
+    f"SELECT set_config('lock_timeout', '{_WAIT_SECONDS}s', true), "
+    f"set_config('idle_in_transaction_session_timeout', '{2 * _WAIT_SECONDS}s', true)"
+)
+"""So that a gateway whose machine is lost holds no row for long. They are set for each
+transaction, since a connection pooler keeps nothing longer."""
+
 _SQLITE_SETTINGS: Final = (
     "foreign_keys = ON",
     "secure_delete = ON",
@@ -51,27 +59,31 @@ def postgres_engine(url: URL) -> Engine:
 
 def sqlite_engine(file: Path) -> Engine:
     """It begins no transaction by itself, since a write must begin with its lock."""
-    is_read_only = os.path.exists(file) and not os.access(file.parent, os.W_OK)
-
-    def connect() -> sqlite3.Connection:
-        _create_privately(file)
-        # SQLite cannot make its log on a read-only disk, and will not read without one unless told.
-        frozen = "?immutable=1" * (is_read_only and not os.path.exists(f"{file}-wal"))
-        db = sqlite3.connect(
-            file.as_uri() + frozen,
-            timeout=_WAIT_SECONDS,
-            isolation_level=None,
-            check_same_thread=False,
-            uri=True,
-        )
-        for setting in _SQLITE_SETTINGS:
-            db.execute(f"PRAGMA {setting}")
-        with suppress(sqlite3.OperationalError):  # another connection is doing so just now
-            db.execute("PRAGMA journal_mode = WAL")
-        return db
-
-    pool = {"poolclass": NullPool} if is_read_only else _POOL
+    pool = {"poolclass": NullPool} if _is_read_only(file) else _POOL
+    connect = partial(connect_sqlite, file)
     return create_engine("sqlite://", creator=connect, hide_parameters=True, **pool)
+
+
+def connect_sqlite(file: Path) -> sqlite3.Connection:
+    _create_privately(file)
+    # SQLite cannot make its log on a read-only disk, and will not read without one unless told.
+    frozen = "?immutable=1" * (_is_read_only(file) and not os.path.exists(f"{file}-wal"))
+    db = sqlite3.connect(
+        file.as_uri() + frozen,
+        timeout=_WAIT_SECONDS,
+        isolation_level=None,
+        check_same_thread=False,
+        uri=True,
+    )
+    for setting in _SQLITE_SETTINGS:
+        db.execute(f"PRAGMA {setting}")
+    with suppress(sqlite3.OperationalError):  # another connection is doing so just now
+        db.execute("PRAGMA journal_mode = WAL")
+    return db
+
+
+def _is_read_only(file: Path) -> bool:
+    return os.path.exists(file) and not os.access(file.parent, os.W_OK)
 
 
 def _create_privately(file: Path) -> None:

@@ -6,18 +6,18 @@ from typing import Any, Final
 
 from sqlalchemy import ColumnElement, Connection, Row, delete, insert, select, update
 
-from triton_vllm_gateway.store.rows import Page, new_id, read_page
+from triton_vllm_gateway.store.rows import Owner, Page, new_id, read_page
 from triton_vllm_gateway.store.tables import batches, file_chunks, files
 
 CHUNK_BYTES: Final = 256 << 10
 _UNFINISHED_SECONDS: Final = 3600  # then its writer is taken for dead
 
 
-def begin(db: Connection, owner: str) -> str:
+def begin(db: Connection, owner: Owner) -> str:
     now, id = time.time(), new_id("file-")
     blank = {"filename": "", "purpose": "", "bytes": 0, "is_whole": False}
     times = {"created_at": now, "expires_at": now + _UNFINISHED_SECONDS}
-    db.execute(insert(files), {"id": id, "owner": owner, **blank, **times})
+    db.execute(insert(files), {"id": id, **owner.columns, **blank, **times})
     return id
 
 
@@ -36,11 +36,11 @@ def finish(db: Connection, id: str, filename: str, purpose: str, seconds: float)
     return db.execute(select(files).where(files.c.id == id)).one()
 
 
-def find(db: Connection, owner: str, id: str) -> Row[Any] | None:
+def find(db: Connection, owner: Owner, id: str) -> Row[Any] | None:
     return db.execute(select(files).where(files.c.id == id, *_seen_by(owner))).first()
 
 
-def page(db: Connection, owner: str, which: Page, purpose: str | None) -> Sequence[Row[Any]]:
+def page(db: Connection, owner: Owner, which: Page, purpose: str | None) -> Sequence[Row[Any]]:
     of_purpose = [files.c.purpose == purpose] if purpose else []
     return read_page(db, files, which, *_seen_by(owner), *of_purpose)
 
@@ -64,5 +64,5 @@ def sweep(db: Connection, *only: ColumnElement[bool]) -> None:
     db.execute(delete(files).where(files.c.id.in_(few)))
 
 
-def _seen_by(owner: str) -> list[ColumnElement[bool]]:
-    return [files.c.owner == owner, files.c.is_whole, files.c.expires_at > time.time()]
+def _seen_by(owner: Owner) -> list[ColumnElement[bool]]:
+    return [owner.owns(files), files.c.is_whole, files.c.expires_at > time.time()]

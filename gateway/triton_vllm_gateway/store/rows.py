@@ -1,4 +1,4 @@
-"""What files and batches have in common: their ids, their pages, and their owner's room."""
+"""What stored things have in common: their owners, their ids and their pages."""
 
 import secrets
 import time
@@ -7,10 +7,25 @@ from typing import Any, Final, NamedTuple
 
 from sqlalchemy import ColumnElement, Connection, Row, Table, func, select
 
-from triton_vllm_gateway.store.tables import batches, files
+from triton_vllm_gateway.store.tables import batches, files, responses
 
 ROW_BYTES: Final = 1024
 """What a file, a batch or a response counts for beside its content, so that none is free."""
+
+
+class Owner(NamedTuple):
+    """One key in one deployment."""
+
+    key: str  # a `Key.owner`
+    deployment: str  # that its new rows get
+    reaches: frozenset[str]  # the deployments whose rows are its own
+
+    @property
+    def columns(self) -> dict[str, str]:
+        return {"owner": self.key, "deployment": self.deployment}
+
+    def owns(self, table: Table) -> ColumnElement[bool]:
+        return (table.c.owner == self.key) & table.c.deployment.in_(self.reaches)
 
 
 class Page(NamedTuple):
@@ -35,10 +50,16 @@ def read_page(
     return db.execute(query.limit(page.limit + 1)).all()
 
 
-def stored_bytes(db: Connection, owner: str) -> int:
-    """Of files and batches. Responses have what room those leave."""
+def deployments(db: Connection) -> set[str]:
+    """Those that have stored something."""
+    names = (select(table.c.deployment).distinct() for table in (files, batches, responses))
+    return {name for query in names for name in db.scalars(query)}
+
+
+def stored_bytes(db: Connection, owner: Owner) -> int:
+    """Of files and batches."""
     sums = (
-        select(func.sum(table.c.bytes + ROW_BYTES)).where(table.c.owner == owner)
+        select(func.sum(table.c.bytes + ROW_BYTES)).where(owner.owns(table))
         for table in (files, batches)
     )
     return sum(int(db.scalar(query) or 0) for query in sums)

@@ -1,6 +1,7 @@
 """The tables as they are today. A change here needs a migration.
 
-Times are seconds since 1970. An `owner` is a `Key.owner`.
+Times are seconds since 1970. An `owner` is a `Key.owner`. A row with an empty `deployment` is
+common to all the gateways of its database.
 """
 
 from functools import partial
@@ -15,6 +16,7 @@ from sqlalchemy import (
     Date,
     Double,
     ForeignKey,
+    ForeignKeyConstraint,
     Index,
     Integer,
     LargeBinary,
@@ -28,6 +30,7 @@ METADATA: Final = MetaData()
 
 _required = partial(Column, nullable=False)
 _primary = partial(Column, primary_key=True)
+_deployment = partial(_required, "deployment", Text, server_default="")
 
 keys: Final = Table(
     "api_keys",
@@ -55,6 +58,7 @@ usage: Final = Table(
     _primary("key", Text),
     _primary("model", Text),
     _primary("gateway", Text),
+    _deployment(),
     _required("requests", BigInteger),
     _required("prompt_tokens", BigInteger),
     _required("completion_tokens", BigInteger),
@@ -65,6 +69,7 @@ files: Final = Table(
     METADATA,
     _primary("id", Text),
     _required("owner", Text, index=True),
+    _deployment(),
     _required("filename", Text),
     _required("purpose", Text),
     _required("bytes", BigInteger),
@@ -86,6 +91,8 @@ batches: Final = Table(
     METADATA,
     _primary("id", Text),
     _required("owner", Text, index=True),
+    _deployment(),
+    Column("fingerprints", JSON),  # of the weights that may answer it, as in `Caller`
     _required("endpoint", Text),
     _required("input_file_id", Text),
     Column("metadata", JSON),
@@ -127,14 +134,40 @@ responses: Final = Table(
     _primary("id", Text),
     _required("bytes", BigInteger),
     _required("expires_at", Double, index=True),
+    _deployment(),
+    Column("previous_id", Text),  # the response whose conversation comes before `input`
+    _required("successors", Integer, server_default="0"),  # those that name it so
+    _required("conversation_bytes", BigInteger, server_default="0"),  # unpacked, up to its end
     _required("input", LargeBinary),
     _required("response", LargeBinary),
     Index("ix_responses_by_age", "owner", "expires_at", "bytes"),
 )
 
 
+response_items: Final = Table(
+    "response_items",
+    METADATA,
+    _primary("owner", Text),
+    _primary("id", Text),
+    _required("response_id", Text),  # whose output has it
+    ForeignKeyConstraint(
+        ["owner", "response_id"], ["responses.owner", "responses.id"], ondelete="CASCADE"
+    ),
+    Index("ix_response_items_by_response", "owner", "response_id"),
+)
+
+
+def insert_new(db: Connection, table: Table) -> sqlite.Insert | postgresql.Insert:
+    """An insert that leaves a row with the same primary key as it is."""
+    return _insert(db, table).on_conflict_do_nothing()
+
+
+def _insert(db: Connection, table: Table) -> sqlite.Insert | postgresql.Insert:
+    return sqlite.insert(table) if db.dialect.name == "sqlite" else postgresql.insert(table)
+
+
 def upsert(db: Connection, table: Table) -> sqlite.Insert | postgresql.Insert:
     """An insert that replaces the row with the same primary key."""
-    insert = sqlite.insert(table) if db.dialect.name == "sqlite" else postgresql.insert(table)
+    insert = _insert(db, table)
     rest = {each.name: insert.excluded[each.name] for each in table.c if not each.primary_key}
     return insert.on_conflict_do_update(index_elements=list(table.primary_key), set_=rest)

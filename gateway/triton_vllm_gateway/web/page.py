@@ -33,7 +33,7 @@ def page_operations() -> list[Operation]:
         if media_type := _TYPES.get(file.name.rpartition(".")[2]):
             path = "/" if file.name == "index.html" else f"/page/{file.name}"
             send = partial(_send, file.read_bytes(), media_type)
-            operations.append(Operation("GET", path, send, "", needs_key=False, private=True))
+            operations.append(Operation("GET", path, send, "", needs_key=False))
     return operations
 
 

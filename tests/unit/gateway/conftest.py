@@ -5,7 +5,7 @@ import pytest
 from tests.support.keys import add_key, bearer
 from tests.unit.gateway.fakes import InProcess
 from triton_vllm_gateway import app
-from triton_vllm_gateway.stateful import batch_routes, batch_run, response_keeper
+from triton_vllm_gateway.stateful import batch_routes, batch_run
 
 
 @pytest.fixture
@@ -15,7 +15,6 @@ async def start(database, monkeypatch):
     monkeypatch.setattr(app, "SWEEP_SECONDS", 0.1)
     monkeypatch.setattr(batch_run, "SAVE_SECONDS", 0.02)
     monkeypatch.setattr(batch_routes, "RETRY_SECONDS", 0.01)
-    monkeypatch.setattr(response_keeper, "_PAUSES", ())
 
     async def start(*flags, sdk=None):
         gateway = InProcess("--database", database, *flags, sdk=sdk)

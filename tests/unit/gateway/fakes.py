@@ -127,7 +127,7 @@ class FakeResponse(FakeReply):
 
     async def __aiter__(self):
         text = "".join([chunk.text async for chunk in self.stream])
-        said = {"role": "assistant", "content": text}
+        said = {"id": f"msg_{secrets.token_hex(8)}", "role": "assistant", "content": text}
         response = {"id": f"resp_{secrets.token_hex(8)}", "output": [said]}
         yield json.dumps(response).encode() if self.status == 200 else text.encode()
 

@@ -41,8 +41,8 @@ def silence(gateway, messages=3):
 async def events_by_stock_client(gateway, route):
     http = httpx2.AsyncClient(transport=httpx2.ASGITransport(gateway.app))
     options = {"api_key": "unused", "max_retries": 0, "http_client": http}
-    client = openai.AsyncOpenAI(base_url="http://gateway/v1", **options)
-    claude = anthropic.AsyncAnthropic(base_url="http://gateway", **options)
+    client = openai.AsyncOpenAI(base_url="http://localhost/v1", **options)
+    claude = anthropic.AsyncAnthropic(base_url="http://localhost", **options)
     return [event.type async for event in await CALLS[route](client, claude)]
 
 

@@ -1,13 +1,15 @@
 """Named keys: the command, their rights and limits, and how changes reach a gateway."""
 
+import asyncio
 import os
 import time
+from collections import Counter
 from pathlib import Path
 
 import pytest
 
 from tests.support.keys import add_key, bearer, keys
-from tests.unit.gateway.fakes import FakeClient, InProcess, model, until_status
+from tests.unit.gateway.fakes import FakeClient, InProcess, model, until, until_status
 from triton_vllm_gateway.cli import main
 
 BODY = {"prompt": "a"}
@@ -116,23 +118,69 @@ async def test_the_server_is_told_each_keys_weight_and_whose_cache_it_shares(sta
     assert {each.cache_scope for each in await callers(await start("--share-prefix-cache"))} == {""}
 
 
-@pytest.mark.parametrize(("unit", "limit"), [("requests", 2), ("tokens", 6)])
 async def test_a_limit_is_a_429_for_that_key_until_its_allowance_refills(
-    start, new_key, monkeypatch, unit, limit
+    start, new_key, monkeypatch
 ):
-    ann, bob = (new_key(name, f"--{unit}-per-minute={limit}") for name in ("ann", "bob"))
+    ann, bob = (new_key(name, "--requests-per-minute=2") for name in ("ann", "bob"))
     gateway, now = await start(), time.time()
     monkeypatch.setattr(time, "time", lambda: now)
     first, second, third = [await gateway.post("/generate", json=BODY, headers=ann) for _ in "abc"]
-
     assert [each.status_code for each in (first, second, third)] == [200, 200, 429]
-    assert first.headers[f"x-ratelimit-limit-{unit}"] == str(limit)
-    assert third.headers[f"x-ratelimit-remaining-{unit}"] == "0"
-    assert third.headers[f"x-ratelimit-reset-{unit}"] == "60s"
-    assert third.headers["retry-after"] == str(60 // limit)
+    assert first.headers["x-ratelimit-limit-requests"] == "2"
+    assert third.headers["x-ratelimit-remaining-requests"] == "0"
+    assert third.headers["x-ratelimit-reset-requests"] == "60s"
+    assert third.headers["retry-after"] == "30"
     assert (await gateway.post("/generate", json=BODY, headers=bob)).status_code == 200
-    now += 60 // limit
+    now += 30
     assert (await gateway.post("/generate", json=BODY, headers=ann)).status_code == 200
+
+
+async def test_only_the_tokens_that_were_used_stay_spent(start, new_key, monkeypatch):
+    ann, gateway, now = new_key("ann", "--tokens-per-minute=15"), await start(), time.time()
+    monkeypatch.setattr(time, "time", lambda: now)
+    gateway.headers.update(ann)
+    # Each may come to 7 + 4 tokens, and uses 3.
+    replies = [await gateway.ask("/generate", prompt="a", max_tokens=4) for _ in "abc"]
+    assert [each.status_code for each in replies] == [200, 200, 429]
+    figures = ("x-ratelimit-remaining-tokens", "x-ratelimit-reset-tokens", "retry-after")
+    assert [replies[2].headers[name] for name in figures] == ["9", "24s", "8"]
+    now += 8
+    assert (await gateway.ask("/generate", prompt="a", max_tokens=4)).status_code == 200
+
+
+@pytest.mark.parametrize(
+    ("path", "body", "passing"),
+    [
+        ("/v1/completions", {"prompt": "a", "max_tokens": 60}, 14),
+        ("/v1/chat/completions", {"messages": []}, 15),  # for which the context's 64 are held
+        ("/worker_generate", {"prompt": "a", "max_new_tokens": 60, "echo": False}, 14),
+        ("/v1/embeddings", {"input": "word " * 200}, 3),
+    ],
+)
+async def test_requests_that_are_open_together_cannot_overdraw(
+    start, new_key, monkeypatch, path, body, passing
+):
+    ann, gateway, now = new_key("ann", "--tokens-per-minute=1000"), await start(), time.time()
+    monkeypatch.setattr(time, "time", lambda: now)
+    gateway.headers.update(ann)
+    gateway.sdk.script = [(go_on := asyncio.Event()).wait, "answer"]
+    asked = [asyncio.create_task(gateway.ask(path, **body)) for _ in range(200)]
+    await until(lambda: sum(each.done() for each in asked) + gateway.sdk.open_calls == 200)
+    go_on.set()
+    statuses = Counter(reply.status_code for reply in await asyncio.gather(*asked))
+    assert statuses == {200: passing, 429: 200 - passing}
+
+
+async def test_a_request_beyond_the_whole_allowance_is_told_so(start, new_key):
+    ann, gateway = new_key("ann", "--tokens-per-minute=1000"), await start()
+    body = {"prompt": ["a"] * 32, "n": 8, "max_tokens": 50}
+    reply = await gateway.post("/v1/completions", json=body, headers=ann)
+    assert (reply.status_code, reply.headers["x-should-retry"], gateway.sdk.calls) == (
+        429,
+        "false",
+        [],
+    )
+    assert "may come to 128" in reply.text
 
 
 async def test_gateways_on_one_database_share_an_allowance(start, new_key):

@@ -120,3 +120,11 @@ async def test_a_request_without_a_name_waits_for_the_whole_of_the_first_survey(
     is_answered.set()
     await asyncio.gather(first, second)
     assert [call["model"] for call in sdk.calls] == ["vllm_model"] * 2
+
+
+async def test_a_flag_that_names_a_missing_model_is_told_of(start, caplog):
+    gateway = await start("--alias", "prod=missing", "--fallback-model", "vllm_modl")
+    await until(lambda: "--alias prod names 'missing'" in caplog.text)
+    assert "--fallback-model names 'vllm_modl'" in caplog.text
+    reply = await gateway.ask("/v1/completions", model="prod", prompt="a")
+    assert (reply.status_code, "alias of 'missing'" in reply.text) == (404, True)

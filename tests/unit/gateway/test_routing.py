@@ -134,14 +134,17 @@ async def test_a_body_that_stops_coming_is_a_408(monkeypatch):
         ("--host 0.0.0.0 --allowed-host llm.example", "other.example", 403),
     ],
 )
-async def test_without_keys_a_foreign_host_sees_neither_page_nor_stored_data(flags, host, status):
+async def test_without_keys_a_foreign_host_reaches_only_the_health_routes(flags, host, status):
     gateway = InProcess(*flags.split())
     gateway.headers["host"] = host
-    response = (await gateway.ask("/v1/responses", input="a")).json()["id"]
-    for path in ("/", "/usage", "/v1/files", "/v1/batches", f"/v1/responses/{response}"):
+    for path in ("/", "/usage", "/v1/files", "/v1/batches", "/v1/models", "/stats", "/metrics"):
         assert (path, (await gateway.get(path)).status_code) == (path, status)
-    continued = await gateway.ask("/v1/responses", input="b", previous_response_id=response)
-    assert continued.status_code == status
+    for path in ("/v1/responses", "/v1/completions", "/worker_generate"):
+        assert (path, (await gateway.ask(path, input="a", prompt="a")).status_code) == (
+            path,
+            status,
+        )
+    assert (await gateway.get("/health")).status_code == 200
 
 
 async def test_the_page_needs_no_key_and_may_load_only_from_the_gateway(guarded):

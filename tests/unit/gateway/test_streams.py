@@ -29,7 +29,7 @@ def gateway():
         (UnavailableError("away"), 503, 50001),
         (InvalidArgumentError("top_p"), 400, 40302),
         (InvalidArgumentError("any words", Reason.CONTEXT_LENGTH), 400, 40303),
-        (InvalidArgumentError("a released server's max_model_len"), 400, 40303),
+        (InvalidArgumentError("stop must not be 'context' or 'max_model_len'"), 400, 40302),
         (KeyError("a fault of ours"), 500, 50001),
     ],
 )

@@ -1,6 +1,5 @@
 """FastChat's errors: status 200, with a text and a code."""
 
-import re
 from typing import Any, Final
 
 from msgspec.json import encode
@@ -19,8 +18,6 @@ _CODES: Final = {
     errors.ResourceExhaustedError.code: 42903,
 }
 _REFUSALS: Final = {401: 40101, 403: 40103, 429: 42901}
-_TOO_LONG: Final = re.compile(r"context|max_model_len|maximum model length|max_prompt_bytes")
-"""For servers of the first release, which give no reasons."""
 
 
 class BadTypeError(InvalidArgumentError):
@@ -32,9 +29,7 @@ def _code_of(error: TritonVLLMError) -> int:
         return _REFUSALS.get(error.status, BAD_TYPE)
     if isinstance(error, BadTypeError):
         return BAD_TYPE
-    if error.reason == Reason.CONTEXT_LENGTH or (
-        isinstance(error, InvalidArgumentError) and _TOO_LONG.search(error.message)
-    ):
+    if error.reason == Reason.CONTEXT_LENGTH:
         return CONTEXT_OVERFLOW
     return _CODES.get(error.code, INTERNAL)
 

@@ -11,13 +11,10 @@ from triton_vllm_protocol.sampling import check_sampling
 from triton_vllm_protocol.values import integer
 
 _GREEDY_BELOW: Final = 1e-5
-_NEUTRAL: Final = {
-    "top_p": 1.0,
-    "top_k": -1,
-    "repetition_penalty": 1.0,
-    "presence_penalty": 0.0,
-    "frequency_penalty": 0.0,
-}
+_SAME_NAME: Final = (
+    *("temperature", "top_p", "top_k", "repetition_penalty"),
+    *("presence_penalty", "frequency_penalty"),
+)
 _new_tokens = integer(0, 2**31 - 1)
 
 
@@ -37,12 +34,12 @@ class EmbeddingBody(ModelBody):
 
 class GenerationBody(ModelBody):
     prompt: str = ""
-    temperature: float = 1.0
-    top_p: float = 1.0
-    top_k: int = -1
-    repetition_penalty: float = 1.0
-    presence_penalty: float = 0.0
-    frequency_penalty: float = 0.0
+    temperature: float | None = None
+    top_p: float | None = None
+    top_k: int | None = None
+    repetition_penalty: float | None = None
+    presence_penalty: float | None = None
+    frequency_penalty: float | None = None
     max_new_tokens: int | None = None
     stop: list[str] | str = []
     stop_token_ids: list[int] = []
@@ -64,9 +61,8 @@ class GenerationBody(ModelBody):
         if self.best_of != 1 and not self.use_beam_search:
             raise InvalidArgumentError("best_of needs use_beam_search, where it is the beam width")
         length = default_max_tokens if self.max_new_tokens is None else self.max_new_tokens
-        fields: dict[str, Any] = {name: getattr(self, name) for name in _NEUTRAL}
+        fields: dict[str, Any] = {name: getattr(self, name) for name in _SAME_NAME}
         fields |= {
-            "temperature": self.temperature,
             "max_tokens": _new_tokens("max_new_tokens", length) or 1,  # vLLM cannot make none
             "stop": self.stops or None,
             "stop_token_ids": self.stop_token_ids or None,
@@ -75,18 +71,12 @@ class GenerationBody(ModelBody):
             "seed": self.seed,
             "priority": self.priority,
         }
-        if self.top_p == 0 or 0 <= self.temperature < _GREEDY_BELOW:
-            fields |= {"temperature": 0.0, "top_p": self.top_p or 1.0}
+        is_cold = self.temperature is not None and 0 <= self.temperature < _GREEDY_BELOW
+        if self.top_p == 0 or is_cold:
+            fields |= {"temperature": 0.0, "top_p": self.top_p or None}
         if self.use_beam_search:
             fields = {"n": self.best_of, "use_beam_search": True} | fields
-        # FastChat sends every penalty. Unset, a neutral one does not bar a replica's hand-over.
-        return check_sampling(
-            {
-                name: value
-                for name, value in fields.items()
-                if value is not None and value != _NEUTRAL.get(name)
-            }
-        )
+        return check_sampling({name: value for name, value in fields.items() if value is not None})
 
 
 _Body = TypeVar("_Body", bound=ModelBody)

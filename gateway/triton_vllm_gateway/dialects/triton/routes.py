@@ -1,7 +1,9 @@
 """A model's metadata, `infer`, `generate` and `generate_stream`, carried over gRPC."""
 
+from collections import ChainMap
 from collections.abc import AsyncGenerator, AsyncIterator, Mapping, Sequence
 from contextlib import AbstractAsyncContextManager
+from functools import partial
 from typing import Any, Final
 
 import numpy
@@ -30,6 +32,7 @@ _RESERVED: Final = {
     *(tensors.CARRIER, tensors.CONTROL, tensors.ABORT_TOKEN),
     *(tensors.CALLER, tensors.CACHE_SCOPE),
 }
+_PROMPTS: Final = (tensors.TEXT_INPUT, tensors.MESSAGES, tensors.INPUT_TOKEN_IDS)
 _JSON_INPUTS: Final = {
     *(tensors.SAMPLING_PARAMETERS, tensors.EMBEDDING_REQUEST, tensors.RERANK_REQUEST),
     *(tensors.CLASSIFY_REQUEST, tensors.TRANSCRIPTION_REQUEST),
@@ -106,24 +109,30 @@ class TritonApi(Api):
     ) -> _Call:
         if reserved := _RESERVED & {*inputs, *parameters}:
             raise InvalidArgumentError(f"{min(reserved)} cannot be sent through the gateway")
-        if request.key.models and _names_an_adapter({**parameters, **inputs}):
+        settings = partial(_settings_in, {**parameters, **inputs})
+        if request.key.models and "lora_name" in settings():
             raise HttpRefusal(403, "this key may not name an adapter in lora_name")
         request.background |= parameters.get(tensors.BACKGROUND) is True
-        self.open_tab(request, request.path_params["model"])
+        target = self.catalog.known(name := request.path_params["model"])
+        generates = not inputs.keys().isdisjoint(_PROMPTS)
+        context = target.status.context_length if target else 0
+        self.open_tab(request, name, settings if generates else None, context)
         labels = {name: value for name, value in request.labels.items() if name != "trace"}
         return self.client.infer(
             inputs, outputs=outputs, parameters=parameters, **request.path_params, **labels
         )
 
 
-def _names_an_adapter(fields: Mapping[str, Any]) -> bool:
+def _settings_in(fields: Mapping[str, Any]) -> dict[str, Any]:
+    """These fields, and those of the JSON objects among them."""
     objects = [
         parse_json(name, text)
         for name in fields.keys() & _JSON_INPUTS
         for text in numpy.array(fields[name], object).ravel()
         if isinstance(text, str | bytes)
     ]
-    return any(isinstance(each, Mapping) and "lora_name" in each for each in (fields, *objects))
+    objects += [fields[name] for name in fields.keys() & _JSON_INPUTS]
+    return dict(ChainMap(*(each for each in objects if isinstance(each, dict)), dict(fields)))
 
 
 async def _only_result(call: _Call) -> Any:

@@ -5,22 +5,30 @@ from typing import Final
 
 from sqlalchemy import Connection, inspect, text
 
-NEWEST: Final = "0001"
+from triton_vllm_gateway.store.tables import METADATA
+
+NEWEST: Final = "0002"
+VERSION_TABLE: Final = "triton_vllm_version"
+"""Not Alembic's usual one, which another application in the database may have."""
+
+
+_FIRST_TABLES: Final = {"alembic_version", "api_keys", "batch_results", "file_chunks", "responses"}
+"""Revision 0001 kept its version in Alembic's usual table, and is known by those beside it."""
 
 _LOCK: Final = 0x74766C6C  # any number that no other program locks
 
 
-class NewerSchemaError(Exception):
+class SchemaError(Exception):
     pass
 
 
 def is_current(db: Connection) -> bool:
     """Asked without Alembic, which is slow to import."""
-    if not inspect(db).has_table("alembic_version"):
+    if not inspect(db).has_table(VERSION_TABLE):
         return False
-    version = db.scalar(text("SELECT version_num FROM alembic_version")) or ""
+    version = db.scalar(text(f"SELECT version_num FROM {VERSION_TABLE}")) or ""
     if version > NEWEST:
-        raise NewerSchemaError(f"its schema {version!r} is of a newer release; upgrade this one")
+        raise SchemaError(f"its schema {version!r} is of a newer release; upgrade this one")
     return version == NEWEST
 
 
@@ -33,4 +41,14 @@ def upgrade(db: Connection) -> None:
         db.execute(text(f"SELECT pg_advisory_xact_lock({_LOCK})"))
     config = Config(attributes={"connection": db})
     config.set_main_option("script_location", str(Path(__file__).parent).replace("%", "%%"))
+    tables = set(inspect(db).get_table_names())
+    if VERSION_TABLE not in tables:
+        if tables >= _FIRST_TABLES:
+            command.stamp(config, "0001")
+            db.execute(text("DROP TABLE alembic_version"))
+        elif taken := tables & METADATA.tables.keys():
+            raise SchemaError(
+                f"its table {min(taken)!r} is another application's; give the gateway a database "
+                "or schema of its own"
+            )
     command.upgrade(config, "head")

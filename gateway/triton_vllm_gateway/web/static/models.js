@@ -30,5 +30,8 @@ function card(model) {
     cache,
     model.adapters.length && note(`Adapters: ${model.adapters.join(", ")}`),
     model.broken_adapters.length && note(`Broken adapters: ${model.broken_adapters.join(", ")}`),
+    ...Object.entries(model.adapter_faults).map(([name, cause]) =>
+      element("p", { className: "problem" }, `${name}: ${cause}`),
+    ),
   );
 }
