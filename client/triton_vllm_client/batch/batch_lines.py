@@ -1,17 +1,16 @@
 """OpenAI's batch lines as rows. Each names its own route and model, and holds its own settings."""
 
-import asyncio
 from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 
 import msgspec
 
-from triton_vllm_client import Client, ModelStatus, Reason, TritonVLLMError
+from triton_vllm_client import Client, ModelStatus
 from triton_vllm_client.batch.errors import JobError, RowError
 from triton_vllm_client.batch.reading.records import Record
 from triton_vllm_client.batch.requests import MAX_AUDIO_BYTES, RequestBuilder
 from triton_vllm_client.batch.rows import Row
-from triton_vllm_client.batch.server import reach
+from triton_vllm_client.batch.server import language_models, reach
 from triton_vllm_client.batch.settings import JobSettings
 from triton_vllm_client.batch.tasks import RowRequest
 from triton_vllm_protocol.errors import InvalidArgumentError
@@ -29,12 +28,15 @@ class BatchLineBuilder(RequestBuilder):
     def check_columns(self, columns: Sequence[str]) -> str | None:
         return None if is_request(columns) else "these are no longer OpenAI's batch lines"
 
-    def omissions(self, columns: Sequence[str]) -> Iterator[str]:
+    def names_files(self, columns: Sequence[str]) -> bool:
+        return True
+
+    def omissions(self, columns: Sequence[str], records: Iterable[Record]) -> Iterator[str]:
         yield "these are OpenAI's batch lines, so the results are in OpenAI's output format"
 
     async def check_server(self, client: Client, records: Iterable[Record]) -> ModelStatus | None:
         """A line with an unknown model fails alone, but a file with no known one does not start."""
-        self._targets = name_targets(await reach(_language_models(client)), {})
+        self._targets = name_targets(await reach(language_models(client)), {})
         unknown = None
         for record in records:
             try:
@@ -63,7 +65,8 @@ class BatchLineBuilder(RequestBuilder):
             )
             body = msgspec.json.encode(fields)
         arguments = {"path": line.url, "body": body, "file": sound}
-        request = RowRequest(f"POST {line.url} {body.decode()}", "", None, arguments)
+        shown = f"POST {line.url} {body.decode()}"
+        request = RowRequest(shown, "", None, arguments, [sound] if sound else [])
         if self._targets is not None:
             target = self._target(line)
             request.adapter = target.lora
@@ -73,22 +76,10 @@ class BatchLineBuilder(RequestBuilder):
     def _target(self, line: BatchRequest) -> Target:
         targets = self._targets or {}
         name = self.settings.model or line.model or JobSettings().model
+        if not (self.settings.model or line.model or name in targets):
+            models = {target.status.name for target in targets.values()}
+            name = models.pop() if len(models) == 1 else name
         if name not in targets:
             served = ", ".join(each.name for each in targets.values() if each.listed) or "none"
             raise RowError(f"the server has no model or adapter {brief(name)} (it has {served})")
         return targets[name]
-
-
-async def _language_models(client: Client) -> list[ModelStatus]:
-    async def status(name: str) -> ModelStatus | None:
-        try:
-            return await client.status(name)
-        except TritonVLLMError as error:
-            if error.reason != Reason.NOT_A_LANGUAGE_MODEL:
-                raise
-            return None
-
-    names = await client.models()
-    statuses = zip(names, await asyncio.gather(*map(status, names)), strict=True)
-    # An ensemble can pass on the status of its step.
-    return [status for name, status in statuses if status and status.name == name]

@@ -56,6 +56,7 @@ def _options(args: Namespace) -> JobOptions:
         max_wait=args.max_wait,
         limit=args.limit,
         resume=args.resume,
+        overwrite=args.overwrite,
         retry_failed=args.retry_failed,
         stream_timeout=args.stream_timeout,
         streaming_mode=args.streaming_mode,
@@ -91,7 +92,9 @@ def _source(args: Namespace, results: str) -> JobInput:
     types: dict[str, set[Any]] = {}
 
     def read(check: ColumnCheck) -> Iterator[Record]:
-        reading = Reading(check, say, args.input_format, args.encoding, args.sheet, types)
+        reading = Reading(
+            check, say, args.input_format, args.encoding, args.sheet, types, args.all_cells
+        )
         return read_shards(paths, reading)
 
     first, *others = args.input_prompts

@@ -67,6 +67,7 @@ class DryRun:
         self._longest = max(self._longest, count)
         heading += ": 1 token" if count == 1 else f": {count:,} tokens"
         heading += ", and pictures" if request.files else ""
+        heading += ", and tools" if request.tools else ""
         needed = count if self.requests.task.call else count + 1
         cut = "truncate_prompt_tokens" in request.parameters
         if self._context_length and needed > self._context_length and not cut:

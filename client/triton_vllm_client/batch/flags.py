@@ -46,6 +46,8 @@ def parse_flags(argv: list[str] | None) -> argparse.Namespace:
         parser.error("--local starts its own server, so it takes no --url")
     if args.dry_run and args.retry_failed:
         parser.error("--dry-run shows the whole input, so it takes no --retry-failed")
+    if args.overwrite and (args.resume or args.retry_failed):
+        parser.error("--overwrite starts afresh, so it takes no --resume or --retry-failed")
     if args.results_file == "":
         parser.error("--results-file is empty")
     if args.prompt is not None and not args.prompt.strip():
@@ -66,6 +68,8 @@ def _input(parser: argparse.ArgumentParser) -> None:
         help="(default: by the extension, else text)")
     group.add_argument("--sheet", metavar="NAME",
         help="of a workbook (default: the first that has the needed columns)")
+    group.add_argument("--all-cells", action="store_true",
+        help="read hidden rows too, and a merged cell in its first row only")
     group.add_argument("--encoding", metavar="NAME", type=_encoding,
         help="(default: by the content)")
     group.add_argument("--limit", metavar="N", type=_integer(1, 2**62),
@@ -87,7 +91,8 @@ def _prompts(parser: argparse.ArgumentParser) -> None:
 def _answers(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument_group("answers").add_argument
     add("-m", "--model", metavar="NAME",
-        help="the model's name in Triton (default: vllm_model, or each batch line's own)")
+        help="the model's name in Triton (default: vllm_model, or the only one that fits; "
+        "for batch lines, their own)")
     add("-l", "--lora-name", metavar="NAME", action="append",
         help="an adapter; repeat it to compare several with the base model")
     add("--temperature", metavar="X", help="(default: 0.1)")
@@ -117,6 +122,8 @@ def _results(parser: argparse.ArgumentParser) -> None:
     add("--offset", metavar="N", type=_integer(-(2**53), 2**53),
         help="added to row and request ids (default: 0)")
     add("--resume", action="store_true", help="continue an interrupted job, or else start it")
+    add("--overwrite", action="store_true",
+        help="replace what is in the results file (default: set it aside under a numbered name)")
     add("--retry-failed", action="store_true",
         help="redo the failed rows, with the recorded settings and any new ones")
 

@@ -14,6 +14,7 @@ from triton_vllm_client.batch.job_record import (
     ServedModel,
     earlier_record,
     recorded_format,
+    refuse_unfinished_job,
 )
 from triton_vllm_client.batch.options import Connect, JobInput, JobOptions
 from triton_vllm_client.batch.reading.formats import input_name
@@ -21,7 +22,7 @@ from triton_vllm_client.batch.reading.records import Note
 from triton_vllm_client.batch.reading.spool import Spool
 from triton_vllm_client.batch.requests import RequestBuilder
 from triton_vllm_client.batch.rows import Row, expand
-from triton_vllm_client.batch.runner import RowRunner
+from triton_vllm_client.batch.runner import JobWeights, RowRunner
 from triton_vllm_client.batch.schema import AnswerValidator
 from triton_vllm_client.batch.settings import JobSettings, read_settings
 from triton_vllm_client.batch.stats import JobStats, rows
@@ -48,6 +49,8 @@ def open_job(
         file = stack.enter_context(closing(ResultsFile(options.results_file, source.files, staged)))
         base, limit = None, options.limit
         earlier = earlier_record(source.name, options, file)
+        if not (earlier or options.overwrite or options.resume):
+            refuse_unfinished_job(file)
         if earlier and not options.resume:  # --retry-failed alone starts from what was recorded
             base = earlier.latest_settings
             limit = limit or (earlier.input.rows if earlier.input.limited else None)
@@ -92,7 +95,7 @@ def read_input(
             requests = BatchLineBuilder(read_settings(lines, None), source.folder)
         if missing := requests.check_columns(columns):
             raise JobError(f"{name}: {missing}")
-        for omission in requests.omissions(columns):
+        for omission in requests.omissions(columns, spool):
             note(f"{name}: {omission}")
         yield spool, requests
 
@@ -110,7 +113,7 @@ class BatchJob:
 
     def __post_init__(self) -> None:
         settings, file = self.record.settings, self.journal.file
-        self.total = self.spool.rows * settings.iterations * len(settings.adapters)
+        self.total = self.record.total
         self.has_begun = False  # this run has written to the results, or had no need to
         self._stats = JobStats(self.total, due=self.total)
         if file.staged or self.options.read_back:
@@ -127,6 +130,8 @@ class BatchJob:
             self.record.check_resumes(earlier, self.spool)
         else:
             self.record.check_retries(earlier, self.spool, journal)
+        flag = "--resume" if options.resume else "--retry-failed"
+        self.record.check_files(earlier, self.spool, journal, self.requests, flag)
         size, name = journal.file.size, journal.file.name
         journal.recover()
         if (dropped := size - journal.file.size) > 0:
@@ -147,10 +152,12 @@ class BatchJob:
         validator = AnswerValidator(settings.json_schema) if settings.json_schema else None
         async with connect(settings.model, display.retrying) as client:
             status = await self.requests.check_server(client, self.spool)
-            self._begin(ServedModel(status.source, status.default_adapter) if status else None)
+            weights = self._begin(
+                ServedModel(status.source, status.default_adapter) if status else None
+            )
             large_pieces = status is not None and not options.streaming_mode
             runner = RowRunner(
-                client, self.requests, validator, journal, display, options, large_pieces
+                client, self.requests, validator, journal, display, options, large_pieces, weights
             )
             with display, ExitStack() as stack:
                 stack.callback(journal.finish)
@@ -162,13 +169,22 @@ class BatchJob:
             export = EXPORTS[self.record.results_format]
             self.journal.publish(lambda file: export.write(file, self.table, self.screen.say))
 
-    def _begin(self, model: ServedModel | None) -> None:
-        self.record.served_model = model
+    def _begin(self, model: ServedModel | None) -> JobWeights:
+        record, file = self.record, self.journal.file
+        record.served_model = model
         if self.earlier:
-            self.record.continuing(self.earlier, self.options.resume).write(self.journal.file)
+            record = record.continuing(self.earlier, self.options.resume)
+            record.write(file)
         else:
-            self.journal.start(self.record.write)
+            if not self.options.overwrite and (name := file.set_aside()):
+                self.screen.say(
+                    f"The earlier {file.name} is now {name}; --overwrite would replace it."
+                )
+            self.journal.start(record.write)
         self.has_begun = True
+        # Failed rows may be retried on another model, and so on mended weights.
+        run = record.retries[-1] if self.earlier and not self.options.resume else record
+        return JobWeights(run.fingerprints, lambda: record.write(file) if file.resumable else None)
 
     def _due_rows(self) -> Iterator[Row]:
         options, journal = self.options, self.journal

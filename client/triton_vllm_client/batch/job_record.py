@@ -1,22 +1,24 @@
 """`RESULTS.job.json`: what job the results came from, and whether a new run is the same job."""
 
 import os
+import sqlite3
 from pathlib import Path
 from typing import Final, Self
 
 import msgspec
 from msgspec import Struct
 
-from triton_vllm_client.batch.errors import JobError
+from triton_vllm_client.batch.errors import JobError, RowError
 from triton_vllm_client.batch.options import JobOptions
 from triton_vllm_client.batch.reading.formats import STANDARD_INPUT
 from triton_vllm_client.batch.reading.spool import Spool
-from triton_vllm_client.batch.rows import expand
+from triton_vllm_client.batch.requests import RequestBuilder
+from triton_vllm_client.batch.rows import checksum_of, expand
 from triton_vllm_client.batch.settings import JobSettings, differences, flag_of
 from triton_vllm_client.batch.tasks import TASKS
 from triton_vllm_client.batch.writing.exports import EXPORTS
 from triton_vllm_client.batch.writing.formats import FORMATS
-from triton_vllm_client.batch.writing.journal import ResultsJournal
+from triton_vllm_client.batch.writing.journal import ResultsJournal, finished_rows
 from triton_vllm_client.batch.writing.results_file import (
     RECORD_SUFFIX,
     ROWS_SUFFIX,
@@ -52,6 +54,7 @@ class ServedModel(Struct, frozen=True):
 class RetryRun(Struct, frozen=True):
     served_model: ServedModel | None
     settings: JobSettings
+    fingerprints: dict[str, str] = {}
 
 
 class JobRecord(Struct, kw_only=True):
@@ -60,7 +63,12 @@ class JobRecord(Struct, kw_only=True):
     input: InputSummary
     served_model: ServedModel | None  # None where the server does not say
     settings: JobSettings
+    fingerprints: dict[str, str] = {}  # of the weights that have answered, as in `Caller`
     retries: list[RetryRun] = []  # one for each `--retry-failed`
+
+    @property
+    def total(self) -> int:
+        return self.input.rows * self.settings.iterations * len(self.settings.adapters)
 
     @property
     def latest_settings(self) -> JobSettings:
@@ -91,12 +99,37 @@ class JobRecord(Struct, kw_only=True):
                     cause = f"the input changed on {row.record.place}, whose row did not fail"
                     _refuse("--retry-failed", cause)
 
+    def check_files(
+        self,
+        earlier: Self,
+        spool: Spool,
+        journal: ResultsJournal,
+        requests: RequestBuilder,
+        flag: str,
+    ) -> None:
+        """A finished row's pictures or sound must be those that it was answered for."""
+        runs = (self.settings, earlier.settings, *(each.settings for each in earlier.retries))
+        if len({(each.image_column, each.transcribe and each.template) for each in runs}) > 1:
+            return  # its rows have not all read the same ones
+        for row in (
+            expand(spool, self.settings) if requests.names_files(list(spool.columns)) else ()
+        ):
+            if (saved := journal.saved(row)) and saved.files and not saved.failed:
+                try:
+                    is_same = checksum_of(requests.build(row).files) == saved.files
+                except RowError:
+                    continue  # it has gone, which takes nothing from its answer
+                if not is_same:
+                    _refuse(
+                        flag, f"the input changed: {row.record.place} names a file that differs"
+                    )
+
     def continuing(self, earlier: Self, resumes: bool) -> Self:
         """The record of the whole job, with this run in it."""
         before, now = earlier.served_model, self.served_model
         if resumes and before and now and before != now:
             _refuse("--resume", f"the server's model was {before} and is now {now}")
-        retries = earlier.retries if resumes else [*earlier.retries, RetryRun(now, self.settings)]
+        retries = [*earlier.retries, *([] if resumes else [RetryRun(now, self.settings)])]
         return msgspec.structs.replace(earlier, input=self.input, retries=retries)
 
     def write(self, results: ResultsFile) -> None:
@@ -149,6 +182,23 @@ def earlier_record(source: str, options: JobOptions, file: ResultsFile) -> JobRe
     if record and record.input.name == STANDARD_INPUT:
         raise JobError(f"{flag}: {file.name} came from standard input, which cannot be resumed")
     return record
+
+
+def refuse_unfinished_job(file: ResultsFile) -> None:
+    """Before a new job takes its place. What cannot be resumed is only set aside."""
+    others = {file.target, file.beside(ROWS_SUFFIX)} - {file.path}
+    if not file.resumable or (file.created and not any(map(Path.exists, others))):
+        return  # a record without its results is of no use
+    try:
+        record = _read(file.beside(RECORD_SUFFIX), file.name)
+        finished = finished_rows(file) if record else 0
+    except (JobError, sqlite3.Error):
+        return
+    if record and finished < record.total and record.input.name != STANDARD_INPUT:
+        raise JobError(
+            f"{file.name} is an unfinished job, with {finished:,} of {record.total:,} rows; "
+            "go on with --resume, or discard it with --overwrite"
+        )
 
 
 class _FormatVersion(Struct):

@@ -32,6 +32,7 @@ class JobOptions:
     results_format: str | None = None
     limit: int | None = None
     resume: bool = False
+    overwrite: bool = False
     retry_failed: bool = False
     stream_timeout: float | None = None
     streaming_mode: bool = False

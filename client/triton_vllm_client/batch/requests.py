@@ -6,7 +6,14 @@ from pathlib import Path
 from typing import Any, Final
 
 from triton_vllm_client import Client, ModelStatus
-from triton_vllm_client.batch.chats import SHAREGPT, chat_cell, from_sharegpt, last_user_text
+from triton_vllm_client.batch.chats import (
+    CHAT_COLUMNS,
+    chat_of,
+    first_with_answer,
+    last_user_text,
+    tools_of,
+    without_answer,
+)
 from triton_vllm_client.batch.errors import RowError
 from triton_vllm_client.batch.reading.records import Record, find_column
 from triton_vllm_client.batch.rows import Row
@@ -21,7 +28,6 @@ from triton_vllm_protocol.values import brief, json_object, suggest
 ROW_PARAMETERS: Final = "sampling_parameters"
 MAX_PICTURE_BYTES: Final = 32 << 20
 MAX_AUDIO_BYTES: Final = 128 << 20
-_CHATS: Final = ("messages", SHAREGPT)
 
 
 class RequestBuilder:
@@ -54,14 +60,14 @@ class RequestBuilder:
                 return (
                     f"no {task.column!r} column {present}; name it, as in --template '{{COLUMN}}'"
                 )
-        elif not any(find_column(columns, name) for name in ("prompt", *_CHATS)):
+        elif not any(find_column(columns, name) for name in ("prompt", *CHAT_COLUMNS)):
             return (
                 f"no 'prompt' or 'messages' column {present}; "
                 "say how to build the prompt, as in --template 'Summarise: {COLUMN}'"
             )
         return None
 
-    def omissions(self, columns: Sequence[str]) -> Iterator[str]:
+    def omissions(self, columns: Sequence[str], records: Iterable[Record]) -> Iterator[str]:
         """What a user might expect to be sent, and is not."""
         settings, flag = self.settings, f"--{self.settings.task_name}"
         pictures = settings.image_column and find_column(columns, settings.image_column)
@@ -71,11 +77,17 @@ class RequestBuilder:
             yield f"{flag} sends no pictures, so {pictures!r} is only data"
         if self._template or self.task.column != "prompt":
             return
-        for chat in filter(None, (find_column(columns, name) for name in _CHATS)):
-            if self.task.call:
-                yield f"{flag} takes only the last user message of {chat!r}"
-        if not self.task.call and (chat := find_column(columns, SHAREGPT) or ""):
-            yield f"where {chat!r} is sent, a last assistant turn is left out for the model to give"
+        chats = [column for name in CHAT_COLUMNS if (column := find_column(columns, name))]
+        if self.task.call:
+            yield from (
+                f"{flag} takes only the last user message of {chat!r}" for chat in chats[:1]
+            )
+        elif chats and (answered := first_with_answer(records)):
+            yield f"a last assistant turn is left out for the model to give ({answered.place})"
+
+    def names_files(self, columns: Sequence[str]) -> bool:
+        pictures = self.settings.image_column and find_column(columns, self.settings.image_column)
+        return self.task.takes_a_file or bool(pictures and not self.task.call)
 
     async def check_server(self, client: Client, records: Iterable[Record]) -> ModelStatus | None:
         """Stop the job if the server cannot do it. Return the job's model, where it is known."""
@@ -97,6 +109,8 @@ class RequestBuilder:
             request = RowRequest(self._shown(text), prompt, row.adapter, self._parameters)
             if (own := record.cell(ROW_PARAMETERS)) is not None:
                 self._apply_row_parameters(request, own)
+            if record.cell("tools") and not self._template and chat_of(record):
+                request.tools = tools_of(record)
         except InvalidArgumentError as error:
             raise RowError(error.message) from error
         for name in task.more_columns:
@@ -115,10 +129,9 @@ class RequestBuilder:
         if self._template:
             text = self._template.render(record.fields)
         else:
-            given = record.cell(column)
-            if column == "prompt" and (messages := _messages(record, given)) is not None:
-                return last_user_text(messages), self._with_system(messages)
-            text = _text(column, given)
+            if column == "prompt" and (chat := chat_of(record)):
+                return last_user_text(chat), self._with_system(without_answer(chat))
+            text = _text(column, record.cell(column))
         if self.settings.chat:
             return text, self._with_system([{"role": "user", "content": text}])
         return text, text
@@ -167,18 +180,6 @@ class RequestBuilder:
         except OSError as error:
             cause = f"cannot be read: {error.strerror}"
         raise RowError(f"the {kind} {brief(value)} {cause}")
-
-
-def _messages(record: Record, prompt: Any) -> Any:
-    """The row's chat, or None if it has a prompt instead."""
-    messages = chat_cell(record, "messages")
-    if prompt is not None:
-        if isinstance(messages, list) and messages:
-            raise RowError("both 'prompt' and 'messages' are given; keep one")
-        return None
-    if messages is None and (turns := chat_cell(record, SHAREGPT)) is not None:
-        return from_sharegpt(turns)
-    return messages
 
 
 def _text(column: str, value: Any) -> str:

@@ -1,5 +1,6 @@
 """The rows of a job, and what became of each."""
 
+import zlib
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import Any
@@ -19,11 +20,18 @@ class Row:
     number: int  # the id, unless the record has its own
     iteration: int
     adapter: str | None
+    files_checksum: int = 0  # of the pictures or the sound that it was answered for, if any
 
     @property
     def id(self) -> Any:
         own = self.record.cell("id")
         return self.number if own is None else own
+
+
+def checksum_of(files: list[bytes]) -> int:
+    """Of 31 bits, and 0 only for no files."""
+    sums = b"".join(zlib.crc32(file).to_bytes(4) for file in files)
+    return zlib.crc32(sums) >> 1 | 1 if files else 0
 
 
 @dataclass(slots=True)

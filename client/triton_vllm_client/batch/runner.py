@@ -1,8 +1,9 @@
 """The main loop: send each row, check its answer, and save it. Retrying is the SDK's job."""
 
 import asyncio
+import secrets
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from itertools import chain
 from typing import Any, Final
@@ -15,11 +16,12 @@ from triton_vllm_client import (
     Reason,
     TritonVLLMError,
 )
+from triton_vllm_client._request import Caller
 from triton_vllm_client.batch.display import Display
 from triton_vllm_client.batch.errors import JobError, RowError
 from triton_vllm_client.batch.options import JobOptions
 from triton_vllm_client.batch.requests import RequestBuilder
-from triton_vllm_client.batch.rows import Row, RowResult
+from triton_vllm_client.batch.rows import Row, RowResult, checksum_of
 from triton_vllm_client.batch.schema import AnswerValidator
 from triton_vllm_client.batch.tasks import HttpRowError, RowRequest
 from triton_vllm_client.batch.writing.journal import ResultsJournal
@@ -31,6 +33,22 @@ _LONGEST_ERROR: Final = 2000
 _LARGE_PIECES: Final = {"stream_interval": 16}
 
 
+class JobWeights:
+    """Holds all rows to the weights that answered the first, over every run of the job."""
+
+    def __init__(self, fingerprints: dict[str, str], write_record: Callable[[], None]) -> None:
+        """`fingerprints` are the record's own."""
+        self.caller = Caller(f"job-{secrets.token_hex(6)}", fingerprints=fingerprints)
+        self._fingerprints, self._write_record = fingerprints, write_record
+        self._recorded = len(fingerprints)
+
+    def record(self) -> None:
+        """Before a row is saved."""
+        if len(self._fingerprints) > self._recorded:
+            self._recorded = len(self._fingerprints)
+            self._write_record()
+
+
 @dataclass
 class RowRunner:
     client: Client
@@ -40,6 +58,7 @@ class RowRunner:
     display: Display
     options: JobOptions
     large_pieces: bool
+    weights: JobWeights
 
     async def run(self, rows: Iterator[Row], workers: int) -> None:
         timeout = self.options.stream_timeout
@@ -68,6 +87,7 @@ class RowRunner:
             await self._save(row, await self._answer(row))
 
     async def _save(self, row: Row, result: RowResult) -> None:
+        self.weights.record()
         self.journal.add(row, result)
         self.display.add(row, result)
         if result.error:
@@ -76,7 +96,8 @@ class RowRunner:
     async def _answer(self, row: Row) -> RowResult:
         result = None
         try:
-            result = await self._send(row, self.requests.build(row))
+            row.files_checksum = checksum_of((request := self.requests.build(row)).files)
+            result = await self._send(row, request)
             if self.validator:
                 result.answer, *_ = map(self.validator.parse, result.choices)
         except (RowError, TritonVLLMError) as error:
@@ -97,7 +118,7 @@ class RowRunner:
         """Raise `JobError` if the server is at fault, and another error if the row is."""
         call = self.requests.task.call
         labels = {"request_id": str(row.number), "background": not self.options.interactive}
-        options: dict[str, Any] = {"lora": request.adapter, **labels}
+        options: dict[str, Any] = {"lora": request.adapter, "caller": self.weights.caller, **labels}
         result = RowResult(request.text, is_reply=not isinstance(request.prompt, str))
         started = time.perf_counter()
         try:
@@ -111,6 +132,13 @@ class RowRunner:
         except TritonVLLMError as error:
             if error.reason == Reason.KEEPS_CRASHING:
                 raise RowError(f"this row keeps killing the engine, even alone: {error}") from error
+            if error.reason == Reason.OTHER_WEIGHTS:
+                raise JobError(
+                    f"this is no longer the same job: {error.message}. Serve the earlier ones to "
+                    "go on with --resume, or name another --results-file"
+                ) from error
+            if error.reason == Reason.LOAD_FAILED:
+                raise JobError(error.message) from error
             if error.retryable:
                 raise JobError(
                     f"gave up on the server (see --max-wait): {error.message}"
@@ -129,6 +157,8 @@ class RowRunner:
         sampling, started = request.parameters, time.perf_counter()
         if self.large_pieces and not sampling.get("use_beam_search"):  # beams come whole
             sampling = _LARGE_PIECES | sampling
+        if request.tools:  # its calls stay in the text, as the model writes them
+            options |= {"tools": request.tools, "tool_choice": "none"}
         async with self.client.stream(
             request.prompt, images=request.files, sampling=sampling, **options
         ) as stream:

@@ -21,6 +21,7 @@ from triton_vllm_client.batch.errors import JobError, NoServerError
 from triton_vllm_client.batch.settings import JobSettings
 from triton_vllm_client.batch.tasks import TASKS
 from triton_vllm_client.connection_flags import connection_options
+from triton_vllm_protocol.errors import Reason
 from triton_vllm_protocol.values import brief, suggest
 
 _T = TypeVar("_T")
@@ -41,6 +42,9 @@ async def connect(
             options = connection_options(args)
             if args.local is not None:
                 url = await stack.enter_async_context(_local_server(args.local, args.local_args))
+            if args.model is None and model == JobSettings().model:
+                async with Client(url, retry=retry, **options) as scout:
+                    model = await _default_model(scout, model, args)
             client = Client(url, model=model, retry=retry, on_retry=on_retry, **options)
         except TritonVLLMError as error:
             raise JobError(error.message) from error
@@ -74,6 +78,36 @@ async def _local_server(model: str, more_flags: Sequence[str]) -> AsyncIterator[
             await process.wait()
 
 
+async def _default_model(client: Client, usual: str, args: Namespace) -> str:
+    """A server without the usual name may have just one model for the job's task."""
+    needs = next((TASKS[n] for n in TASKS if getattr(args, n, None)), TASKS["generate"]).needs
+    try:
+        if usual in await reach(client.models()):
+            return usual
+        models = await reach(language_models(client))
+    except NoServerError:
+        raise
+    except JobError:  # the list may be closed to this caller
+        return usual
+    fitting = [each for each in models if each.task == needs] or models
+    return fitting[0].name if len(fitting) == 1 else usual
+
+
+async def language_models(client: Client) -> list[ModelStatus]:
+    async def status(name: str) -> ModelStatus | None:
+        try:
+            return await client.status(name)
+        except TritonVLLMError as error:
+            if error.reason != Reason.NOT_A_LANGUAGE_MODEL:
+                raise
+            return None
+
+    names = await client.models()
+    statuses = zip(names, await asyncio.gather(*map(status, names)), strict=True)
+    # An ensemble can pass on the status of its step.
+    return [each for name, each in statuses if each and each.name == name and not each.removed]
+
+
 async def reach(question: Awaitable[_T]) -> _T:
     """The answer to a job's first question."""
     try:
@@ -89,6 +123,8 @@ async def reach(question: Awaitable[_T]) -> _T:
 async def check_model(client: Client, settings: JobSettings) -> ModelStatus | None:
     """The status is None for a server that has none to give, such as NVIDIA's own backend."""
     status = await reach(client.status())
+    if status.removed:
+        raise JobError(f"the model {status.name!r} has been removed from the server")
     if not status.source:
         return None
     _check_task(status, settings)

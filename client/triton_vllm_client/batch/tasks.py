@@ -22,6 +22,7 @@ class RowRequest:
     adapter: str | None
     parameters: dict[str, Any]  # for sampling, or else the call's keyword arguments
     files: list[bytes] = field(default_factory=list)  # pictures, or a sound
+    tools: list[dict[str, Any]] = field(default_factory=list)
 
 
 Outcome = tuple[dict[str, Any], Usage]
@@ -125,7 +126,7 @@ TASKS: Final = {
         # Stored jobs have generation's columns and defaults here too, and must resume.
         outputs={"text": "", "finish_reason": "", "embedding": [0.0]},
         defaults=DEFAULT_SAMPLING,
-        parameters=_POOLING | {"dimensions": integer(1, 2**31 - 1)},
+        parameters=_POOLING | {"dimensions": integer(1, 2**31 - 1), "prompt_name": string(0, 1024)},
     ),
     "score": JobTask(
         needs="rerank",

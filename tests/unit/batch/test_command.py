@@ -5,6 +5,7 @@ import os
 import signal
 import subprocess
 import sys
+from unittest.mock import ANY
 
 import pytest
 
@@ -177,7 +178,7 @@ def test_embedding_settings_are_sent_or_refused_by_name(job, client):
     own = [None, {"dimensions": 2, "lora_name": "gamma"}, {"temperature": 0}]
     job.jsonl({"prompt": "a", "sampling_parameters": each} for each in own)
     job.run(*EMBED, "--sampling-parameters", '{"truncate_prompt_tokens": "256"}', status=1)
-    both = {"background": True, "truncate_prompt_tokens": 256}
+    both = {"background": True, "truncate_prompt_tokens": 256, "caller": ANY}
     assert [options for _, options in client.calls] == [
         {"request_id": "0", "lora": None, **both},
         {"request_id": "1", "lora": "gamma", "dimensions": 2, **both},

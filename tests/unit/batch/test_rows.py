@@ -78,7 +78,8 @@ def test_pictures_come_from_beside_the_input_or_from_data_urls(tmp_path):
     ("fields", "cause"),
     [
         ({"prompt": " "}, "no prompt"),
-        ({"prompt": [1]}, "must be text"),
+        ({"prompt": 1}, "must be text"),
+        ({"prompt": [1]}, "must be a list of objects"),
         ({"prompt": "a", "messages": [{}]}, "keep one"),
         ({"messages": ["a"]}, "list of objects"),
         ({"prompt": "a", "sampling_parameters": {"model": "x"}}, "no field 'model'"),

@@ -81,7 +81,10 @@ def _unpacked(file: io.BufferedReader) -> Iterator[IO[bytes]]:
         else:
             with needs_extra("zstd", "Zstandard"):
                 from backports import zstd
-        unpacked, faults = zstd.ZstdFile(file), (EOFError, zstd.ZstdError)
+        longest_window = {
+            int(zstd.DecompressionParameter.window_log_max): 31
+        }  # of `zstd --long=31`
+        unpacked, faults = zstd.ZstdFile(file, options=longest_window), (EOFError, zstd.ZstdError)
     try:
         yield cast(IO[bytes], unpacked)
     except faults as error:

@@ -27,6 +27,7 @@ class Reading:
     encoding: str | None = None
     sheet: str | None = None
     arrow_types: dict[str, set[Any]] = field(default_factory=dict)  # that the input declares
+    all_cells: bool = False
 
 
 class Record(Struct, array_like=True):

@@ -9,7 +9,8 @@ from typing import IO, Any, Final
 
 from triton_vllm_client.batch.errors import JobError, needs_extra
 from triton_vllm_client.batch.reading.number_formats import as_shown
-from triton_vllm_client.batch.reading.records import Reading, Record, column_key
+from triton_vllm_client.batch.reading.records import Note, Reading, Record, column_key
+from triton_vllm_client.batch.reading.sheet_layout import SheetLayout
 from triton_vllm_client.batch.reading.tables import HEADER_SEARCH_LINES, distinct_names
 from triton_vllm_protocol.values import brief
 
@@ -29,7 +30,12 @@ def read_workbook(file: IO[bytes], reading: Reading) -> Iterator[Record]:
     try:
         sheet, line, header = _find_table(load(values=True).worksheets, reading)
         formulas = cache(lambda: enumerate(_rows(load(values=False)[sheet.title]), 1))
-        yield from _read_rows(sheet, line, header, formulas)
+        layout = SheetLayout() if reading.all_cells else SheetLayout.of(sheet)
+        for index, name in enumerate(header, 1):
+            if name and any(index in columns for columns in layout.hidden_columns):
+                reading.note(f"the column {brief(name)} is hidden, and is read like the others")
+        records = _read_rows(sheet, line, header, formulas, layout)
+        yield from _shown(records, layout.hidden_rows, reading.note)
     except JobError:
         raise
     except Exception as error:  # a damaged archive can make openpyxl raise anything
@@ -82,10 +88,15 @@ def _find_header(sheet: Any, reading: Reading) -> tuple[int, list[str]]:
 
 
 def _read_rows(
-    sheet: Any, line: int, header: list[str], formulas: Callable[[], Iterator[tuple[int, Any]]]
+    sheet: Any,
+    line: int,
+    header: list[str],
+    formulas: Callable[[], Iterator[tuple[int, Any]]],
+    layout: SheetLayout,
 ) -> Iterator[Record]:
     names = distinct_names(header, line)
-    for number, cells in islice(enumerate(_rows(sheet), 1), line, None):
+    for number, cells in layout.filled(islice(enumerate(_rows(sheet), 1), line, None)):
+        own = [cell for cell in cells if getattr(cell, "row", None) == number]
         fields = {}
         for index, (name, cell) in enumerate(zip_longest(names, cells)):
             text = _text(cell) if cell else ""
@@ -93,14 +104,30 @@ def _read_rows(
                 name = name or f"column_{index + 1}"
                 fields[name] = _value(name, cell, text)
         fault = None
-        if empty := [cell for cell in cells if _may_be_uncalculated(cell)]:
+        if empty := [cell for cell in own if _may_be_uncalculated(cell)]:
             written = next(row for at, row in formulas() if at == number)
             if cell := next((c for c in empty if written[c.column - 1].data_type == "f"), None):
                 fault = (
                     f"{cell.coordinate} is a formula with no saved value; open the file and save it"
                 )
-        if fault or any(str(value).strip() for value in fields.values()):
+        if fault or any(_text(cell).strip() for cell in own):  # or it only makes a tall row taller
             yield Record(number, fields, fault)
+
+
+def _shown(records: Iterator[Record], hidden_rows: set[int], note: Note) -> Iterator[Record]:
+    left_out = []
+    try:
+        for record in records:
+            if record.line in hidden_rows:
+                left_out.append(record.line)
+            else:
+                yield record
+    finally:  # also where --limit ends the reading
+        if left_out:
+            note(
+                f"left out the rows that are hidden or filtered: {len(left_out):,}, from line "
+                f"{left_out[0]}; --all-cells reads them"
+            )
 
 
 def _may_be_uncalculated(cell: Any) -> bool:

@@ -12,7 +12,7 @@ import stat
 import time
 import zlib
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import closing, contextmanager, suppress
 from functools import cached_property
 from typing import IO, Final, NamedTuple
 
@@ -23,6 +23,7 @@ from triton_vllm_client.batch.writing.formats import ResultsFormat
 from triton_vllm_client.batch.writing.results_file import (
     JOURNAL_SUFFIX,
     RECORD_SUFFIX,
+    ROWS_SUFFIX,
     ResultsFile,
     digest_of,
 )
@@ -44,6 +45,7 @@ _SET_UP: Final = """
 class SavedRow(NamedTuple):
     failed: bool
     source: int  # a checksum of the input row
+    files: int  # and of its pictures or its sound, or 0. The table's `source` has it from bit 32 on
 
 
 @contextmanager
@@ -60,6 +62,23 @@ def storage_errors(file: ResultsFile) -> Iterator[None]:
             f"cannot write {file.name} or the record beside it: {cause}; "
             "check the disk's free space and the folder's permissions"
         ) from error
+
+
+def finished_rows(file: ResultsFile) -> int:
+    """Of whichever job last wrote these results."""
+    with closing(
+        sqlite3.connect(f"{file.beside(JOURNAL_SUFFIX).as_uri()}?mode=rw", uri=True)
+    ) as db:
+        db.executescript(_SET_UP)
+        return _count(db)[0]
+
+
+def _count(db: sqlite3.Connection) -> tuple[int, int]:
+    finished, failed = db.execute(
+        "SELECT count(*), total(failed) FROM (SELECT failed FROM waiting UNION ALL "
+        "SELECT failed FROM written WHERE position NOT IN (SELECT position FROM waiting))"
+    ).fetchone()
+    return finished, int(failed)
 
 
 class ResultsJournal:
@@ -91,6 +110,8 @@ class ResultsJournal:
         file.cut(0)
         if file.resumable:
             file.beside(RECORD_SUFFIX).unlink(missing_ok=True)
+            if not file.staged:
+                file.beside(ROWS_SUFFIX).unlink(missing_ok=True)
             for suffix in ("-wal", "-journal", ""):
                 file.beside(JOURNAL_SUFFIX + suffix).unlink(missing_ok=True)
             # It holds answers, so it is as private as the results.
@@ -109,7 +130,7 @@ class ResultsJournal:
         for table in ("waiting", "written"):
             query = f"SELECT failed, source FROM {table} WHERE position = ?"
             if found := self._db.execute(query, (row.position,)).fetchone():
-                return SavedRow(*found)
+                return SavedRow(found[0], found[1] & 0xFFFFFFFF, found[1] >> 32)
         return None
 
     def first_due(self, failed_too: bool) -> int:
@@ -120,15 +141,12 @@ class ResultsJournal:
 
     def count(self) -> tuple[int, int]:
         """The finished rows, and how many of them failed."""
-        finished, failed = self._db.execute(
-            "SELECT count(*), total(failed) FROM (SELECT failed FROM waiting UNION ALL "
-            "SELECT failed FROM written WHERE position NOT IN (SELECT position FROM waiting))"
-        ).fetchone()
-        return finished, int(failed)
+        return _count(self._db)
 
     def add(self, row: Row, result: RowResult) -> None:
         body = self.format.render(row, result)
-        self._buffer.append((row.position, result.error is not None, row.record.checksum, body))
+        source = row.files_checksum << 32 | row.record.checksum
+        self._buffer.append((row.position, result.error is not None, source, body))
         self._buffer_bytes += len(body)
         if self._buffer_bytes > _BUFFER_BYTES:
             self.flush()
@@ -204,7 +222,7 @@ class ResultsJournal:
                     break
                 raise JobError(
                     f"{self.file.name} was changed at row {position + 1:,} or just before; "
-                    "restore it, or start afresh without --resume and --retry-failed"
+                    "restore it, or name another --results-file"
                 )
             self._next, self._end = position + 1, self._end + size
         return replaced

@@ -9,6 +9,7 @@ import shutil
 import stat
 from collections.abc import Callable, Iterable, Mapping
 from contextlib import suppress
+from itertools import count
 from pathlib import Path
 from typing import IO, Final
 
@@ -19,6 +20,8 @@ RECORD_SUFFIX: Final = ".job.json"
 JOURNAL_SUFFIX: Final = ".job.db"
 ROWS_SUFFIX: Final = ".job.jsonl"
 _NEW_SUFFIX: Final = ".job.new"
+# In the order in which they are set aside: a kill between two leaves no record of other results.
+_PARTS: Final = (RECORD_SUFFIX, f"{JOURNAL_SUFFIX}-wal", JOURNAL_SUFFIX, "", ROWS_SUFFIX)
 _NO_LOCKS: Final = (errno.ENOLCK, errno.ENOSYS, errno.EOPNOTSUPP)
 
 
@@ -122,6 +125,25 @@ class ResultsFile:
             new_path.unlink(missing_ok=True)
         sync_folder(self.path.parent)
 
+    def set_aside(self) -> str | None:
+        """Give what is there, with its record, the next numbered name. Returns that, if any."""
+        if not self.resumable or not any(map(_has_content, map(self.beside, ("", ROWS_SUFFIX)))):
+            return None
+        stem, suffix = self.target.stem, self.target.suffix
+        names = (self.target.with_name(f"{stem}.{number}{suffix}") for number in count(1))
+        new = next(name for name in names if not any(os.path.lexists(f"{name}{p}") for p in _PARTS))
+        mode = stat.S_IMODE(os.stat(self.target if self.target.exists() else self.path).st_mode)
+        for part in _PARTS:
+            if (old := self.beside(part)).exists() and not (self.created and old == self.path):
+                old.rename(f"{new}{part}")
+        if not self.created:
+            claimed = self._claim()
+            os.close(self._fd)
+            self._fd = claimed
+        os.fchmod(self._fd, mode)
+        sync_folder(self.target.parent)
+        return os.path.relpath(new) if not os.path.isabs(self.name) else str(new)
+
     def withdraw(self) -> None:
         """Remove an earlier job's results, lest they be taken for this one's."""
         if self.is_published:
@@ -176,7 +198,18 @@ def belongs_to_a_job(results: str, path: str) -> bool:
     if re.search(r"\.job\.(jsonl?|new|db(-wal|-journal)?)$", path):
         return True
     recorded = os.path.exists(os.path.realpath(path) + RECORD_SUFFIX)
-    return _same_file(path, results) and (recorded or not os.path.getsize(path))
+    return (recorded or not os.path.getsize(path)) and _is_results_or_set_aside(path, results)
+
+
+def _is_results_or_set_aside(path: str, results: str) -> bool:
+    found, target = Path(os.path.realpath(path)), Path(os.path.realpath(results))
+    numbered = rf"{re.escape(target.stem)}\.\d+{re.escape(target.suffix)}"
+    is_set_aside = found.parent == target.parent and re.fullmatch(numbered, found.name)
+    return _same_file(path, results) or bool(is_set_aside)
+
+
+def _has_content(path: Path) -> bool:
+    return path.exists() and path.stat().st_size > 0
 
 
 def digest_of(path: Path) -> str:
