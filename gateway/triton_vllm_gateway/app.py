@@ -67,10 +67,8 @@ class GatewayApp:
         self._catalog, metrics = Catalog(client, settings), GatewayMetrics()
         self._deployment = deployment = Deployment(self._catalog, database, settings.deployment)
         self._keys = KeyRing(database, settings)
-        self._accounts, buffers = (
-            Accounts(database, deployment, metrics),
-            Budget(settings.max_buffered_bytes),
-        )
+        self._accounts = Accounts(database, deployment, metrics)
+        buffers = Budget(settings.max_buffered_bytes)
         self._keeper = ResponseKeeper(database, settings)
         routes = BatchRoutes(_flatten(self._dialects(batch_client)[0]), buffers)
         self._runner = BatchRunner(database, deployment, self._keys, routes, settings)

@@ -15,8 +15,10 @@ import contextlib
 import json
 import os
 import socket
+import time
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 from typing import Any, Final
 
 import msgspec
@@ -29,6 +31,7 @@ from triton_vllm_protocol.errors import (
     InternalError,
     InvalidArgumentError,
     RequestCancelledError,
+    ResourceExhaustedError,
     UnavailableError,
 )
 from triton_vllm_server.backend.lifecycle.service import coded, wire_text
@@ -40,6 +43,7 @@ from triton_vllm_server.backend.wire.outbox import Outbox, Tensors
 from triton_vllm_server.backend.wire.steps import call_step, connect_step
 from triton_vllm_server.config.server_folder import ServerFolder
 from triton_vllm_server.config.settings import Settings
+from triton_vllm_server.engine.offload.turns import ThreadTurns
 
 _PASSED_ON: Final = (
     tensors.CALLER,
@@ -50,6 +54,7 @@ _PASSED_ON: Final = (
 )
 _SETTINGS: Final = (tensors.STREAM, tensors.SAMPLING_PARAMETERS)
 _STEP_OUTPUTS: Final = (tensors.FINISH_REASON, tensors.NUM_INPUT_TOKENS, tensors.NUM_OUTPUT_TOKENS)
+_BUSY_CALLERS: Final = 8
 _LISTS: Final = (tensors.INPUT_TOKEN_IDS, tensors.IMAGE)
 _decode_control: Final[Callable[[bytes], Control]] = msgspec.json.Decoder(Control).decode
 
@@ -63,6 +68,7 @@ class PipelineCall:
         # An ensemble passes these on as parameters.
         stand_ins = {name: _elements(given[name]) for name in tensors.STAND_INS if name in given}
         self.inputs: Tensors = {**stand_ins, **request.inputs}
+        self.caller = str(given.get(tensors.CALLER, ""))
         self._id = request.id
         self._parameters = json.dumps({name: given[name] for name in _PASSED_ON if name in given})
         self._steps: set[socket.socket] = set()
@@ -134,7 +140,7 @@ class Pipeline:
     """Triton's `TritonPythonModel`, with `answer` left to write. It takes one instance."""
 
     threads = 32
-    """Requests that are answered at once, so that vLLM can batch their steps."""
+    """Each caller's requests that are answered at once, so that vLLM can batch their steps."""
 
     def answer(self, call: PipelineCall) -> Iterable[Tensors]:
         raise NotImplementedError("a pipeline needs an answer method")
@@ -148,7 +154,8 @@ class Pipeline:
 
     def initialize(self, args: dict[str, str]) -> None:
         log_to_triton(name := args["model_name"])
-        self._name, self._pool = name, ThreadPoolExecutor(self.threads)
+        self._name, self._pool = name, ThreadPoolExecutor(_BUSY_CALLERS * self.threads)
+        self._turns = ThreadTurns(self._pool.submit, self.threads)
         self._open: set[PipelineCall] = set()
         self._outbox = Outbox(Settings.final_flag_delay)
         self._outbox.errors_are_final = True  # it may be a step of an ensemble
@@ -166,6 +173,8 @@ class Pipeline:
     def finalize(self) -> None:
         for call in self._open.copy():
             call.abort()
+        while self._open:  # those that wait for their turn still need the pool
+            time.sleep(0.01)
         self._pool.shutdown()
         self._outbox.stop()
 
@@ -174,10 +183,13 @@ class Pipeline:
             reply = self._obey(_decode_control(call.inputs[tensors.CONTROL][0]))
             self._outbox.send(key, {tensors.CONTROL_REPLY: _elements(reply)})
             self._outbox.close(key)
+        elif len(self._open) >= (limit := Settings.max_num_queued_reqs):
+            full = ResourceExhaustedError(f"the pipeline has {limit} requests; try again later")
+            self._outbox.close(key, str(full))
         else:
             self._open.add(call)
             self._outbox.on_cancel(key, call.abort)
-            self._pool.submit(self._respond, key, call)
+            self._turns.submit(call.caller, partial(self._respond, key, call))
 
     def _obey(self, order: Control) -> object:
         if isinstance(order, Abort):

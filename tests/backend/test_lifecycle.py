@@ -157,7 +157,7 @@ async def test_broken_adapters_harm_only_their_own_requests(server, client, refe
         "empty": (tmp_path, "has no adapter_config.json"),
         "typo": (5, "not the path"),
         "torn": (torn.parent, "half written"),
-        "big": (make_adapter(seed=6, rank=64), "max_lora_rank"),
+        "big": (make_adapter(seed=6, rank=600), "max_lora_rank"),
         "narrow": (make_adapter(seed=7, hidden_size=32), "another model"),
     }
     restarts = server.status().engine_restarts

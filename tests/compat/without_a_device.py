@@ -73,7 +73,7 @@ async def build_all_but_the_engine_core():
     with mock.patch.object(async_llm.EngineCoreClient, "make_async_mp_client", return_value=core):
         llm = async_llm.AsyncLLM.from_vllm_config(config)
     llm.output_handler.cancel()
-    await HttpApp.create(llm, args, settings())
+    await HttpApp.create(llm, args, settings(), engine._carried)
 
 
 check_every_list_argument()

@@ -8,7 +8,7 @@ import pytest
 from tests.gateway.samples import CITY, COUNTING, WEATHER
 from tests.support.plain import PlainClient
 from triton_vllm_protocol.carrier import VERSION, Batch, Frame, Submission
-from triton_vllm_protocol.events import Failed
+from triton_vllm_protocol.events import Accepted, Failed
 
 COMPLETIONS, CHAT = "/v1/completions", "/v1/chat/completions"
 RESPONSES, MESSAGES = "/v1/responses", "/v1/messages"
@@ -88,7 +88,7 @@ async def exchange(server, request, model="vllm_model"):
     async with PlainClient(server.grpc, model) as client:
         call = await client.ask(carrier=encode(batch))
     frames = [msgspec.msgpack.decode(data, type=Frame) for (data,) in call.column("news")]
-    *events, ending = [event for frame in frames for event in frame.events]
+    *events, ending = [e for frame in frames for e in frame.events if type(e) is not Accepted]
     return events, ending if isinstance(ending, Failed) else None
 
 

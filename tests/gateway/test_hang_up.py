@@ -35,7 +35,7 @@ def test_the_engine_stops_long_before_the_end(gateway, stack, path, stream):
     address = gateway.http.base_url
 
     with socket.create_connection((address.host, address.port)) as caller:
-        head = f"POST {path} HTTP/1.1\r\nHost: test\r\nContent-Length: {len(body)}\r\n\r\n"
+        head = f"POST {path} HTTP/1.1\r\nHost: localhost\r\nContent-Length: {len(body)}\r\n\r\n"
         caller.sendall((head + body).encode())
         wait_until(lambda: stack.status().generated_tokens > before + 2, "the first tokens")
 

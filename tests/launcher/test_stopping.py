@@ -55,7 +55,8 @@ async def test_ctrl_c_finishes_open_requests_despite_an_idle_stream(models):
 async def test_a_stop_drains_a_triton_that_the_launcher_has_not_yet_seen_ready(models):
     ports = Endpoints(["vllm_model"])
     flags = [f"--grpc-port={ports.grpc_port}", f"--http-port={ports.http_port}"]
-    with Launched(models, *flags, "--drain-timeout=1000") as server:
+    flags += ["--", "--http-address=127.0.0.1"]  # or that port would pass through the launcher
+    with Launched(models, "--drain-timeout=1000", *flags) as server:
         wait_until(lambda: "triton" in map(role, server.processes()), "Triton to start")
         server.process.send_signal(signal.SIGSTOP)
         async with contextlib.AsyncExitStack() as held:

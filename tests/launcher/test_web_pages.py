@@ -13,6 +13,8 @@ from tests.support.endpoints import free_port
 from tests.support.runtime import ROOT, command, runtime_python
 from tests.support.server import Model, Server, StartError, scripted
 from tests.support.waiting import wait_until
+from triton_vllm_server.launcher.runtime import embedded
+from triton_vllm_server.launcher.runtime.interpreter import describe
 
 BODY = {"text_input": "Hi", "max_tokens": 2}
 
@@ -73,7 +75,8 @@ def test_the_runtimes_own_tritonserver_is_private_and_closed(tmp_path):
         tmp_path / "models",
     ]
     line += [f"--{name}-port={port}" for name, port in ports.items()]
-    environment = os.environ | {"TRITON_VLLM_BACKEND_PATH": str(code), "TMPDIR": str(tmp_path)}
+    (temporary := tmp_path / ("too long for a socket".replace(" ", "-") * 4)).mkdir()
+    environment = os.environ | {"TRITON_VLLM_BACKEND_PATH": str(code), "TMPDIR": str(temporary)}
     triton = psutil.Popen(line, env=environment, stderr=subprocess.DEVNULL)
     try:
 
@@ -88,3 +91,13 @@ def test_the_runtimes_own_tritonserver_is_private_and_closed(tmp_path):
     finally:
         triton.terminate()
         triton.wait(60)
+
+
+def test_an_upgrade_closes_it_while_an_older_server_runs(tmp_path):
+    python = describe(Path(runtime_python()))
+    embedded.prepare(python, tmp_path)
+    (tmp_path / embedded.WRAPPER).write_text("#!/bin/sh\n# an older release's\n")
+    stub = tmp_path / embedded.BACKENDS / "python" / "triton_python_backend_stub"
+    with subprocess.Popen(["cat"], executable=shutil.copy("/bin/cat", stub), stdin=subprocess.PIPE):
+        embedded.prepare(python, tmp_path)
+    assert "--grpc-address=127.0.0.1" in (tmp_path / embedded.WRAPPER).read_text()

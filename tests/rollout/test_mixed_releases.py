@@ -9,7 +9,7 @@ from pathlib import Path
 import pytest
 
 from tests.gateway.process import Gateway, split_events
-from tests.sdk.helpers import Cable, started_together
+from tests.sdk.helpers import Cable
 from tests.support.release import ReleasedServer, released
 from tests.support.runtime import command
 from tests.support.server import Server, tiny
@@ -25,7 +25,7 @@ both_ways = pytest.mark.parametrize(("one", "other"), [("old", "new"), ("new", "
 @pytest.fixture(scope="module")
 def servers():
     options = {"models": {"vllm_model": tiny()}, "env": {"OMP_NUM_THREADS": "1"}}
-    with started_together(ReleasedServer(**options), Server(**options)) as (old, new):
+    with ReleasedServer(**options) as old, Server(**options) as new:  # an upgrade beside the old
         assert old.status().protocol < new.status().protocol
         yield {"old": old, "new": new}
 

@@ -11,11 +11,10 @@ import sys
 from filelock import FileLock
 from uv import find_uv_bin
 
-from tests.support.processes import arguments, tree
 from tests.support.runtime import CACHE, ROOT, content_key
 from tests.support.server import Server
 
-COMMIT = "97fca4e"
+COMMIT = "eee63e4"
 
 
 @functools.cache
@@ -46,8 +45,3 @@ class ReleasedServer(Server):
     """For real models. The scripted engine is written against this checkout's seam."""
 
     command = staticmethod(released)
-
-    def engine(self, model=None):
-        """In the release, vLLM's engine core is a child of the stub."""
-        family = tree(stub) if (stub := self.stub(model)) else []
-        return next((each for each in family if "VLLM::EngineCore" in str(arguments(each))), None)

@@ -24,6 +24,7 @@ PIPELINES = ("retrieval", "guarded")
 
 def new_stack(ports=None):
     tools = {"enable_auto_tool_choice": True, "tool_call_parser": "hermes"}
+    speech = {"max_audio_seconds": 90, "max_num_seqs": 16}
     served = (
         models.smollm(["alpha", "beta"], max_loras=2, **tools),
         models.tiny(["gamma", "delta"], max_loras=2),
@@ -31,7 +32,7 @@ def new_stack(ports=None):
         models.vision(),
         models.Model({"model": weights.CROSS_ENCODER}),
         models.Model({"model": weights.classifier_weights()}),
-        models.Model({"model": weights.WHISPER, "max_audio_seconds": 90, "max_num_seqs": 16}),
+        models.Model({"model": weights.WHISPER, **speech, **models.EXACT}),
         models.parrot("qwen3"),
         models.tiny(weight_bits=8),
     )

@@ -87,11 +87,8 @@ def conversation(db: Connection, owner: Owner, id: str) -> list[Turn]:
 def holders(db: Connection, owner: Owner, item_ids: Collection[str]) -> dict[str, str]:
     """By item, the response whose output has it."""
     query = select(response_items.c.id, responses.c.id).join(responses).where(_seen_by(owner))
-    query, ids, found = (
-        query.where(response_items.c.owner == owner.key),
-        iter(item_ids),
-        dict[str, str](),
-    )
+    query = query.where(response_items.c.owner == owner.key)
+    ids, found = iter(item_ids), dict[str, str]()
     while some := list(islice(ids, _AT_A_TIME)):
         rows = db.execute(query.where(response_items.c.id.in_(some)))
         found.update((item, response) for item, response in rows)

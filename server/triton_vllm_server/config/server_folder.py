@@ -38,6 +38,16 @@ class ServerFolder:
         return self.path
 
 
+@contextlib.contextmanager
+def socket_address(file: Path) -> Iterator[str]:
+    """A name for it within the 107 bytes of a Unix socket's, however long its path is."""
+    folder = os.open(file.parent, os.O_PATH)
+    try:
+        yield f"/proc/self/fd/{folder}/{file.name}"
+    finally:
+        os.close(folder)
+
+
 class Records(Generic[_T]):
     """A small record that each stub keeps up to date for all to read. It ends with its process."""
 

@@ -39,7 +39,7 @@ async def linked(monkeypatch, tmp_path):
     serving = asyncio.create_task(host.serve(far))
     settings = Settings(folder=tmp_path, engine_args={"model": "scripted"})
     engine = proxy.EngineProxy(EngineSpec("model", settings, Placement()), stats, None)
-    assert await engine.describe() == await engine.load()
+    assert (await engine.describe()).task == (await engine.load()).task == "generate"
     yield SimpleNamespace(engine=engine, host=host, stats=stats)
     await engine.shut_down()
     await serving

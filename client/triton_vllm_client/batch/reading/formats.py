@@ -81,9 +81,8 @@ def _unpacked(file: io.BufferedReader) -> Iterator[IO[bytes]]:
         else:
             with needs_extra("zstd", "Zstandard"):
                 from backports import zstd
-        longest_window = {
-            int(zstd.DecompressionParameter.window_log_max): 31
-        }  # of `zstd --long=31`
+        # As `zstd --long=31` writes it.
+        longest_window = {int(zstd.DecompressionParameter.window_log_max): 31}
         unpacked, faults = zstd.ZstdFile(file, options=longest_window), (EOFError, zstd.ZstdError)
     try:
         yield cast(IO[bytes], unpacked)

@@ -312,6 +312,8 @@ class Supervisor:
         delay = 0.0
         if self._load_fault or failures > _FREE_RESTARTS:
             doublings = min(max(failures - _FREE_RESTARTS, 0), 20)
+            if not (had_loaded or self._load_fault):
+                doublings = 1  # callers wait until it is known whether it can load at all
             delay = min(BACKOFF_SECONDS * 2**doublings, _MAX_BACKOFF)
             cause = f"{cause} ({failures} failures in a row; next try in {delay:g} s)"
         _log.error("the engine failed: %s", cause)

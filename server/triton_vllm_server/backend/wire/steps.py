@@ -13,7 +13,7 @@ from collections.abc import Iterator
 from triton_vllm_protocol.errors import UnavailableError, parse_error
 from triton_vllm_server.backend.wire.intake import Inference, Intake
 from triton_vllm_server.backend.wire.outbox import Response, Tensors
-from triton_vllm_server.config.server_folder import ServerFolder
+from triton_vllm_server.config.server_folder import ServerFolder, socket_address
 from triton_vllm_server.engine.process.channel import MessagePipe, framed, read_framed
 
 
@@ -34,9 +34,10 @@ class StepListener:
         if not self._address.exists():
             self.close()
             self._server.make()
-            self._listener = await asyncio.get_running_loop().create_unix_server(
-                lambda: _StepSender(self._intake).pipe, self._address, backlog=socket.SOMAXCONN
-            )
+            with socket_address(self._address) as address:
+                self._listener = await asyncio.get_running_loop().create_unix_server(
+                    lambda: _StepSender(self._intake).pipe, address, backlog=socket.SOMAXCONN
+                )
 
     def close(self) -> None:
         if self._listener:
@@ -62,13 +63,12 @@ class _StepSender:
 
 def connect_step(server: ServerFolder, model: str) -> socket.socket:
     """To an instance of the model's highest version. One that was killed leaves its name behind."""
-    addresses = list(server.path.glob(f"{_prefix(model)}.*"))
-    for address in sorted(
-        addresses, key=lambda each: (-int(each.suffixes[0][1:]), random.random())
-    ):
+    files = server.path.glob(f"{_prefix(model)}.*")
+    for file in sorted(files, key=lambda each: (-int(each.suffixes[0][1:]), random.random())):
         connection = socket.socket(socket.AF_UNIX)
         try:
-            connection.connect(str(address))
+            with socket_address(file) as address:
+                connection.connect(address)
             return connection
         except OSError:
             connection.close()

@@ -43,10 +43,8 @@ class SentenceModel:
         poolings = (read(f"{path}/config.json") for path in modules if modules[path] == "Pooling")
         pooling: dict[str, Any] = next(poolings, {})
         modes = _pooling_modes(pooling)
-        if saved.get("model_type") != "CrossEncoder" and not given.keys() & {
-            "pooler_config",
-            "hf_overrides",
-        }:
+        is_overridden = given.keys() & {"pooler_config", "hf_overrides"}
+        if saved.get("model_type") != "CrossEncoder" and not is_overridden:
             _check_modules(list(modules.values()), modes)
         adopted = cls(
             saved.get("prompts") or {},

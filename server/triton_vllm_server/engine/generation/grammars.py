@@ -49,9 +49,8 @@ class Grammars:
         with _Trials(self._address, config, settings.max_grammar_seconds) as trials:
             self._process = multiprocessing.get_context("fork").Process(target=trials.run)
             self._process.start()
-        SamplingParams._validate_structured_outputs = lambda *args: (
-            None
-        )  # `check` does, in a thread
+        # `check` does that instead, in a thread.
+        SamplingParams._validate_structured_outputs = lambda *args: None
 
     @property
     def is_alive(self) -> bool:

@@ -14,7 +14,7 @@ from typing import Final
 
 import psutil
 
-from triton_vllm_server.config.server_folder import ServerFolder
+from triton_vllm_server.config.server_folder import ServerFolder, socket_address
 
 _CONNECT_SECONDS: Final = 10
 _REVIVE_SECONDS: Final = 3
@@ -54,8 +54,11 @@ class ParentLink:
             except BlockingIOError:
                 return
             self._address.unlink(missing_ok=True)
-            with socket.socket(socket.AF_UNIX) as listener:
-                listener.bind(str(self._address))
+            with (
+                socket.socket(socket.AF_UNIX) as listener,
+                socket_address(self._address) as address,
+            ):
+                listener.bind(address)
                 listener.listen(socket.SOMAXCONN)
                 passed = (listener.fileno(), lock.fileno())
                 command = python_command(
@@ -71,7 +74,8 @@ class ParentLink:
             self._start_unless_running()
             connection = socket.socket(socket.AF_UNIX)
             try:
-                connection.connect(str(self._address))
+                with socket_address(self._address) as address:
+                    connection.connect(address)
                 return connection
             except OSError:  # another stub is just starting it
                 connection.close()

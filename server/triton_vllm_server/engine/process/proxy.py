@@ -4,6 +4,7 @@ import asyncio
 import dataclasses
 import itertools
 import logging
+import os
 import shutil
 import tempfile
 from typing import Any, Final
@@ -45,8 +46,9 @@ class EngineProxy:
         self._jobs: dict[int, Job] = {}
         self._unsent: list[Order] = []
         self._is_dead = False
-        # vLLM leaves files behind when it is killed. Its sockets' paths must be short.
-        self._scratch = tempfile.mkdtemp(prefix="e")
+        # vLLM leaves files behind when it is killed, and its sockets' paths must fit 107 bytes.
+        is_short = len(os.fsencode(tempfile.gettempdir())) <= 60
+        self._scratch = tempfile.mkdtemp(prefix="e", dir=None if is_short else "/tmp")
         self._spec = dataclasses.replace(spec, temporary_folder=self._scratch)
 
     async def describe(self) -> EngineFacts:

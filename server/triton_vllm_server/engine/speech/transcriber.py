@@ -30,6 +30,7 @@ from triton_vllm_server.engine.speech.windows import FRAME_SECONDS, Window, spee
 _WINDOWS: Final = 192  # of all requests together; each takes some 3 MB with its features
 _WINDOWS_A_REQUEST: Final = 32
 _TIMED_PASSES: Final = 6
+_TOKENS: Final = "prompt_token_ids"
 
 
 class TimedSegment(msgspec.Struct):
@@ -214,7 +215,7 @@ class Transcriber:
         prompt = self._model.get_generation_prompt(params)
         if self._whisper and asked.language:
             opening = self._whisper.opening(asked.language, asked.task, asked.prompt, timed=timed)
-            prompt["decoder_prompt"] = {"prompt_token_ids": opening}
+            prompt["decoder_prompt"] = {_TOKENS: opening}
         return prompt
 
     async def _generate(
@@ -229,6 +230,8 @@ class Transcriber:
         params = SamplingParams(**fields, output_kind=kind, skip_clone=True)
         parsed = parse_model_prompt(llm.model_config, prompt)
         (rendered,) = await llm.renderer.render_cmpl_async([parsed])
+        if self._whisper and (opening := prompt["decoder_prompt"].get(_TOKENS)):
+            rendered["decoder_prompt"][_TOKENS] = opening  # vLLM adds a start mark before a prompt
         options = {"lora_request": asked.lora, "trace_headers": job.trace}
         async with aclosing(
             submit(llm, job, rendered, params, new_request_id(), **options)

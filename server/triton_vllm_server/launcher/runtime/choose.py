@@ -84,7 +84,7 @@ def _installed(python: Interpreter, triton: Path) -> Runtime:
 def _embedded(python: Interpreter) -> Runtime:
     root = Path(python.prefix)
     may_add_files = python.prefix != python.base_prefix and os.access(root / "bin", os.W_OK)
-    if not may_add_files and not (root / embedded.WRAPPER).exists():
+    if not may_add_files and not embedded.is_prepared(python, root):
         digest = hashlib.sha256(os.fsencode(python.executable)).hexdigest()[:12]
         root = machine.cache_folder() / "wrappers" / digest
     embedded.prepare(python, root)

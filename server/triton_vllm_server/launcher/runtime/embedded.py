@@ -43,11 +43,14 @@ _HONOUR_BYTECODE_SETTING = (
 )
 
 
+def is_prepared(python: Interpreter, root: Path) -> bool:
+    wrapper = root / WRAPPER
+    return wrapper.exists() and wrapper.read_bytes() == _script(python, root).encode()
+
+
 def prepare(python: Interpreter, root: Path) -> None:
     """Write `WRAPPER` and `BACKENDS` under `root`, unless they are there and up to date."""
-    if python.libpython is None:
-        raise missing_libpython(python)
-    package = Path(python.packages["pytriton"])
+    script, package = _script(python, root), Path(python.packages["pytriton"])
     triton = package / "tritonserver"
     stub = triton / "python_backend_stubs" / python.version / _STUB
     if not stub.exists():
@@ -55,25 +58,16 @@ def prepare(python: Interpreter, root: Path) -> None:
             f"nvidia-pytriton in {python.prefix} has no stub for Python {python.version}.\n"
             "Make that environment with Python 3.11 or 3.12 and nvidia-pytriton 0.7.0."
         )
-    libraries = [Path(python.libpython).parent, package.parent / "nvidia_pytriton.libs"]
-    script = _SCRIPT.format(
-        bin=shlex.quote(os.path.dirname(python.executable)),
-        libraries=shlex.quote(os.pathsep.join(map(str, libraries))),
-        tritonserver=shlex.quote(str(triton / "bin" / "tritonserver")),
-        backends=shlex.quote(str(root / BACKENDS)),
-        own_defaults=OWN_DEFAULTS_VARIABLE,
-        administration=",".join(ADMINISTRATION),
-        but_repository=",".join(api for api in ADMINISTRATION if api != "model-repository"),
-    )
     wrapper, backend = root / WRAPPER, root / BACKENDS / "python"
-    if _holds(wrapper, script):
+    if is_prepared(python, root):
         return
     with exclusively(backend.parent / ".lock"):
-        if _holds(wrapper, script):
+        if is_prepared(python, root):
             return
-        shutil.copytree(triton / "backends" / "python", backend, dirs_exist_ok=True)
-        shutil.copyfile(stub, backend / _STUB)
-        (backend / _STUB).chmod(0o755)
+        shutil.copytree(
+            triton / "backends" / "python", backend, copy_function=_replace, dirs_exist_ok=True
+        )
+        _replace(str(stub), str(backend / _STUB))
         if root == Path(python.prefix):
             (package.parent / "triton_stub_bytecode.pth").write_text(_HONOUR_BYTECODE_SETTING)
         # The wrapper comes last and at once, so that its presence vouches for the rest.
@@ -84,5 +78,23 @@ def prepare(python: Interpreter, root: Path) -> None:
         draft.replace(wrapper)
 
 
-def _holds(file: Path, text: str) -> bool:
-    return file.exists() and file.read_bytes() == text.encode()
+def _script(python: Interpreter, root: Path) -> str:
+    if python.libpython is None:
+        raise missing_libpython(python)
+    package = Path(python.packages["pytriton"])
+    libraries = [Path(python.libpython).parent, package.parent / "nvidia_pytriton.libs"]
+    return _SCRIPT.format(
+        bin=shlex.quote(os.path.dirname(python.executable)),
+        libraries=shlex.quote(os.pathsep.join(map(str, libraries))),
+        tritonserver=shlex.quote(str(package / "tritonserver" / "bin" / "tritonserver")),
+        backends=shlex.quote(str(root / BACKENDS)),
+        own_defaults=OWN_DEFAULTS_VARIABLE,
+        administration=",".join(ADMINISTRATION),
+        but_repository=",".join(api for api in ADMINISTRATION if api != "model-repository"),
+    )
+
+
+def _replace(source: str, target: str) -> None:
+    """Never in place, since a server from before an upgrade may be running that file."""
+    os.chmod(draft := shutil.copyfile(source, f"{target}.new"), 0o755)
+    os.replace(draft, target)
