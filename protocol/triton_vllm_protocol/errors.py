@@ -38,6 +38,15 @@ class TritonVLLMError(Exception):
         error.__cause__ = self.__cause__
         return error
 
+    def without_frames(self) -> Self:
+        """For one that is kept after it was caught. Its frames would hold their request in a
+        cycle, and Python's collector counts objects, not bytes."""
+        link: BaseException | None = self
+        while link is not None and link.__traceback__ is not None:
+            link.__traceback__ = None
+            link = link.__cause__ or link.__context__
+        return self
+
 
 class InvalidArgumentError(TritonVLLMError):
     """The request is wrong and would fail again."""

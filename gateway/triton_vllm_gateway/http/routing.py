@@ -109,7 +109,7 @@ class _GuardedRoute(Route):
         except ClientDisconnect:
             return _HUNG_UP
         except TritonVLLMError as failure:
-            error = failure
+            error = failure.without_frames()
         except asyncio.CancelledError:  # the shutdown's grace period is over
             error = UnavailableError("the gateway is stopping")
         except Exception:

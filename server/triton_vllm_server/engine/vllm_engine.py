@@ -111,7 +111,7 @@ class VllmEngine:
         lora = self._lora_request(adapter) if adapter else None
         ADAPTERS_TEMPLATE.set(adapter.chat_template if adapter else None)
         try:
-            with working_for(job.caller):
+            with working_for(job.caller, job.size):
                 await self._answer(job, request, lora)
         except Exception as error:
             raise translate(error, self._args, engine_died=self._llm.errored) from None

@@ -1,15 +1,19 @@
 """What a crowd of connections or bodies may hold."""
 
 import asyncio
+import copy
+import gc
 import gzip
 import json
 import tempfile
+import tracemalloc
 from contextlib import suppress
 
 import pytest
 import uvicorn
 
 from tests.unit.gateway.fakes import FakeClient, InProcess, model, until
+from triton_vllm_client import InvalidArgumentError
 from triton_vllm_gateway.http import body, connection
 
 
@@ -27,6 +31,26 @@ async def test_large_bodies_wait_for_room_and_small_ones_pass_them():
     large.pop().cancel()
     go_on.set()
     assert {reply.status_code for reply in await asyncio.gather(small, *large)} == {200}
+
+
+@pytest.mark.parametrize("path", ["/v1/completions", "/v1/responses", "/generate"])
+@pytest.mark.parametrize("step", ["answer", InvalidArgumentError("too long")], ids=str)
+async def test_a_body_is_freed_as_its_request_ends(path, step):
+    gateway = InProcess("--no-stored-responses")
+    gc.disable()
+    tracemalloc.start()
+    try:
+        for _ in range(20):
+            gateway.sdk.script = [copy.copy(step)]
+            text = {"input" if "responses" in path else "prompt": "a" * 1_000_000}
+            packed = gzip.compress(json.dumps(text).encode())
+            reply = await gateway.post(path, content=packed, headers={"content-encoding": "gzip"})
+            assert reply.status_code == (200 if step == "answer" else 400)
+            gateway.sdk.calls.clear()
+        assert tracemalloc.get_traced_memory()[0] < 8_000_000
+    finally:
+        tracemalloc.stop()
+        gc.enable()
 
 
 async def test_a_recording_needs_no_temporary_folder(monkeypatch):

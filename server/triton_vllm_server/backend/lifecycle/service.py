@@ -238,7 +238,7 @@ class Service:
 
 def coded(error: Exception) -> TritonVLLMError:
     if isinstance(error, TritonVLLMError):
-        return error
+        return error.without_frames()
     _log.error("a request failed unexpectedly", exc_info=error)
     return InternalError(f"{type(error).__name__}: {error}")
 

@@ -31,6 +31,7 @@ _THREADS: Final = 8  # for functions, and as many for side loops
 _SWITCH_SECONDS: Final = 0.0002
 # A full collection stops every thread while it walks a large reply, so it is put off.
 _YOUNG_COLLECTIONS_TO_A_FULL_ONE: Final = 10_000
+_ABANDONED_BYTES_TO_A_COLLECTION: Final = 64 << 20
 _USUAL_SWITCH_SECONDS: Final = sys.getswitchinterval()
 USUAL_THRESHOLDS: Final = (20_000, 10, 10)
 """A step makes thousands of objects that die in the next. Python's 700 would walk each thrice."""
@@ -47,15 +48,19 @@ class _Work:
 
 _current: Final = contextvars.ContextVar[_Work]("work")
 _heavy: Final = set[_Work]()
+_abandoned_bytes = 0
 _threads: Final = ThreadTurns(ThreadPoolExecutor(_THREADS, "heavy").submit, at_once=1)
 
 
 @contextlib.contextmanager
-def working_for(caller: str) -> Iterator[None]:
-    """Around all that is done for one request, in a task of its own."""
+def working_for(caller: str, size: int = 0) -> Iterator[None]:
+    """Around all that is done for one request of this many bytes, in a task of its own."""
     _current.set(work := _Work(caller, asyncio.get_running_loop()))
     try:
         yield
+    except asyncio.CancelledError:
+        _abandon(size)
+        raise
     finally:
         work.is_wanted = False
         rendered()
@@ -63,6 +68,14 @@ def working_for(caller: str) -> Iterator[None]:
         if work.is_heavy and not _heavy:
             sys.setswitchinterval(_USUAL_SWITCH_SECONDS)
             gc.set_threshold(*USUAL_THRESHOLDS)
+
+
+def _abandon(size: int) -> None:
+    """vLLM's handlers leave a cancelled request in cycles, and the collector counts no bytes."""
+    global _abandoned_bytes
+    if (_abandoned_bytes := _abandoned_bytes + size) > _ABANDONED_BYTES_TO_A_COLLECTION:
+        _abandoned_bytes = 0
+        asyncio.get_running_loop().call_soon(gc.collect)
 
 
 async def hold_until_rendered(budget: Budget, amount: int) -> None:

@@ -62,7 +62,9 @@ class EngineHost:
         outcome: object
         try:
             outcome = await self._call(order.method, *order.args)
-        except (TritonVLLMError, SettingsError) as error:
+        except TritonVLLMError as error:
+            outcome = error.without_frames()
+        except SettingsError as error:
             outcome = error
         except Exception as error:  # its class may be one that the stub cannot import
             _log.error("%s failed unexpectedly", order.method, exc_info=error)
