@@ -6,6 +6,7 @@ import pytest
 from PIL import Image
 
 from tests.batch.support import SEPARATOR, Folder
+from tests.support.families import TOOLS
 from tests.support.runtime import ROOT
 from tests.support.server import Server, tiny
 from tests.support.waiting import wait_until
@@ -24,6 +25,15 @@ def test_the_text_format_holds_the_greedy_text(job, reference, mode):
     job.prompts([COUNTING])
     job.run("--temperature=0", "--max-tokens=6", *mode)
     assert (job / "results.txt").read_text() == COUNTING + reference.text(COUNTING, 6) + SEPARATOR
+
+
+def test_a_rows_tools_are_shown_and_its_calls_stay_in_the_text(job):
+    chat = {"messages": [{"role": "user", "content": "How is Oslo?"}]}
+    (job / "in.jsonl").write_text(f"{json.dumps(chat)}\n{json.dumps(chat | {'tools': TOOLS})}")
+    job.run("--input-prompts=in.jsonl", "-m", "thinker", *GREEDY)
+    without, shown = job.rows("out.jsonl")
+    assert shown["usage"]["prompt_tokens"] > without["usage"]["prompt_tokens"]
+    assert "<tool_call>" in shown["text"] and "Oslo" in shown["text"]
 
 
 def test_each_compared_adapter_gives_its_own_text(job, reference):

@@ -91,6 +91,7 @@ async def test_a_model_that_triton_is_loading_or_stopping_is_not_unknown(hand_ov
     with Server({"vllm_model": scripted()}, flags=EXPLICIT_LOADING) as server:
         async with Client(server.grpc) as client, Client(server.grpc, retry=Retry(0)) as impatient:
             await impatient.generate("its idle stream must not hold up the unload")
+            await client.status()  # to one that never saw it, it would be as if it were removed
             stub = server.stub()
             await order(server, "unload")
             await eventually(lambda: not is_alive(stub), "the model's process to end")

@@ -13,6 +13,7 @@ from triton_vllm_client._transport.base import Link, Receiver, Transport
 from triton_vllm_protocol.control import ModelStatus
 from triton_vllm_protocol.errors import (
     InternalError,
+    NotFoundError,
     Reason,
     RequestCancelledError,
     TritonVLLMError,
@@ -177,6 +178,9 @@ class Replica:
             result = await self.link.status()
         except TritonVLLMError as error:
             result = self.error = error
+            if isinstance(error, NotFoundError) and self.status and not self.status.removed:
+                away = f"{self._endpoint} is stopping, or loading {self._model!r} anew"
+                result = self.error = UnavailableError(away)
         except Exception as cause:  # calls wait on this task, so it must outlive any surprise
             result = self.error = InternalError(f"cannot probe {self._endpoint}: {cause!r}")
             result.__cause__ = cause

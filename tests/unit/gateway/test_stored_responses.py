@@ -107,7 +107,7 @@ async def test_storage_grows_with_the_turns_and_goes_with_the_last(start):
     for turn in range(40):
         ids.append((await respond(gateway, input=words(turn), previous_response_id=ids[-1]))["id"])
         sizes.append(await stored(gateway))
-    assert sizes[39] < 10.5 * sizes[3]
+    assert sizes[39] < 10.5 * int(sizes[3])
 
     for id in random.Random(0).sample(ids[1:-1], 39):
         assert (await gateway.delete(f"/v1/responses/{id}")).status_code == 200
