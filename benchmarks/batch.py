@@ -49,6 +49,7 @@ def client_line(server, folder, rows, tokens, first_prompt=None):
             text = first_prompt if first_prompt and not number else prompt(number)
             print(json.dumps({"prompt": text, "note": NOTE}), file=file)
     files = ["--input-prompts", folder / "in.jsonl", "--results-file", folder / "out.jsonl"]
+    files.append("--overwrite")
     settings = ["--sampling-parameters", json.dumps(sampling(tokens))]
     return [command("llm-client"), "-u", server.grpc, *files, *settings]
 

@@ -45,6 +45,7 @@ def by_llm_client(server, texts):
     with tempfile.TemporaryDirectory() as folder:
         results = Path(folder, "vectors.jsonl")
         line = [command("llm-client"), "--url", server.grpc, "--model", "embedder", "--embed"]
+        line.append("--overwrite")
         began = time.perf_counter()
         subprocess.run([*line, "--input-prompts", texts, "--results-file", results], check=True)
         seconds = time.perf_counter() - began

@@ -40,7 +40,7 @@ def write_batch(path, lines, max_tokens):
 def time_ours(suite, source, results):
     with our_server(suite) as server:
         line = [command("llm-client"), "-u", server.grpc]
-        line += ["--input-prompts", source, "--results-file", results]
+        line += ["--input-prompts", source, "--results-file", results, "--overwrite"]
         started = time.time()
         subprocess.run(line, check=True, stdout=subprocess.DEVNULL)
         return time.time() - started

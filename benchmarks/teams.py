@@ -99,6 +99,7 @@ def batches(server, folder, args):
         for place, url in enumerate(("/v1/completions", "/generate"))
     )
     same_file = ["--input-prompts", completions, "--results-file", folder / "answers.jsonl"]
+    same_file.append("--overwrite")
     with keyed_gateway(server) as gateway:
         submit = [sys.executable, "-m", "benchmarks.teams", "--submit", gateway.url, gateway.key]
         lines = {

@@ -55,7 +55,7 @@ def job_line(grpc, rows, command=command):
         prompts, results = Path(folder, "prompts.txt"), Path(folder, "results.txt")
         prompts.write_text("\n".join(map(row, range(rows))))
         sampling = json.dumps({"ignore_eos": True, "max_tokens": ROW_TOKENS})
-        files = ["--input-prompts", prompts, "--results-file", results]
+        files = ["--input-prompts", prompts, "--results-file", results, "--overwrite"]
         yield [command("llm-client"), "-u", grpc, *files, "--sampling-parameters", sampling]
 
 

@@ -23,7 +23,7 @@ class Generator(LoadGenerator):
             prompts.write_text("".join(f"{cell.prompt(index)}\n" for index in range(cell.requests)))
             line = [
                 *self.line,
-                *("--input-prompts", prompts, "--results-file", results),
+                *("--input-prompts", prompts, "--results-file", results, "--overwrite"),
                 *("--concurrency", str(cell.streams), "--max-tokens", str(cell.max_tokens)),
                 *("--top-p", "1", "--sampling-parameters", json.dumps(SAMPLING)),
                 "--exclude-inputs-in-outputs",

@@ -6,7 +6,6 @@ import asyncio
 import gc
 import logging
 import os
-import shutil
 import sys
 import threading
 from functools import partial
@@ -114,5 +113,4 @@ class TritonPythonModel:
                 tritons_threads.pin_new()
             await link_to_parent(server).revive()
             await asyncio.sleep(_WATCH_SECONDS)
-        shutil.rmtree(server.path, ignore_errors=True)  # a last chore may have made it again
         os._exit(1)  # Triton is gone, and the engine follows the stub

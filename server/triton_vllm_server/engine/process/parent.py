@@ -28,7 +28,8 @@ def run_parent(triton: int, listening: int, lock: int, warm: int = 1) -> None:
     os.write(lock, b"%d" % os.getpid())
     # Ctrl-C in a terminal reaches the whole group, but engines must finish their requests.
     signal.signal(signal.SIGINT, signal.SIG_IGN)
-    threading.Thread(target=_exit_with, args=(ServerFolder.of(triton),), daemon=True).start()
+    stubs = set[psutil.Process]()
+    threading.Thread(target=_exit_with, args=(ServerFolder.of(triton), stubs), daemon=True).start()
     if warm and (obstacle := _warm_up()):
         print(f"[triton-vllm] each engine will import vLLM itself: {obstacle}", file=sys.stderr)
         _become(python_command(__name__, "run_parent", triton, listening, lock, 0))
@@ -36,6 +37,9 @@ def run_parent(triton: int, listening: int, lock: int, warm: int = 1) -> None:
     with socket.socket(fileno=listening) as listener:
         while True:
             connection, _ = listener.accept()
+            with contextlib.suppress(psutil.Error):
+                peer = connection.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED)
+                stubs.add(psutil.Process(peer))
             with connection:
                 if os.fork() == 0:
                     listener.close()
@@ -80,12 +84,13 @@ def _become(command: list[str]) -> NoReturn:
     os.execv(command[0], command)
 
 
-def _exit_with(server: ServerFolder) -> None:
+def _exit_with(server: ServerFolder, stubs: set[psutil.Process]) -> None:
     with contextlib.suppress(psutil.Error):
         triton = psutil.Process(server.triton)
         while triton.is_running() and triton.status() != psutil.STATUS_ZOMBIE:
             time.sleep(0.2)
-    for process in psutil.Process().children(recursive=True):
+    # A stub that logs to a dead Triton waits for ever, and so cannot exit by itself.
+    for process in (*stubs.copy(), *psutil.Process().children(recursive=True)):
         with contextlib.suppress(psutil.Error):
             process.kill()
     shutil.rmtree(server.path, ignore_errors=True)
