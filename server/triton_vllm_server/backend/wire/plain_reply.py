@@ -56,7 +56,7 @@ class PlainResponder:
         self._events: deque[Started | Delta] = deque()
         self._queued = False
         self._choices: list[_UnsentChoice] = []
-        self._prompt_tokens = 0
+        self._prompt_tokens = self._finished_choices = 0
         self._prompt_logprobs: object = None
         self._http_status = 0
         self._http_body: list[HttpBody] = []
@@ -64,6 +64,7 @@ class PlainResponder:
     def emit(self, event: Event) -> None:
         if isinstance(event, Delta):
             self._events.append(event)
+            self._finished_choices += bool(event.finish_reason)
             if self._streams:
                 self._queue()
         elif isinstance(event, Started):
@@ -75,9 +76,10 @@ class PlainResponder:
         elif isinstance(event, HttpBody):
             self._http_body.append(event)
         elif isinstance(event, Done | Failed):
-            self._outbox.close(
-                self._key, event.error if isinstance(event, Failed) else self._finish()
-            )
+            # An abort or a deadline can come between the last token and the engine's own ending.
+            is_whole = self._finished_choices and self._finished_choices == self._choice_count()
+            error = event.error if isinstance(event, Failed) and not is_whole else self._finish()
+            self._outbox.close(self._key, error)
             self._on_end()
 
     def _finish(self) -> str | None:
