@@ -188,7 +188,12 @@ class Call:
             message += f"; the last try met: {self._attempts.error.message}"
         self._end(DeadlineExceededError(message))
 
+    def _is_whole(self) -> bool:
+        return self._progress is not None and self._progress.resume_point(self.events).complete
+
     def _end(self, error: TritonVLLMError | None) -> None:
+        if isinstance(error, DeadlineExceededError) and self._is_whole():
+            error = None  # it came between the last token and the server's own ending
         self.ended, self._error = True, error
         self._attempts.ended(answered=error is None)
         self._pool.waiting.pop(self._advance, None)

@@ -63,6 +63,20 @@ async def test_a_waiting_call_ends_at_its_deadline_or_with_its_client():
 
 
 @simulated
+async def test_a_deadline_after_the_last_token_fails_no_stream():
+    async with connect(Node()) as client:
+        await client.generate("connect", max_tokens=1)
+        for microseconds in range(199_100, 205_000, 200):
+            reasons = []
+            try:
+                async for chunk in client.stream("p", max_tokens=2, timeout=microseconds / 1e6):
+                    reasons.append(chunk.finish_reason)
+            except DeadlineExceededError:
+                reasons.append("late")
+            assert list(filter(None, reasons)) in (["length"], ["late"])
+
+
+@simulated
 async def test_overload_is_tried_elsewhere_at_once_and_otherwise_backed_off():
     full = Node(capacity=0)
     async with connect(full, Node()) as client:
