@@ -7,6 +7,8 @@ from contextlib import suppress
 from typing import Final
 from urllib.parse import urlsplit
 
+MAX_HEAD_BYTES: Final = 64 << 10
+HEAD_SECONDS: Final = 20
 _H2C_OFFER: Final = re.compile(rb"\r\nupgrade:[ \t]*h2c[ \t]*(?=\r\n)", re.IGNORECASE)
 
 

@@ -1,14 +1,11 @@
 """uvicorn's fast HTTP parser, with limits on a request's headers, and deaf to offers of HTTP/2."""
 
 import asyncio
-from typing import Any, Final
+from typing import Any
 
 from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol
 
-from triton_vllm_protocol.http_heads import without_h2c_offer
-
-MAX_HEAD_BYTES: Final = 64 << 10
-HEAD_SECONDS: Final = 20
+from triton_vllm_protocol.http_heads import HEAD_SECONDS, MAX_HEAD_BYTES, without_h2c_offer
 
 
 class Connection(HttpToolsProtocol):

@@ -16,11 +16,14 @@ from typing import Final
 import httptools
 import uvloop
 
-from triton_vllm_protocol.http_heads import is_foreign, without_h2c_offer
+from triton_vllm_protocol.http_heads import (
+    HEAD_SECONDS,
+    MAX_HEAD_BYTES,
+    is_foreign,
+    without_h2c_offer,
+)
 from triton_vllm_protocol.values import brief
 
-HEAD_SECONDS: Final = 20
-_MAX_HEAD_BYTES: Final = 64 << 10
 _PIECE: Final = 1 << 16
 
 
@@ -83,8 +86,8 @@ async def _pass_requests(
             except (httptools.HttpParserError, httptools.HttpParserUpgrade):
                 return "the request is not plain HTTP"
             head_bytes = head_bytes + len(data) if heads.is_open else 0
-            if heads.refusal or head_bytes > _MAX_HEAD_BYTES:
-                return heads.refusal or f"the headers exceed {_MAX_HEAD_BYTES} bytes"
+            if heads.refusal or head_bytes > MAX_HEAD_BYTES:
+                return heads.refusal or f"the headers exceed {MAX_HEAD_BYTES} bytes"
             if not heads.is_open:
                 deadline.reschedule(None)
             elif deadline.when() is None:
