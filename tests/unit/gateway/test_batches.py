@@ -168,7 +168,9 @@ async def test_a_batch_that_is_cut_short_keeps_its_answers_and_names_the_rest(
         monkeypatch.setattr(time, "time", lambda: clock() + 86_401)
     batch = await reached(gateway, batch)
 
-    assert (batch.status, gateway.sdk.open_calls) == (outcome, 0)
+    assert batch.status == outcome
+    # The jump of the clock also ends the lease, so a second run may close the batch first.
+    await until(lambda: not gateway.sdk.open_calls)
     assert await ids(gateway, batch.output_file_id) == [0, 1, 2]
     rest = await results(gateway, batch.error_file_id)
     assert [(each["custom_id"], each["error"]["code"]) for each in rest] == [
