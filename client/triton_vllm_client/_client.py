@@ -6,43 +6,60 @@ import dataclasses
 import functools
 import os
 import secrets
-from collections.abc import AsyncIterator, Callable, Iterable, Mapping, Sequence
+from collections.abc import AsyncIterator, Callable, Mapping, Sequence
 from contextlib import AbstractAsyncContextManager
-from typing import Any, Self, TypeVar
+from typing import Any, Self, Unpack, cast
 
-from triton_vllm_client import _request, _tasks
-from triton_vllm_client._calls.answer import Answer
 from triton_vllm_client._calls.call import Call
-from triton_vllm_client._calls.chat import ChatAnswer
-from triton_vllm_client._calls.relay import HttpReply, RelayCall, open_reply, whole_reply
+from triton_vllm_client._calls.relay import HttpReply, Reply, open_reply
 from triton_vllm_client._calls.stream import Stream
 from triton_vllm_client._replicas.group import Group
 from triton_vllm_client._replicas.pool import Pool
-from triton_vllm_client._request import Caller, PreparedRequest, Prompt, Turn
+from triton_vllm_client._request import (
+    Caller,
+    Options,
+    PreparedRequest,
+    Prompt,
+    RawRequest,
+    Routing,
+    check_bytes,
+    check_caller,
+    check_model,
+    check_name,
+    check_texts,
+    generate_request,
+    read_prompt,
+)
 from triton_vllm_client._results import (
     Classification,
     Completion,
     Embedding,
     Ranking,
     RetryReport,
+    ScoredDocument,
+    Segment,
     Tokenized,
     Transcript,
+    completion_of,
 )
 from triton_vllm_client._settings import TLS, Retry, check_metadata
 from triton_vllm_client._transport.addresses import parse_addresses
+from triton_vllm_protocol.answers import Answer
 from triton_vllm_protocol.control import ModelStatus
+from triton_vllm_protocol.dialects.codec import Codec, Origin
+from triton_vllm_protocol.dialects.pooling import ranked
+from triton_vllm_protocol.dialects.routes import codec_for
+from triton_vllm_protocol.dialects.speech import Speech
 from triton_vllm_protocol.errors import (
     InternalError,
-    InvalidArgumentError,
     RequestCancelledError,
     TritonVLLMError,
 )
-from triton_vllm_protocol.events import Event, Tokens, Vector
-from triton_vllm_protocol.requests import Generate, Http, Message
-from triton_vllm_protocol.sampling import check_sampling
-from triton_vllm_protocol.values import boolean, refusal
-
-_E = TypeVar("_E", bound=Event)
+from triton_vllm_protocol.events import Vector
+from triton_vllm_protocol.requests import Chat, Classify, Embed, Message, Request, Rerank, Tokenize
+from triton_vllm_protocol.sampling import FIELDS, check_sampling
+from triton_vllm_protocol.tasks import TRANSCRIPTIONS, TRANSLATIONS
+from triton_vllm_protocol.values import Fields, boolean, parse_json, refusal
 
 
 class Client:
@@ -70,13 +87,13 @@ class Client:
             raise refusal("tls", "a TLS or None", tls)
         addresses = parse_addresses(url)
         pairs = check_metadata({} if metadata is None else metadata)
-        self._model = _request.check_model(model)
+        self._model = check_model(model)
 
         # Imported only now, so that a command's --help does not wait for gRPC.
         from triton_vllm_client._transport.grpc_transport import GrpcTransport
 
         self._transport = functools.partial(GrpcTransport, addresses, tls, pairs, retry.max_silence)
-        self._caller = f"client-{secrets.token_hex(6)}"
+        self._caller = Caller(f"client-{secrets.token_hex(6)}")
         self._retry = retry
         self._on_retry = on_retry or (lambda _: None)
         self._pool: Pool | None = None
@@ -94,99 +111,44 @@ class Client:
         if self._pool is not None and not self._pool.loop.is_closed():
             await self._pool.close()
 
-    async def generate(
-        self,
-        /,
-        prompt: Prompt,
-        *,
-        model: str | None = None,
-        lora: str | None = None,
-        images: Sequence[bytes] = (),
-        tools: Sequence[Mapping[str, Any]] | None = None,
-        tool_choice: str | Mapping[str, Any] | None = None,
-        response_format: Mapping[str, Any] | None = None,
-        reasoning: bool = False,
-        timeout: float | None = None,
-        request_id: str | None = None,
-        trace: Mapping[str, str] | None = None,
-        caller: str | Caller | None = None,
-        background: bool = False,
-        sampling: Mapping[str, Any] | None = None,
-        **fields: Any,
-    ) -> Completion:
+    async def generate(self, /, prompt: Prompt, **arguments: Any) -> Completion:
         """Generate a whole answer. Without `max_tokens` it runs until the model stops.
 
-        `fields` are sampling fields, such as `temperature`. Pass fields that come from outside
-        as `sampling`, where a key such as "model" is refused instead of obeyed. `lora=None` is
-        the model's default adapter and `lora=""` the base model. `timeout` covers all tries.
+        It takes the `Options` of every call, `images`, and sampling fields such as `temperature`.
+        Pass fields that come from outside as `sampling`, where a key such as "model" is refused
+        instead of obeyed.
 
         `tools`, `tool_choice` and `response_format` have OpenAI's forms. With `tools` or
-        `reasoning`, a chat's answer is parsed into its text, reasoning and calls.
-
-        A server takes turns among callers. This client is one, unless `caller` names another on
-        whose behalf it asks. `background` work yields to all other work.
+        `reasoning=True`, a chat's answer is parsed into its text, reasoning and calls.
         """
-        asked = _request.generate_request(prompt, images, lora, sampling, fields, stream=False)
-        payload, answer = _shaped(asked, tools, tool_choice, response_format, reasoning)
-        turn = self._turn(caller, background)
-        request = PreparedRequest(payload, self._name(model), timeout, request_id, trace, turn)
-        for event in await Call(self._open_pool(), request, answer).run():
-            answer.add(event)
-        answer.end()
-        return answer.completion()
+        request = generate_request(prompt, arguments, stream=False)
+        return completion_of(await self._run(request, cast(Options, arguments)), request.sequences)
 
-    def stream(
-        self,
-        /,
-        prompt: Prompt,
-        *,
-        model: str | None = None,
-        lora: str | None = None,
-        images: Sequence[bytes] = (),
-        tools: Sequence[Mapping[str, Any]] | None = None,
-        tool_choice: str | Mapping[str, Any] | None = None,
-        response_format: Mapping[str, Any] | None = None,
-        reasoning: bool = False,
-        timeout: float | None = None,
-        request_id: str | None = None,
-        trace: Mapping[str, str] | None = None,
-        caller: str | Caller | None = None,
-        background: bool = False,
-        sampling: Mapping[str, Any] | None = None,
-        **fields: Any,
-    ) -> Stream:
+    def stream(self, /, prompt: Prompt, **arguments: Any) -> Stream:
         """Like `generate`, but the answer comes in chunks as it is made."""
-        asked = _request.generate_request(prompt, images, lora, sampling, fields, stream=True)
-        payload, answer = _shaped(asked, tools, tool_choice, response_format, reasoning)
-        turn = self._turn(caller, background)
-        request = PreparedRequest(payload, self._name(model), timeout, request_id, trace, turn)
-        return Stream(answer, lambda: Call(self._open_pool(), request, answer))
+        payload = generate_request(prompt, arguments, stream=True)
+        request = self._prepare(payload, cast(Options, arguments))
+        return Stream(payload.sequences, lambda: Call(self._open_pool(), request))
 
     async def embed(
         self,
         input: str | Sequence[int],
         *,
-        model: str | None = None,
-        lora: str | None = None,
         prompt_name: str | None = None,
         dimensions: int | None = None,
         truncate_prompt_tokens: int | None = None,
         priority: int = 0,
-        timeout: float | None = None,
-        request_id: str | None = None,
-        trace: Mapping[str, str] | None = None,
-        caller: str | Caller | None = None,
-        background: bool = False,
+        **options: Unpack[Options],
     ) -> Embedding:
         """Embed one text, or one list of token ids. Concurrent calls are batched.
 
         `prompt_name` picks one of the prompts that a sentence-transformers model was saved with.
         """
-        options = (truncate_prompt_tokens, priority, prompt_name)
-        payload = _request.embed_request(input, dimensions, lora, *options)
-        turn = self._turn(caller, background)
-        request = PreparedRequest(payload, self._name(model), timeout, request_id, trace, turn)
-        vector = _only(Vector, await Call(self._open_pool(), request).run())
+        request = Embed([read_prompt("input", input)], _pooling(truncate_prompt_tokens, priority))
+        given = Fields("", {"prompt_name": prompt_name, "dimensions": dimensions})
+        request.prompt_name = given.read("prompt_name", check_name)
+        request.dimensions = given.read("dimensions", FIELDS["max_tokens"])
+        vector = _only_vector(await self._run(request, options))
         return Embedding(vector.values, vector.prompt_tokens)
 
     async def rerank(
@@ -197,20 +159,19 @@ class Client:
         top_n: int | None = None,
         truncate_prompt_tokens: int | None = None,
         priority: int = 0,
-        model: str | None = None,
-        lora: str | None = None,
-        timeout: float | None = None,
-        request_id: str | None = None,
-        trace: Mapping[str, str] | None = None,
-        caller: str | Caller | None = None,
-        background: bool = False,
+        **options: Unpack[Options],
     ) -> Ranking:
         """Score each document against the query."""
-        options = {"truncate_prompt_tokens": truncate_prompt_tokens, "priority": priority}
-        payload = _tasks.rerank_request(query, documents, top_n, lora, **options)
-        turn = self._turn(caller, background)
-        request = PreparedRequest(payload, self._name(model), timeout, request_id, trace, turn)
-        return _tasks.read_ranking(whole_reply(await Call(self._open_pool(), request).run()))
+        if not isinstance(query, str):
+            raise refusal("query", "a string", query)
+        most = None if top_n is None else FIELDS["max_tokens"]("top_n", top_n)
+        texts, sampling = (
+            check_texts("documents", documents),
+            _pooling(truncate_prompt_tokens, priority),
+        )
+        answer = await self._run(Rerank([*texts], sampling, queries=[str.__str__(query)]), options)
+        results = tuple(ScoredDocument(index, score) for score, index in ranked(answer)[:most])
+        return Ranking(results, answer.prompt_tokens)
 
     async def classify(
         self,
@@ -218,20 +179,15 @@ class Client:
         *,
         truncate_prompt_tokens: int | None = None,
         priority: int = 0,
-        model: str | None = None,
-        lora: str | None = None,
-        timeout: float | None = None,
-        request_id: str | None = None,
-        trace: Mapping[str, str] | None = None,
-        caller: str | Caller | None = None,
-        background: bool = False,
+        **options: Unpack[Options],
     ) -> Classification:
         """Label one text, or one list of token ids. Concurrent calls are batched."""
-        options = {"truncate_prompt_tokens": truncate_prompt_tokens, "priority": priority}
-        payload = _tasks.classify_request(input, lora, **options)
-        turn = self._turn(caller, background)
-        request = PreparedRequest(payload, self._name(model), timeout, request_id, trace, turn)
-        return _tasks.read_classification(whole_reply(await Call(self._open_pool(), request).run()))
+        request = Classify(
+            [read_prompt("input", input)], _pooling(truncate_prompt_tokens, priority)
+        )
+        chances = (vector := _only_vector(await self._run(request, options))).values
+        label = vector.label or str(chances.index(max(chances)))
+        return Classification(label, max(chances), chances, vector.prompt_tokens)
 
     async def transcribe(
         self,
@@ -242,37 +198,30 @@ class Client:
         translate: bool = False,
         timestamps: bool = False,
         temperature: float = 0.0,
-        model: str | None = None,
-        lora: str | None = None,
-        timeout: float | None = None,
-        request_id: str | None = None,
-        trace: Mapping[str, str] | None = None,
-        caller: str | Caller | None = None,
-        background: bool = False,
+        **options: Unpack[Options],
     ) -> Transcript:
         """Write down the speech in an audio file, or with `translate` its meaning in English."""
-        options = {"language": language, "prompt": prompt, "temperature": temperature}
-        payload = _tasks.transcribe_request(audio, translate, timestamps, lora, **options)
-        turn = self._turn(caller, background)
-        request = PreparedRequest(payload, self._name(model), timeout, request_id, trace, turn)
-        return _tasks.read_transcript(whole_reply(await Call(self._open_pool(), request).run()))
+        path = TRANSLATIONS if boolean("translate", translate) else TRANSCRIPTIONS
+        form = {"language": language, "prompt": prompt, "temperature": temperature}
+        form["response_format"] = "verbose_json" if boolean("timestamps", timestamps) else "json"
+        codec = Speech(Fields("", form), Origin(path, "", "", file=check_bytes("audio", audio)))
+        heard = (await self._run(codec.request, options)).transcript
+        segments = tuple(Segment(each.start, each.end, each.text) for each in heard.segments)
+        return Transcript(heard.text, heard.language, heard.seconds, segments)
 
     async def tokenize(
         self,
         prompt: str | Sequence[Message],
         *,
-        model: str | None = None,
         add_generation_prompt: bool = True,
-        timeout: float | None = None,
-        caller: str | Caller | None = None,
-        background: bool = False,
+        **options: Unpack[Options],
     ) -> Tokenized:
         """The tokens that `generate` would give the model for this prompt."""
-        payload = _request.tokenize_request(prompt, add_generation_prompt)
-        turn = self._turn(caller, background)
-        request = PreparedRequest(payload, self._name(model), timeout, turn=turn)
-        tokens = _only(Tokens, await Call(self._open_pool(), request).run())
-        return Tokenized(tokens.token_ids, tokens.text)
+        opens_answer = boolean("add_generation_prompt", add_generation_prompt)
+        if isinstance(read := read_prompt("prompt", prompt), Chat):
+            read.add_generation_prompt = opens_answer
+        answer = await self._run(Tokenize([read], {"lora_name": ""}, echo=True), options)
+        return Tokenized(answer.token_ids, "".join(part.text for part in answer.tokens))
 
     def relay(
         self,
@@ -281,52 +230,61 @@ class Client:
         *,
         file: bytes = b"",
         reply_model: str | None = None,
-        model: str | None = None,
-        lora: str | None = None,
-        timeout: float | None = None,
-        request_id: str | None = None,
-        trace: Mapping[str, str] | None = None,
-        caller: str | Caller | None = None,
-        background: bool = False,
+        **options: Unpack[Options],
     ) -> AbstractAsyncContextManager[HttpReply]:
-        """POST `body` to one of vLLM's HTTP routes, such as `/v1/chat/completions`.
+        """Answer `body` as the gateway's route would, such as `/v1/chat/completions`.
 
         The body's own `model` is ignored. The reply names `reply_model`, which defaults to the
         adapter or else the model. Leaving the `async with` block early aborts the request.
         The audio routes take their form's fields as JSON, and the recording as `file`.
         """
-        name = self._name(model)
-        shown = (lora or name) if reply_model is None else reply_model
-        payload = _request.http_request(path, body, shown, lora, file)
-        turn = self._turn(caller, background)
-        request = PreparedRequest(payload, name, timeout, request_id, trace, turn)
-        return open_reply(RelayCall(self._open_pool(), request))
+        kind, body = codec_for(check_name("path", path)), check_bytes("body", body)
+        name = reply_model or options.get("lora") or self._name(options.get("model"))
+        id = check_name("request_id", options.get("request_id") or secrets.token_hex(16))
+        origin = Origin(path, id, check_name("reply_model", name), file=check_bytes("file", file))
+        return open_reply(
+            kind,
+            lambda: self.reply(kind(Fields("", parse_json("the body", body)), origin), **options),
+        )
+
+    def reply(self, codec: Codec, **options: Unpack[Options]) -> Reply:
+        """What `relay` and the gateway build on: a codec's request, and the bytes of its reply."""
+        return Reply(codec, Call(self._open_pool(), self._prepare(codec.request, options)))
 
     def infer(
         self,
         inputs: Mapping[str, Any],
         *,
-        model: str | None = None,
         version: str = "",
         outputs: Sequence[str] = (),
         parameters: Mapping[str, str | float | bool] | None = None,
-        request_id: str | None = None,
-        caller: str | Caller | None = None,
-        background: bool = False,
+        **options: Unpack[Routing],
     ) -> AbstractAsyncContextManager[AsyncIterator[Any]]:
         """Call any Triton model by its own tensors, and read its `tritonclient` `InferResult`s.
 
         An input is an array, or a scalar or nested lists. It is never tried a second time, since
         such a model may keep state.
         """
-        turn = self._turn(caller, background)
-        name = self._name(model)
-        request = _request.raw_request(name, version, inputs, outputs, parameters, request_id, turn)
+        for name, value in (("inputs", inputs), ("parameters", parameters or {})):
+            if not isinstance(value, Mapping):
+                raise refusal(name, "a mapping", value)
+        request = RawRequest(
+            self._name(options.get("model")),
+            check_name("version", version),
+            check_name("request_id", options.get("request_id") or ""),
+            inputs,
+            [check_name("outputs", each) for each in check_texts("outputs", outputs)]
+            if outputs
+            else [],
+            parameters or {},
+            self._caller_in(options),
+            boolean("background", options.get("background", False)),
+        )
         return self._open_pool().infer(request)
 
     async def metadata(self, model: str | None = None) -> dict[str, Any]:
         """Any Triton model's versions, platform and tensors, as Triton's HTTP API gives them."""
-        return await self._open_pool().metadata(_request.check_model(self._name(model)))
+        return await self._open_pool().metadata(self._name(model))
 
     async def map(
         self,
@@ -366,7 +324,7 @@ class Client:
             "system": system,
             "json_schema": json_schema,
             "image_column": image_column,
-            "model": _request.check_model(self._name(model)),
+            "model": self._name(model),
             "lora_name": None if lora is None else [lora],
             "sampling_parameters": {**(sampling or {}), **fields},
         }
@@ -406,13 +364,21 @@ class Client:
         return twin
 
     def _name(self, model: str | None) -> str:
-        return self._model if model is None else model
+        return self._model if model is None else check_model(model)
 
-    def _turn(self, caller: str | Caller | None, background: bool) -> Turn:
-        return _request.check_turn(self._caller if caller is None else caller, background)
+    def _caller_in(self, options: Routing) -> Caller:
+        return self._caller if (caller := options.get("caller")) is None else check_caller(caller)
+
+    def _prepare(self, request: Request, options: Options) -> PreparedRequest:
+        name = self._name(options.get("model"))
+        return PreparedRequest(request, name, self._caller_in(options), options)
+
+    async def _run(self, request: Request, options: Options) -> Answer:
+        prepared = self._prepare(request, options)
+        return await Call(self._open_pool(), prepared).run()
 
     def _group(self, model: str | None) -> Group:
-        return self._open_pool().group(_request.check_model(self._name(model)))
+        return self._open_pool().group(self._name(model))
 
     def _open_pool(self) -> Pool:
         if self._closed:
@@ -424,25 +390,11 @@ class Client:
         return self._pool
 
 
-def _shaped(
-    request: Generate,
-    tools: Sequence[Mapping[str, Any]] | None,
-    tool_choice: str | Mapping[str, Any] | None,
-    response_format: Mapping[str, Any] | None,
-    reasoning: bool,
-) -> tuple[Generate | Http, Answer]:
-    """What to send, and what reads its events."""
-    if constraint := _tasks.constraint_for(response_format):
-        if "structured_outputs" in request.sampling:
-            raise InvalidArgumentError("give response_format or structured_outputs, not both")
-        request.sampling |= check_sampling(constraint, "response_format")
-    if tools or tool_choice or boolean("reasoning", reasoning):
-        return _tasks.chat_request(request, tools, tool_choice), ChatAnswer(request.sampling)
-    return request, Answer(request.sampling)
+def _pooling(truncate_prompt_tokens: int | None, priority: int) -> dict[str, Any]:
+    return check_sampling({"truncate_prompt_tokens": truncate_prompt_tokens, "priority": priority})
 
 
-def _only(kind: type[_E], events: Iterable[Event]) -> _E:
-    for event in events:
-        if isinstance(event, kind):
-            return event
-    raise InternalError("the server ended the request without a result")
+def _only_vector(answer: Answer) -> Vector:
+    if not answer.vectors:
+        raise InternalError("the server ended the request without a result")
+    return answer.vectors[0]

@@ -3,16 +3,18 @@
 Requests travel in shared batches, so whatever cannot be encoded must fail here, alone.
 """
 
+import contextlib
 import functools
 import math
 import operator
 from collections.abc import Callable, Iterable, Mapping, Sequence, Set
 from dataclasses import dataclass, field
-from typing import Any, Final, NamedTuple
+from typing import Any, Final, NamedTuple, TypedDict
 
 import msgspec
 
 from triton_vllm_protocol.carrier import MAX_WEIGHT
+from triton_vllm_protocol.chats import constrain, offer_tools
 from triton_vllm_protocol.errors import (
     FailedPreconditionError,
     InvalidArgumentError,
@@ -20,9 +22,9 @@ from triton_vllm_protocol.errors import (
     TritonVLLMError,
 )
 from triton_vllm_protocol.model_names import full_name
-from triton_vllm_protocol.requests import Embed, Generate, Http, Message, Request, Resume, Tokenize
+from triton_vllm_protocol.requests import Chat, Generate, Message, Request, Resume
 from triton_vllm_protocol.sampling import FIELDS, check_sampling
-from triton_vllm_protocol.values import boolean, check_json, integer, refusal, string
+from triton_vllm_protocol.values import Fields, boolean, check_json, integer, refusal, string
 
 Prompt = str | Sequence[int] | Sequence[Message]
 """Text, token ids, or chat messages in OpenAI's form."""
@@ -33,19 +35,9 @@ _INT32: Final = 2**31 - 1
 _UNENCODABLE: Final = (TypeError, ValueError, OverflowError, RecursionError)
 
 _encode: Final = msgspec.msgpack.Encoder().encode
-_positive: Final = integer(1, _INT32)
-_EMBED_VERSIONS: Final = {"priority": 2, "truncate_prompt_tokens": 2, "prompt_name": 3}
+_SHAPING: Final = ("tools", "tool_choice", "response_format", "reasoning")
 _caller: Final = string(1, 256)
 _weight: Final = integer(1, MAX_WEIGHT)
-
-
-class ResumePoint(NamedTuple):
-    """How far an answer has come, and what a server needs to go on from there."""
-
-    size: int = 0
-    complete: bool = False
-    resume: list[Resume] | bytes | None = None  # None if no server can
-    version: int = 2  # the oldest protocol that can
 
 
 @dataclass(frozen=True, slots=True)
@@ -68,15 +60,23 @@ class Caller:
     for each model or `MODEL:ADAPTER` fills in its fingerprint."""
 
 
-class Turn(NamedTuple):
-    """Whose work a request is, and whether it yields to others."""
+class Routing(TypedDict, total=False):
+    """The arguments that every call takes."""
 
-    caller: str = ""
-    background: bool = False
-    weight: int = 1
-    cache_scope: str = ""
-    on_usage: Callable[[int, int], object] | None = None
-    fingerprints: dict[str, str] | None = None
+    model: str | None
+    request_id: str | None
+    caller: str | Caller | None
+    """A server takes turns among callers. This client is one, unless it asks for another."""
+    background: bool
+    """Such work yields to all other work."""
+
+
+class Options(Routing, total=False):
+    lora: str | None
+    """None is the model's default adapter, and "" the base model."""
+    timeout: float | None
+    """Seconds, for all tries together."""
+    trace: Mapping[str, str] | None
 
 
 class RawRequest(NamedTuple):
@@ -88,52 +88,37 @@ class RawRequest(NamedTuple):
     inputs: Mapping[str, Any]
     outputs: list[str]
     parameters: Mapping[str, Any]
-    turn: Turn
+    caller: Caller
+    background: bool
 
 
 class PreparedRequest:
     """One request with all that goes with it."""
 
-    def __init__(
-        self,
-        payload: Request,
-        model: str,
-        timeout: float | None,
-        request_id: str | None = None,
-        trace: Mapping[str, str] | None = None,
-        turn: Turn = Turn(),  # noqa: B008 (frozen)
-    ) -> None:
-        self.payload = payload
+    def __init__(self, payload: Request, model: str, caller: Caller, options: Options) -> None:
+        if unknown := options.keys() - Options.__annotations__.keys():
+            raise TypeError(f"unexpected keyword argument {min(unknown)!r}")
+        if (lora := options.get("lora")) is not None:
+            payload.sampling["lora_name"] = FIELDS["lora_name"]("lora", lora)
+        self.payload, self.adapter = payload, payload.adapter
         self.encoded = self._original = _encode_request(payload)
-        self.model = check_model(model)
-        self.timeout = _seconds(timeout)
-        self.label = "" if request_id is None else _name("request_id", request_id)
-        self.trace = _trace_headers(trace)
-        self.turn = turn
-        self.server_version = 1
+        self.model, self.caller = model, caller
+        self.background = boolean("background", options.get("background", False))
+        self.timeout = _seconds(options.get("timeout"))
+        self.label = check_name("request_id", options.get("request_id") or "")
+        self.trace = _trace_headers(options.get("trace"))
         self.start_over()
 
     def start_over(self) -> None:
+        self.encoded = self._original
         self.broken_by: TritonVLLMError | None = None  # set while it continues a stream
-        self._resume: list[Resume] | bytes | None = None
         self._answered_by: str | None = None  # the fingerprint of what the caller has so far
-        self.version, self.needs = 1, ""  # the oldest protocol that honours it, and for what
-        if isinstance(self.payload, Embed):
-            for name, version in _EMBED_VERSIONS.items():
-                if getattr(self.payload, name):
-                    self.version, self.needs = version, name
-
-    @property
-    def adapter(self) -> str | None:
-        if isinstance(self.payload, Generate):
-            return self.payload.sampling.get("lora_name")
-        return None if isinstance(self.payload, Tokenize) else self.payload.lora_name
 
     @property
     def fingerprint(self) -> str | None:
         """That of the weights which must answer it, if not just any may."""
-        if self.broken_by is None and self.turn.fingerprints:
-            return self.turn.fingerprints.get(full_name(self.model, self.adapter))
+        if self.broken_by is None and self.caller.fingerprints:
+            return self.caller.fingerprints.get(full_name(self.model, self.adapter))
         return self._answered_by
 
     def accept(self, fingerprint: str) -> FailedPreconditionError | None:
@@ -143,71 +128,69 @@ class PreparedRequest:
             changed = f"{name!r} has other weights or another template than before"
             return FailedPreconditionError(changed, Reason.OTHER_WEIGHTS)
         self._answered_by = fingerprint
-        if self.turn.fingerprints is not None:
-            self.turn.fingerprints[full_name(self.model, self.adapter)] = fingerprint
+        if self.caller.fingerprints is not None:
+            self.caller.fingerprints[full_name(self.model, self.adapter)] = fingerprint
         return None
 
-    def resume_from(self, point: ResumePoint, broken_by: TritonVLLMError) -> None:
-        self._resume, self.broken_by = point.resume, broken_by
-        self.version, self.needs = point.version, "continuing it"
-
-    def encode_for(self, version: int) -> None:
-        self.encoded, self.server_version = self._original, version
-        if self._resume:
-            # From the bytes, since the caller may have changed its messages meanwhile.
-            payload: Any = msgspec.msgpack.decode(self._original, type=Request)
-            payload.resume = self._resume if version > 1 else self._resume[0]
-            self.encoded = _encode(payload)
+    def resume_from(self, points: list[Resume], broken_by: TritonVLLMError) -> None:
+        # From the bytes, since the caller may have changed its messages meanwhile.
+        payload = msgspec.msgpack.decode(self._original, type=Generate)
+        payload.resume, self.broken_by = points, broken_by
+        self.encoded = _encode(payload)
 
 
-def generate_request(
-    prompt: Prompt,
-    images: Sequence[bytes],
-    lora: str | None,
-    sampling: Mapping[str, Any] | None,
-    fields: Mapping[str, Any],
-    *,
-    stream: bool,
-) -> Generate:
-    if sampling is not None and not isinstance(sampling, Mapping):
-        raise refusal("sampling", "a mapping", sampling)
-    checked = check_sampling({"max_tokens": None, **(sampling or {}), **fields}, "sampling")
-    if lora is not None:
-        checked["lora_name"] = _adapter(lora)
-    request = Generate(images=_images(images), sampling=checked, stream=stream)
+def generate_request(prompt: Prompt, arguments: dict[str, Any], *, stream: bool) -> Generate:
+    """`arguments` are those of `Client.generate`. Only its `Options` are left in them."""
+    given, images = arguments.pop("sampling", None), arguments.pop("images", ())
+    if not isinstance(given, Mapping | None):
+        raise refusal("sampling", "a mapping", given)
+    if not isinstance(images, list | tuple):
+        raise refusal("images", "a list with the bytes of each picture file", images)
+    shape = Fields("", {name: arguments.pop(name, None) for name in _SHAPING})
+    fields = {
+        name: arguments.pop(name) for name in arguments.keys() - Options.__annotations__.keys()
+    }
+    sampling = check_sampling({"max_tokens": None, **(given or {}), **fields}, "sampling")
+    constrain(sampling, "response_format", shape.given["response_format"])
+    read = read_prompt("prompt", prompt)
+    if shape.given["tools"] or shape.given["tool_choice"] or shape.flag("reasoning"):
+        if not isinstance(read, Chat):
+            raise InvalidArgumentError("tools and reasoning need chat messages for a prompt")
+        read.parse = True
+        offer_tools(read, shape)
+    pictures = [check_bytes(f"images[{place}]", image) for place, image in enumerate(images)]
+    return Generate([read], sampling, images=pictures, stream=stream)
+
+
+def read_prompt(name: str, prompt: Prompt) -> str | list[int] | Chat:
     if isinstance(prompt, str):
-        request.text = str.__str__(prompt)
-        return request
-    items = _items("prompt", prompt, "text, token ids or chat messages")
-    if isinstance(items[0], Mapping):
-        request.messages = _messages(items)
-    else:
-        request.token_ids = _token_ids("prompt", items)
-    return request
+        return str.__str__(prompt)
+    items = _items(name, prompt, "text, token ids or chat messages")
+    if not isinstance(items[0], Mapping):
+        return _token_ids(name, items)
+    for position, item in enumerate(items):
+        if not isinstance(item, Mapping):
+            raise refusal(f"messages[{position}]", "a chat message", item)
+    check_json("messages", messages := [dict(item) for item in items])
+    return Chat(messages)
 
 
-def embed_request(
-    source: str | Sequence[int],
-    dimensions: int | None,
-    lora: str | None,
-    truncate: int | None,
-    priority: int,
-    prompt_name: str | None,
-) -> Embed:
-    return Embed(
-        text_or_token_ids(source),
-        None if dimensions is None else _positive("dimensions", dimensions),
-        _adapter(lora),
-        None if truncate is None else _positive("truncate_prompt_tokens", truncate),
-        FIELDS["priority"]("priority", priority),
-        None if prompt_name is None else _name("prompt_name", prompt_name),
-    )
+def check_bytes(name: str, value: Any) -> bytes:
+    if not isinstance(value, bytes | bytearray | memoryview):
+        raise refusal(name, "the bytes of a file", value)
+    return bytes(value)
 
 
-def text_or_token_ids(source: str | Sequence[int]) -> str | list[int]:
-    if isinstance(source, str):
-        return str.__str__(source)
-    return _token_ids("input", _items("input", source, "text or token ids"))
+def check_caller(caller: str | Caller) -> Caller:
+    if not isinstance(caller, Caller):
+        caller = Caller(caller)
+    if not (caller.on_usage is None or callable(caller.on_usage)):
+        raise refusal("on_usage", "a function", caller.on_usage)
+    if not isinstance(caller.fingerprints, dict | None):
+        raise refusal("fingerprints", "a dict", caller.fingerprints)
+    name, scope = _caller("caller", check_name("caller", caller.name)), caller.cache_scope
+    checked = (name, _weight("weight", caller.weight), check_name("cache_scope", scope))
+    return Caller(*checked, caller.on_usage, caller.fingerprints)
 
 
 def check_texts(name: str, texts: Sequence[str]) -> list[str]:
@@ -220,46 +203,14 @@ def check_texts(name: str, texts: Sequence[str]) -> list[str]:
     return list(map(str.__str__, items))
 
 
-def tokenize_request(prompt: str | Sequence[Message], add_generation_prompt: bool) -> Tokenize:
-    opens_answer = boolean("add_generation_prompt", add_generation_prompt)
-    if isinstance(prompt, str):
-        return Tokenize(text=str.__str__(prompt), add_generation_prompt=opens_answer)
-    messages = _messages(_items("prompt", prompt, "text or chat messages"))
-    return Tokenize(messages=messages, add_generation_prompt=opens_answer)
-
-
-def http_request(
-    path: str, body: bytes, reply_model: str, lora: str | None, file: bytes = b""
-) -> Http:
-    for name, value in (("body", body), ("file", file)):
-        if not isinstance(value, bytes | bytearray | memoryview):
-            raise refusal(name, "bytes", value)
-    shown = _name("reply_model", reply_model)
-    return Http(_name("path", path), bytes(body), shown, _adapter(lora), file=bytes(file))
-
-
-def raw_request(
-    model: str,
-    version: str,
-    inputs: Mapping[str, Any],
-    outputs: Sequence[str],
-    parameters: Mapping[str, Any] | None,
-    request_id: str | None,
-    turn: Turn,
-) -> RawRequest:
-    for name, value in (("inputs", inputs), ("parameters", parameters or {})):
-        if not isinstance(value, Mapping):
-            raise refusal(name, "a mapping", value)
-    wanted = [_name("outputs", each) for each in check_texts("outputs", outputs)] if outputs else []
-    names = (check_model(model), _name("version", version), _name("request_id", request_id or ""))
-    return RawRequest(*names, inputs, wanted, parameters or {}, turn)
-
-
 def _encode_request(request: Request) -> bytes:
     try:
         encoded = _encode(request)
-    except _UNENCODABLE:
-        raise _blame_field(request) from None
+    except _UNENCODABLE as error:
+        field = next(
+            (name for name, value in request.sampling.items() if not _encodes(value)), None
+        )
+        raise InvalidArgumentError(f"{field or 'the prompt'} cannot be sent: {error}") from None
     if len(encoded) > MAX_REQUEST_BYTES:
         raise InvalidArgumentError(
             f"the request has {len(encoded)} bytes; the limit is {MAX_REQUEST_BYTES}"
@@ -267,33 +218,16 @@ def _encode_request(request: Request) -> bytes:
     return encoded
 
 
+def _encodes(value: Any) -> bool:
+    with contextlib.suppress(*_UNENCODABLE):
+        return bool(_encode(value))
+    return False
+
+
 def check_model(model: str) -> str:
     if model == "":
         raise refusal("model", "a model's name", model)
-    return _name("model", model)
-
-
-def check_turn(caller: str | Caller, background: bool) -> Turn:
-    if not isinstance(caller, Caller):
-        return Turn(_caller("caller", _name("caller", caller)), boolean("background", background))
-    if not (caller.on_usage is None or callable(caller.on_usage)):
-        raise refusal("on_usage", "a function", caller.on_usage)
-    weight, scope = _weight("weight", caller.weight), _name("cache_scope", caller.cache_scope)
-    if not isinstance(caller.fingerprints, dict | None):
-        raise refusal("fingerprints", "a dict", caller.fingerprints)
-    name, background = check_turn(caller.name, background)[:2]
-    return Turn(name, background, weight, scope, caller.on_usage, caller.fingerprints)
-
-
-def _blame_field(request: Request) -> InvalidArgumentError:
-    fields = msgspec.structs.asdict(request)
-    for name, value in {**fields.pop("sampling", {}), **fields}.items():
-        try:
-            _encode(value)
-        except _UNENCODABLE as error:
-            argument = "prompt" if name == "text" else name
-            return InvalidArgumentError(f"{argument} cannot be sent: {error}")
-    return InvalidArgumentError("the request cannot be sent")
+    return check_name("model", model)
 
 
 def _items(name: str, value: Any, allowed: str) -> list[Any]:
@@ -318,29 +252,7 @@ def _token_ids(name: str, items: list[Any]) -> list[int]:
     return items
 
 
-def _messages(items: list[Any]) -> list[Message]:
-    for position, item in enumerate(items):
-        if not isinstance(item, Mapping):
-            raise refusal(f"messages[{position}]", "a chat message", item)
-    messages = [dict(item) for item in items]
-    check_json("messages", messages)
-    return messages
-
-
-def _images(images: Sequence[bytes]) -> list[bytes]:
-    if not isinstance(images, list | tuple):
-        raise refusal("images", "a list with the bytes of each picture file", images)
-    for position, image in enumerate(images):
-        if not isinstance(image, bytes | bytearray | memoryview):
-            raise refusal(f"images[{position}]", "the bytes of a picture file", image)
-    return [bytes(image) for image in images]
-
-
-def _adapter(lora: str | None) -> str | None:
-    return None if lora is None else str(FIELDS["lora_name"]("lora", lora))
-
-
-def _name(field: str, value: Any) -> str:
+def check_name(field: str, value: Any) -> str:
     if not isinstance(value, str) or len(value) > _MAX_NAME_LENGTH:
         raise refusal(field, f"a string of at most {_MAX_NAME_LENGTH} characters", value)
     try:

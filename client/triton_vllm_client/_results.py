@@ -2,8 +2,9 @@
 
 from msgspec import Struct
 
+from triton_vllm_protocol.answers import Answer
 from triton_vllm_protocol.errors import TritonVLLMError
-from triton_vllm_protocol.events import TokenLogprobs
+from triton_vllm_protocol.events import Delta, TokenLogprobs
 from triton_vllm_protocol.requests import Message
 
 
@@ -134,3 +135,21 @@ class RetryReport(Struct, frozen=True):
     crashes: int  # the engines that have died under this call
     alone: bool  # its next try is its last, with no other suspect beside it
     restarted: bool  # the chunks already read will come again
+
+
+def usage_of(answer: Answer) -> Usage:
+    return Usage(answer.prompt_tokens, answer.completion_tokens, answer.cached_tokens)
+
+
+def calls_of(whole: Delta) -> tuple[ToolCall, ...]:
+    return tuple(ToolCall(call.id, call.name, call.arguments) for call in whole.calls or ())
+
+
+def completion_of(answer: Answer, count: int) -> Completion:
+    choices = []
+    for index in range(count):
+        each = answer.choices[index].whole()
+        facts = (each.finish_reason, each.cumulative_logprob, each.logprobs, each.reasoning)
+        choices.append(Choice(index, each.text, each.token_ids, *facts, calls_of(each)))
+    scores = answer.prompts[0].prompt_logprobs if answer.prompts else None
+    return Completion(tuple(choices), usage_of(answer), scores)

@@ -1,28 +1,19 @@
 """A family of routes, and the parts of the gateway that its handlers use."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any, Final
 
 from triton_vllm_client import Caller, Client
-from triton_vllm_gateway.access import demand
 from triton_vllm_gateway.access.accounts import Accounts, Tab
 from triton_vllm_gateway.access.demand import Demand
 from triton_vllm_gateway.catalog import Catalog
-from triton_vllm_gateway.http.errors import HttpRefusal
 from triton_vllm_gateway.http.request import ApiRequest
 from triton_vllm_gateway.settings import GatewaySettings
 from triton_vllm_gateway.store.keys import ANONYMOUS, Key
+from triton_vllm_protocol.dialects.errors import HttpRefusal
 from triton_vllm_protocol.errors import NotFoundError
 from triton_vllm_protocol.model_names import Target
-from triton_vllm_protocol.tasks import COUNT_MESSAGES, COUNT_RESPONSE, ROUTES
 from triton_vllm_protocol.values import brief
-
-BACKGROUND_TIER: Final = "flex"
-"""The `service_tier` of work that yields to all other work."""
-
-
-_ONLY_COUNTING: Final = ("/tokenize", "/detokenize", "/count_token", COUNT_MESSAGES, COUNT_RESPONSE)
 
 
 @dataclass
@@ -32,47 +23,23 @@ class Api:
     settings: GatewaySettings
     accounts: Accounts
 
-    async def admit(self, request: ApiRequest, name: object, task: str = "generate") -> Target:
-        """Every handler that gives a model work comes through here, and then passes
-        `request.labels` to the SDK. That is all that a key's rights, limits and usage need."""
-        target = await self.find(request, name, task)
-        fields = request.fields if task == "generate" else None
-        self.open_tab(request, target.full_name, fields, target.status.context_length)
-        return target
-
-    def open_tab(
-        self,
-        request: ApiRequest,
-        model: str,
-        generation: Callable[[], Mapping[str, Any]] | None,
-        context: int,
+    def start_metering(
+        self, request: ApiRequest, model: str, estimate: Callable[[], Demand]
     ) -> None:
-        """`generation` gives the fields of a request for text."""
+        """Every handler that gives a model work comes through here, and then passes
+        `request.labels` to the SDK. That is all that a key's limits and usage need."""
         key, wanted = request.key, Demand()
         if not request.in_batch:
             if key.tokens_per_minute:
-                wanted = self._demand(request, generation, context)
+                wanted = estimate()
             request.reply_headers |= self.accounts.limits.admit(key, wanted)
         request.tab = tab = Tab(self.accounts, key, model, not request.in_batch, wanted)
         request.caller = Caller(
             request.caller_name, key.weight, self._scope(key), tab.add_tokens, request.fingerprints
         )
 
-    def _demand(
-        self, request: ApiRequest, generation: Callable[[], Mapping[str, Any]] | None, context: int
-    ) -> Demand:
-        path, body = request.scope["path"], request.content
-        if path in _ONLY_COUNTING:
-            return Demand()
-        if ROUTES.get(path) == "transcribe":  # a recording's size says nothing of its words
-            return Demand(1, context)
-        if generation is None:
-            return demand.of_input(body)
-        default = self.settings.default_max_tokens
-        return demand.of_generation(path, body, generation(), context, default)
-
     async def find(self, request: ApiRequest, name: object, task: str = "generate") -> Target:
-        """For a handler that only tells of a model."""
+        """The model of that name, if the key may use it."""
         key = request.key
         try:
             target = await self.catalog.resolve(name, task)

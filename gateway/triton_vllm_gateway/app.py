@@ -16,12 +16,9 @@ from triton_vllm_gateway.access.ring import KeyRing
 from triton_vllm_gateway.access.usage_api import UsageApi
 from triton_vllm_gateway.catalog import Catalog
 from triton_vllm_gateway.deployment import Deployment
-from triton_vllm_gateway.dialects.anthropic import AnthropicApi
 from triton_vllm_gateway.dialects.fastchat.worker import FastChatWorker
-from triton_vllm_gateway.dialects.openai import OpenAIApi
-from triton_vllm_gateway.dialects.retrieval import RetrievalApi
-from triton_vllm_gateway.dialects.speech import SpeechApi
-from triton_vllm_gateway.dialects.tensorrt_llm import TensorRTApi
+from triton_vllm_gateway.dialects.inference import InferenceApi
+from triton_vllm_gateway.dialects.models import ModelsApi
 from triton_vllm_gateway.dialects.triton.routes import TritonApi
 from triton_vllm_gateway.http.routing import Operation, create_router
 from triton_vllm_gateway.metrics import GatewayMetrics
@@ -38,6 +35,7 @@ from triton_vllm_gateway.store import batches, files, responses
 from triton_vllm_gateway.store.database import Database, DatabaseAwayError
 from triton_vllm_gateway.web.page import page_operations
 from triton_vllm_protocol.budget import Budget
+from triton_vllm_protocol.dialects.routes import SECTIONS
 from triton_vllm_protocol.errors import TritonVLLMError, UnavailableError
 
 logger: Final = logging.getLogger(__name__)
@@ -46,7 +44,7 @@ CHORE_SECONDS: Final = 1
 SWEEP_SECONDS: Final = 10
 LAST_WRITES_SECONDS: Final = 15
 _EXPOSED_HEADERS: Final = [
-    *("retry-after", "x-request-id"),
+    *("retry-after", "x-request-id", "request-id"),
     *(
         f"x-ratelimit-{a}-{b}"
         for a in ("limit", "remaining", "reset")
@@ -72,8 +70,7 @@ class GatewayApp:
         self._keeper = ResponseKeeper(database, settings)
         routes = BatchRoutes(_flatten(self._dialects(batch_client)[0]), buffers)
         self._runner = BatchRunner(database, deployment, self._keys, routes, settings)
-        metrics.database_up.set_function(lambda: database.is_up)
-        metrics.running_batches.set_function(lambda: len(self._runner.running))
+        self._metrics = metrics
 
         sections, self.worker = self._dialects(client)
         monitoring = MonitoringApi(client, self._catalog, settings, self._accounts, metrics)
@@ -96,14 +93,15 @@ class GatewayApp:
         """The routes that reach a model. A batch may be for any of them that takes JSON."""
         parts = (client, self._catalog, self._settings, self._accounts)
         worker, stored = FastChatWorker(*parts), (self._database, self._deployment, self._keeper)
+        api = InferenceApi(*parts)
         sections = {
-            "OpenAI": OpenAIApi(*parts).operations(),
-            "Responses": ResponsesApi(*parts, *stored).operations(),
-            "Anthropic": AnthropicApi(*parts).operations(),
-            "Reranking and classifying": RetrievalApi(*parts).operations(),
-            "Speech": SpeechApi(*parts).operations(),
+            title: [api.operation(*route) for route in routes.items()]
+            for title, routes in SECTIONS.items()
+        }
+        sections["OpenAI"] += ModelsApi(*parts).operations()
+        sections["Responses"] = ResponsesApi(*parts, *stored).operations()
+        sections |= {
             "Triton": TritonApi(*parts).operations(),
-            "TensorRT-LLM": TensorRTApi(*parts).operations(),
             "FastChat worker": worker.operations(),
         }
         return sections, worker
@@ -115,6 +113,7 @@ class GatewayApp:
             _repeat(self._keys.reload_file, CHORE_SECONDS),
             _repeat(self._keys.reload_database, CHORE_SECONDS),
             _repeat(self._accounts.save, CHORE_SECONDS),
+            _repeat(self._update_gauges, CHORE_SECONDS / 4),
             self._meet_the_server(),
             _repeat(self._runner.take_work, CHORE_SECONDS, self._runner.due),
             _repeat(self._sweep, SWEEP_SECONDS),
@@ -126,6 +125,10 @@ class GatewayApp:
             for task in tasks:
                 task.cancel()
             await self._write_the_rest()
+
+    async def _update_gauges(self) -> None:
+        self._metrics.database_up.set(self._database.is_up)
+        self._metrics.running_batches.set(len(self._runner.running))
 
     async def _meet_the_server(self) -> None:
         """Its first answer shows which flags name a missing model, and whose data is here."""

@@ -10,6 +10,7 @@ from triton_vllm_client import Client
 from triton_vllm_gateway.settings import GatewaySettings
 from triton_vllm_protocol.control import ModelStatus
 from triton_vllm_protocol.errors import NotFoundError, Reason, TritonVLLMError, UnavailableError
+from triton_vllm_protocol.json_size import MAX_JSON_ITEMS
 from triton_vllm_protocol.model_names import Target, name_targets
 from triton_vllm_protocol.values import brief, refusal, suggest
 
@@ -66,6 +67,10 @@ class Catalog:
             for target in self._targets.values()
             if (fingerprint := target.status.fingerprint(target.lora))
         }
+
+    @property
+    def max_json_items(self) -> int:
+        return max((status.max_json_items for status in self._surveyed), default=MAX_JSON_ITEMS)
 
     def known(self, name: str) -> Target | None:
         """Without asking the server."""

@@ -34,11 +34,12 @@ def main(argv: Sequence[str] | None = None) -> None:
     from triton_vllm_gateway.store.database import Database
 
     try:
-        settings, database = read_settings(args), Database(args.database)
+        settings = read_settings(args)
+        Database(args.database).close()
     except (OSError, ValueError) as error:
         parser.error(str(error))
     try:
-        return run(args, settings, database)
+        return run(args, settings)
     except TritonVLLMError as error:
         sys.exit(f"llm-gateway: {error.message}")
 
@@ -72,6 +73,8 @@ def _add_flags(parser: argparse.ArgumentParser) -> None:
     add("--host", default="127.0.0.1", help="the address to listen on (%(default)s)")
     add("--port", type=number(int, 0, 65535), default=9000,
         help="the port to listen on; 0 takes a free one (%(default)s)")
+    add("--workers", type=number(int, 1, 256), default=1, metavar="N",
+        help="processes that answer requests, to use more cores (%(default)s)")
     add("--https-cert", type=Path, metavar="FILE", help="serve HTTPS with this PEM certificate")
     add("--https-key", type=Path, metavar="FILE", help="its private key, unless in the same file")
     add("--allowed-host", action="append", default=[], metavar="NAME",
@@ -151,7 +154,7 @@ def read_settings(args: argparse.Namespace) -> GatewaySettings:
         default_model=args.model,
         fallback_model=args.fallback_model,
         aliases=aliases,
-        worker_concurrency=args.limit_worker_concurrency,
+        worker_concurrency=-(-args.limit_worker_concurrency // args.workers),
         stream_interval=args.stream_interval,
         conv_templates=templates,
         api_keys=tuple(from_variable),
@@ -166,7 +169,7 @@ def read_settings(args: argparse.Namespace) -> GatewaySettings:
         access_log=args.access_log,
         cors_origins=tuple(origin.rstrip("/") for origin in args.cors_origin),
         max_body_bytes=args.max_body_bytes,
-        max_buffered_bytes=args.max_buffered_bytes,
+        max_buffered_bytes=-(-args.max_buffered_bytes // args.workers),
         default_max_tokens=args.default_max_tokens,
     )
 

@@ -1,8 +1,13 @@
 """The gateway's own Prometheus metrics. No label holds a key's name or a caller's text."""
 
+import os
+from functools import partial
 from typing import Any
 
 from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, ProcessCollector
+from prometheus_client.multiprocess import MultiProcessCollector
+
+from triton_vllm_gateway.workers import SHARED_METRICS_VARIABLE
 
 _SECONDS = (0.01, 0.05, 0.25, 1, 2.5, 10, 30, 120, 600)
 
@@ -10,11 +15,18 @@ _SECONDS = (0.01, 0.05, 0.25, 1, 2.5, 10, 30, 120, 600)
 class GatewayMetrics:
     def __init__(self) -> None:
         self.registry = CollectorRegistry()
-        ProcessCollector(registry=self.registry)
         ours: dict[str, Any] = {"namespace": "triton_vllm_gateway", "registry": self.registry}
-        self.open_requests = Gauge("open_requests", "Requests being answered", **ours)
-        self.running_batches = Gauge("running_batches", "Batches that it runs", **ours)
-        self.database_up = Gauge("database_up", "0 if its last read or write failed", **ours)
+        if SHARED_METRICS_VARIABLE in os.environ:  # the workers' files hold their figures
+            MultiProcessCollector(self.registry)  # type: ignore[no-untyped-call]
+            ours["registry"] = None
+        else:
+            ProcessCollector(registry=self.registry)
+        gauge: Any = partial(Gauge, multiprocess_mode="livesum", **ours)
+        self.open_requests = gauge("open_requests", "Requests being answered")
+        self.running_batches = gauge("running_batches", "Batches that it runs")
+        self.database_up = gauge(
+            "database_up", "0 if its last read or write failed", multiprocess_mode="livemin"
+        )
         self._requests = Counter(
             "requests", "Ended requests", ("method", "route", "status"), **ours
         )

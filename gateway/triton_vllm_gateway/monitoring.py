@@ -11,11 +11,11 @@ from starlette.responses import Response
 
 from triton_vllm_client import ModelStatus
 from triton_vllm_gateway.api import Api
-from triton_vllm_gateway.http.errors import HttpRefusal
 from triton_vllm_gateway.http.request import ApiRequest
 from triton_vllm_gateway.http.responses import json_response
 from triton_vllm_gateway.http.routing import Operation
 from triton_vllm_gateway.metrics import GatewayMetrics
+from triton_vllm_protocol.dialects.errors import HttpRefusal
 from triton_vllm_protocol.errors import TritonVLLMError
 from triton_vllm_protocol.model_names import Target
 

@@ -10,8 +10,9 @@ from starlette.responses import HTMLResponse, Response
 from starlette.routing import compile_path
 
 from triton_vllm_gateway.http.request import ApiRequest
-from triton_vllm_gateway.http.responses import JSON, json_response
+from triton_vllm_gateway.http.responses import json_response
 from triton_vllm_gateway.http.routing import Operation
+from triton_vllm_protocol.dialects.codec import JSON
 
 Sections = Mapping[str, Sequence[Operation]]
 

@@ -4,48 +4,67 @@ import asyncio
 import gc
 import logging
 import math
+import multiprocessing
+import os
 import signal
 import socket
 import sys
 from argparse import Namespace
 from contextlib import AsyncExitStack, closing, suppress
+from functools import partial
 from typing import Final
 
 import uvicorn
+from starlette.routing import Router
 from starlette.types import ASGIApp
 
 from triton_vllm_client import Client, Retry
 from triton_vllm_client.connection_flags import connection_options
-from triton_vllm_gateway.app import GatewayApp
 from triton_vllm_gateway.dialects.fastchat.registration import stay_registered
 from triton_vllm_gateway.http.connection import Connection
 from triton_vllm_gateway.settings import GatewaySettings
 from triton_vllm_gateway.store.database import FAULTS, Database
+from triton_vllm_gateway.workers import run_workers
 from triton_vllm_protocol.errors import TritonVLLMError
 
 logger: Final = logging.getLogger(__name__)
 
+_SWITCH_SECONDS: Final = 0.0005  # the longest that the loop waits for a thread with a large body
 _BACKLOG: Final = 4096
 _KEEP_ALIVE_SECONDS: Final = 75  # longer than clients and load balancers keep an idle connection
 
 
-def run(args: Namespace, settings: GatewaySettings, database: Database) -> None:
+def run(args: Namespace, settings: GatewaySettings) -> None:
     signal.signal(signal.SIGTERM, signal.default_int_handler)
     _set_up_uvicorn_logs()
     _allow_many_connections()
+    # What is wrong with the flags must show once, and not in worker after worker.
+    Client(args.url, **connection_options(args))
+    _configure(Router(), args)
+    with closing(Database(args.database)) as database:
+        if args.database and database.file:
+            _try_file(database)
+    with suppress(KeyboardInterrupt), _listen(args.host, args.port) as listener:
+        work = partial(_work, args, settings, listener)
+        run_workers(args.workers, work) if args.workers > 1 else work(0)
+
+
+def _work(args: Namespace, settings: GatewaySettings, listener: socket.socket, number: int) -> None:
+    from triton_vllm_gateway.app import GatewayApp  # only now: see `SHARED_METRICS_VARIABLE`
+
+    sys.setswitchinterval(_SWITCH_SECONDS)
+    database = Database(args.database)
     retry = Retry(max_wait=args.max_wait, connect_wait=args.max_wait, resume_wait=args.resume_wait)
     client = Client(args.url, retry=retry, **connection_options(args))
     patient = Retry(max_wait=math.inf, connect_wait=math.inf, batch_job=True)
     batch_client = Client(args.url, retry=patient, **connection_options(args))
-    if args.database and database.file:
-        _try_file(database)
     app = GatewayApp(client, batch_client, database, settings)
     server = uvicorn.Server(_configure(app.asgi, args))
 
-    async def serve(listener: socket.socket) -> None:
+    async def serve() -> None:
         address = _address(listener, args)
         async with client, batch_client, app.running(), AsyncExitStack() as stack:
-            if args.controller_address and not args.no_register:
+            if args.controller_address and not args.no_register and number == 0:
                 name = args.worker_address or address
                 registration = stay_registered(args.controller_address, name, app.worker.status)
                 stack.callback(asyncio.create_task(registration).cancel)
@@ -53,20 +72,18 @@ def run(args: Namespace, settings: GatewaySettings, database: Database) -> None:
             for stop in (signal.SIGINT, signal.SIGTERM):
                 signal.signal(stop, server.handle_exit)
             gc.freeze()  # what is loaded by now need not be scanned again under load
-            logger.info("listening on %s", address)
+            if parent := multiprocessing.parent_process():  # which may be killed
+                asyncio.get_running_loop().add_reader(parent.sentinel, os._exit, 1)
+            if number == 0:
+                logger.info("listening on %s", address)
             await server.serve([listener])
             # uvicorn has cancelled what outlasted the grace period. Let those requests say so.
             if requests := server.server_state.tasks:
                 await asyncio.wait(requests, timeout=2)
 
     runner = asyncio.Runner(loop_factory=server.config.get_loop_factory())
-    with (
-        suppress(KeyboardInterrupt),
-        _listen(args.host, args.port) as listener,
-        closing(database),
-        runner,
-    ):
-        runner.run(serve(listener))
+    with suppress(KeyboardInterrupt), closing(database), runner:
+        runner.run(serve())
 
 
 def _try_file(database: Database) -> None:

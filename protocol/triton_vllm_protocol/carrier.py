@@ -2,22 +2,21 @@
 
 Triton moves only some thousand messages a second. With a carrier, messages grow with engine
 steps and not with tokens. A client sends each `Batch` as MessagePack in the `carrier` tensor and
-gets `Frame`s in the `news` tensor.
+gets `Frame`s in the `frame` tensor.
 
 The Triton request that brought a session's newest batch carries the events of all the session's
 requests until the next batch takes over, or until no request is left. So an idle session
 holds nothing in the server.
 """
 
-from typing import Annotated, Final, get_args
+from typing import Annotated, Final
 
-from msgspec import Meta, Raw, Struct, ValidationError, msgpack
+from msgspec import Meta, Raw, Struct
 
-from triton_vllm_protocol.events import Event
+from triton_vllm_protocol.errors import FailedPreconditionError
 
-VERSION: Final = 3
-"""Each side skips the events and fields that it does not know. So a client sends what must be
-honoured only to a server of the version that brought it."""
+VERSION: Final = 4
+"""Both sides must have the same. Each skips the fields that it does not know."""
 
 MAX_WEIGHT: Final = 100
 
@@ -33,11 +32,11 @@ class Submission(Struct, omit_defaults=True):
     timeout: float | None = None  # seconds from arrival
     label: str = ""  # the caller's request id, for the server's log
     trace: dict[str, str] | None = None  # W3C `traceparent` and `tracestate`
-    caller: str = ""  # version 2: whose turn it takes; by default the session's
-    background: bool = False  # version 2
-    weight: Annotated[int, Meta(ge=1, le=MAX_WEIGHT)] = 1  # version 2: its caller's share
-    cache_scope: str = ""  # version 2: cached prefixes are shared only within one
-    metered: bool = False  # version 2: it wants `Used`, even if it is aborted
+    caller: str = ""  # whose turn it takes; by default the session's
+    background: bool = False
+    weight: Annotated[int, Meta(ge=1, le=MAX_WEIGHT)] = 1  # its caller's share
+    cache_scope: str = ""  # cached prefixes are shared only within one
+    metered: bool = False  # it wants `Used`, even if it is aborted
 
 
 class Batch(Struct, omit_defaults=True):
@@ -46,7 +45,7 @@ class Batch(Struct, omit_defaults=True):
     session: str  # random and secret, one per gRPC stream and model
     submit: list[Submission] = []
     abort: list[int] = []
-    version: int = 1
+    version: int = 0
 
 
 class Frame(Struct, array_like=True, gc=False):
@@ -59,32 +58,13 @@ class Frame(Struct, array_like=True, gc=False):
     run: int
     number: int
     last: bool
-    events: list[Event]
-    version: int = 1
+    parts: list[Raw]  # each a `list[Event]`, which the stub passes on as the engine wrote it
 
 
-class _RawFrame(Struct, array_like=True):
-    run: int
-    number: int
-    last: bool
-    events: list[Raw]
-    version: int = 1
-
-
-class _Tagged(Struct, array_like=True):
-    tag: int
-
-
-_KNOWN_TAGS: Final = {kind.__struct_config__.tag for kind in get_args(Event)}
-_frames: Final = msgpack.Decoder(Frame)
-_events: Final = msgpack.Decoder(Event)
-
-
-def decode_frame(payload: bytes | memoryview) -> Frame:
-    """Skips a newer release's events. Only a frame that has some pays for a second pass."""
-    try:
-        return _frames.decode(payload)
-    except ValidationError:
-        raw = msgpack.decode(payload, type=_RawFrame)
-    known = [each for each in raw.events if msgpack.decode(each, type=_Tagged).tag in _KNOWN_TAGS]
-    return Frame(raw.run, raw.number, raw.last, list(map(_events.decode, known)), raw.version)
+def check_version(theirs: int, peer: str) -> None:
+    """`peer` is "server" or "client"."""
+    if theirs != VERSION:
+        older = peer if theirs < VERSION else {"server": "client", "client": "server"}[peer]
+        raise FailedPreconditionError(
+            f"the {peer} speaks protocol {theirs}, not {VERSION}: upgrade the {older}'s triton-vllm"
+        )

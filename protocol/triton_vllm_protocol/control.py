@@ -4,6 +4,8 @@ from typing import Final
 
 from msgspec import Struct
 
+from triton_vllm_protocol.json_size import MAX_JSON_ITEMS
+
 DRAIN_FILE_VARIABLE: Final = "TRITON_VLLM_DRAIN_FILE"
 """Names a path in Triton's environment. Once that file exists, models take no new work.
 It is a file, not an order, so that no network client can drain a server."""
@@ -12,7 +14,7 @@ It is a file, not an order, so that no network client can drain a server."""
 class GetStatus(Struct, tag_field="op", tag="status"):
     """Answered with a `ModelStatus` in every state, under any load, and never logged or counted."""
 
-    version: int = 1  # the asker's `carrier.VERSION`; to 1, a sleeping model is "serving"
+    version: int | None = None  # the asker's `carrier.VERSION`, if the server is to refuse another
 
 
 class Abort(Struct, tag_field="op", tag="abort"):
@@ -31,7 +33,7 @@ class ModelStatus(Struct, frozen=True, kw_only=True):
     state: str  # "serving", "sleeping", "waking", "recovering", "failed" or "draining"
     detail: str = ""  # why it is not serving, or why its changed settings are not
     removed: bool = False  # it drains because its folder is gone, and Triton has yet to notice
-    task: str  # of `tasks.TASKS`, a newer release's, or "other" for another backend's model
+    task: str  # of `tasks.TASKS`, or "other" for another backend's model
     other_tasks: tuple[str, ...] = ()  # a reranker also classifies, for one
     pipeline_inputs: tuple[str, ...] = ()  # the tensors, if it is reached by plain ones alone
     source: str  # the Hugging Face id, or the folder's last part; never a server path
@@ -54,7 +56,8 @@ class ModelStatus(Struct, frozen=True, kw_only=True):
     prefix_cache_hits: int = 0
     engine_restarts: int = 0
     memory_bytes: int = 0  # that its engine holds, on each of its GPUs or in main memory
-    protocol: int = 1  # the server's `carrier.VERSION`
+    max_json_items: int = MAX_JSON_ITEMS  # so that a gateway need not parse what would be refused
+    protocol: int = 0  # the server's `carrier.VERSION`
 
     @property
     def tasks(self) -> tuple[str, ...]:

@@ -24,10 +24,12 @@ class TritonVLLMError(Exception):
     code: ClassVar[str] = "UNKNOWN"
     retryable: ClassVar[bool] = False
 
+    field: str | None = None  # the one at fault, where this side of the wire has found it
+
     def __init__(self, message: str, reason: str = "") -> None:
         super().__init__(message)
         self.message = message
-        self.reason = reason  # a `Reason`, one of a newer release, or none
+        self.reason = reason  # a `Reason`, or none
 
     def __str__(self) -> str:
         return f"{self.code}: {self.message}"

@@ -1,5 +1,7 @@
 """What happens to a request. Its events end with exactly one `Done` or `Failed`."""
 
+from array import array
+
 from msgspec import Struct
 
 
@@ -13,7 +15,30 @@ TokenLogprobs = dict[int, Logprob]
 """The candidates at one position, by token id."""
 
 
-class _Event(Struct, array_like=True, gc=False):
+class CallPiece(Struct, array_like=True, gc=False):
+    """Only the first piece of a tool call has its id and name."""
+
+    index: int
+    arguments: str
+    id: str = ""
+    name: str = ""
+
+
+class TimedSegment(Struct):
+    """With the fields of OpenAI's that can be known here."""
+
+    id: int
+    seek: int
+    start: float
+    end: float
+    text: str
+    tokens: list[int]
+    temperature: float
+    avg_logprob: float
+    compression_ratio: float
+
+
+class _Event(Struct, array_like=True, omit_defaults=True, gc=False):
     id: int
 
 
@@ -23,48 +48,69 @@ class Accepted(_Event, tag=9):
     fingerprint: str  # of the weights, adapter and template that answer it
 
 
+class Scores(_Event, tag=4):
+    """A part of a prompt's logprobs. They precede its `Started`, in parts that hold nobody up."""
+
+    index: int
+    start: int
+    positions: list[TokenLogprobs | None]
+
+
 class Started(_Event, tag=0):
-    """Comes once, before the first `Delta`. A resumed answer's tokens are not prompt tokens."""
+    """Precedes the first `Delta` of a prompt's choices."""
 
     prompt_tokens: int
     cached_tokens: int = 0
-    prompt_logprobs: list[TokenLogprobs | None] | None = None
-    prompt_text: str | None = None  # only for a plain request that echoes its prompt
+    index: int = 0  # of the prompt
+    settings: dict[str, float] = {}  # its length, temperature and so on, with the model's defaults
+    text: str = ""  # if the request asks for an echo
+    token_ids: list[int] = []  # likewise
+    first_token: str = ""  # its text, which the prompt's logprobs lack
+    prompt_logprobs: list[TokenLogprobs | None] | None = None  # `Answer` gathers them here
 
 
 class Delta(_Event, tag=1):
-    """What is new in one choice. The text may be empty while tokens are held back."""
+    """What these tokens add to one choice: reasoning, then text, then calls. It may be nothing."""
 
     index: int
     text: str
     token_ids: list[int]
     finish_reason: str | None = None
+    stop_reason: int | str | None = None  # the stop string or token that ended it
+    reasoning: str = ""
+    calls: list[CallPiece] | None = None
+    reasoning_tokens: int = 0  # of the whole choice, in its last delta
     cumulative_logprob: float | None = None
     logprobs: list[TokenLogprobs] | None = None
+    token_count: int = 0  # from a model that tells how many tokens it made, but not which
 
 
 class Vector(_Event, tag=2):
-    values: list[float]
+    index: int  # of the prompt
+    data: bytes  # float32, little-endian
     prompt_tokens: int
+    row_length: int = 0  # if it has a row for each token
+    label: str | None = None  # a classifier's name for its largest value
+
+    @property
+    def values(self) -> list[float]:
+        return array("f", self.data).tolist()
 
 
 class Tokens(_Event, tag=3):
+    """A long prompt comes in several."""
+
     token_ids: list[int]
+    text: str = ""
+    pieces: list[str] = []
+    context_length: int = 0
+
+
+class Transcribed(_Event, tag=5):
     text: str
-
-
-class HttpHead(_Event, tag=4):
-    status: int
-    content_type: str
-
-
-class HttpBody(_Event, tag=5):
-    """A stream can go on elsewhere from all its checkpoints so far, joined: see `Http.resume`."""
-
-    data: bytes
-    checkpoint: bytes = b""  # only the server reads it
-    prompt_tokens: int = 0  # as `Used` would give them now
-    completion_tokens: int = 0
+    language: str | None
+    seconds: float
+    segments: list[TimedSegment] = []
 
 
 class Used(_Event, tag=8):
@@ -83,4 +129,6 @@ class Failed(_Event, tag=7):
     reason: str = ""
 
 
-Event = Accepted | Started | Delta | Vector | Tokens | HttpHead | HttpBody | Used | Done | Failed
+Output = Scores | Started | Delta | Vector | Tokens | Transcribed
+"""The answer itself, as an engine gives it."""
+Event = Accepted | Output | Used | Done | Failed

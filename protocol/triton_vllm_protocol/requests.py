@@ -1,72 +1,133 @@
-"""The kinds of work that a model takes, however they arrive."""
+"""The kinds of work that a model takes, however they arrive. Each task has one typed request."""
 
-from typing import Any
+from typing import Any, ClassVar, Final, Literal
 
 from msgspec import Struct
 
 Message = dict[str, Any]
 """A chat message in OpenAI's form."""
 
+MAX_SEQUENCES: Final = 4096
+"""Of one request: its prompts, inputs or documents, times its choices."""
 
-class _Request(Struct, tag_field="kind", omit_defaults=True):
-    pass
+
+class Tool(Struct, omit_defaults=True):
+    name: str
+    description: str | None = None
+    parameters: dict[str, Any] | None = None
+    strict: bool | None = None
+    defer_loading: bool | None = None
+
+
+class Chat(Struct, omit_defaults=True):
+    """A conversation, and what its template and the parsers of its answer need to know."""
+
+    messages: list[Message]
+    parse: bool = False  # tell the answer's reasoning and tool calls from its text
+    tools: list[Tool] = []
+    tool_choice: Literal["auto", "none", "required"] | Tool = "auto"
+    parallel_tool_calls: bool = True
+    add_generation_prompt: bool = True
+    continue_final_message: bool = False
+    reasoning_effort: str | None = None
+    include_reasoning: bool = True
+    thinking_budget: int | None = None  # ignored by a model that does not think
+    may_merge_system: bool = False  # if the template takes a system message only at the start
+    chat_template: str | None = None
+    chat_template_kwargs: dict[str, Any] = {}
+
+
+Prompt = str | list[int] | Chat
 
 
 class Resume(Struct, omit_defaults=True):
-    """What the caller already has of one choice of an answer that broke off.
-
-    The server goes on from there, within the original `max_tokens`, and reports only what is
-    new. `text_length` counts code points, and may lag the tokens: text is held back while it
-    could be the start of a stop string or is half a character.
-    """
+    """What the caller already has of one choice of an answer that broke off."""
 
     token_ids: list[int]
-    text_length: int
     finished: bool = False
+    cumulative_logprob: float = 0.0
 
 
-class Generate(_Request, tag="generate"):
-    """Give exactly one of `text`, `token_ids` and `messages`."""
+class _Request(Struct, tag_field="kind", tag=str.lower, omit_defaults=True):
+    task: ClassVar[str | None] = None  # that a model needs for it, of `tasks.TASKS`
 
-    text: str | None = None
-    token_ids: list[int] | None = None
-    messages: list[Message] | None = None
+    prompts: list[Prompt] = []
+    sampling: dict[str, Any] = {}  # of `sampling.FIELDS`
+
+    @property
+    def adapter(self) -> str | None:
+        """None is the model's default adapter, and "" the base model."""
+        return self.sampling.get("lora_name")
+
+    @property
+    def sequences(self) -> int:
+        return (len(self.prompts) or 1) * int(self.sampling.get("n", 1))
+
+
+class Generate(_Request):
+    """Each prompt gets `n` choices, which are numbered through all the prompts."""
+
+    task = "generate"
+
     images: list[bytes] = []
-    sampling: dict[str, Any] = {}
     stream: bool = False
-    resume: Resume | list[Resume] | None = None  # from version 2 on, a list with every choice
+    echo: bool = False  # `Started` must bring the prompt
+    must_fit: bool = False  # refuse a `max_tokens` beyond the context, and do not cut it to fit
+    default_max_tokens: int | None = None  # the most tokens, if `max_tokens` is None
+    coalesce: bool = False  # a busy server may send several tokens in one `Delta`
+    resume: list[Resume] | None = None  # one for each choice; only what is new is sent
 
 
-class Embed(_Request, tag="embed"):
-    input: str | list[int]
-    dimensions: int | None = None
-    lora_name: str | None = None
-    truncate_prompt_tokens: int | None = None  # version 2
-    priority: int = 0  # version 2
+class Pool(_Request):
+    """Each prompt gets a `Vector`. This asks for the model's raw output, of whatever kind."""
+
+    task = "pool"
+
+    output: str | None = None  # vLLM's name for the kind that the caller expects
+    use_activation: bool | None = None
     prompt_name: str | None = None  # of those that the model was saved with
+    input_type: str | None = None  # picks one of them by its purpose
 
 
-class Tokenize(_Request, tag="tokenize"):
-    """Render `text` or `messages` as generation would, whatever their length."""
+class Embed(Pool):
+    task = "embed"
 
-    text: str | None = None
-    messages: list[Message] | None = None
-    add_generation_prompt: bool = True
+    dimensions: int | None = None
 
 
-class Http(_Request, tag="http"):
-    """A POST to an allowed route of vLLM's HTTP app.
-
-    `lora_name` picks the adapter, as in sampling parameters. The body's own `model` is ignored,
-    and replies name `reply_model`.
-    """
-
-    path: str
-    body: bytes
-    reply_model: str
-    lora_name: str | None = None
-    resume: bytes = b""  # version 2: the checkpoints received; the reply goes on, without a head
-    file: bytes = b""  # the recording, for the audio routes, whose other fields are in `body`
+class Classify(Pool):
+    task = "classify"
 
 
-Request = Generate | Embed | Tokenize | Http
+class Rerank(Pool):
+    """The prompts are documents. They share one query, or have one each."""
+
+    task = "rerank"
+
+    queries: list[Prompt] = []
+    max_tokens_per_query: int = 0
+    max_tokens_per_doc: int = 0
+    chat_template_kwargs: dict[str, Any] = {}
+
+
+class Tokenize(_Request):
+    """Render one prompt as generation would, whatever its length."""
+
+    echo: bool = False  # also give its text
+    with_pieces: bool = False  # and each token's entry in the vocabulary
+
+
+class Transcribe(_Request):
+    task = "transcribe"
+
+    audio: bytes = b""
+    translate: bool = False
+    timestamps: bool = False
+    stream: bool = False
+    language: str | None = None
+    to_language: str | None = None
+    prompt: str = ""  # the text that came before the recording
+    hotwords: str | None = None
+
+
+Request = Generate | Pool | Embed | Classify | Rerank | Tokenize | Transcribe

@@ -12,6 +12,7 @@ from triton_vllm_protocol.values import (
     json_object,
     list_of,
     number,
+    one_of,
     read_fields,
     refusal,
     string,
@@ -77,6 +78,10 @@ def _repetition_detection(name: str, value: Any) -> dict[str, Any]:
     return read_fields(name, value, sizes, prefix=f"{name}.")
 
 
+def _truncation(name: str, value: Any) -> int:
+    return -1 if value == -1 else integer(1, _INT32)(name, value)  # -1 is as many as fit
+
+
 FIELDS: Final[Mapping[str, Reader[Any]]] = {
     "n": integer(1, 16_384),
     "best_of": integer(1, 16_384),
@@ -111,12 +116,19 @@ FIELDS: Final[Mapping[str, Reader[Any]]] = {
     "use_beam_search": boolean,
     "length_penalty": number(-10, 10),
     "add_special_tokens": boolean,
-    "truncate_prompt_tokens": integer(1, _INT32),
+    "truncate_prompt_tokens": _truncation,
+    "truncation_side": one_of("left", "right"),
     "cache_salt": string(1, 256),
     "priority": integer(-_INT32, _INT32),
     "lora_name": string(0, 256),
 }
 
+
+PROMPT_FIELDS: Final = frozenset(
+    {"add_special_tokens", "truncate_prompt_tokens", "truncation_side"}
+    | {"cache_salt", "priority", "lora_name"}
+)
+"""The fields that are not the sampler's, and so apply to any task."""
 
 MODEL_DEFAULTS: Final = frozenset(
     {"temperature", "top_p", "top_k", "min_p"}

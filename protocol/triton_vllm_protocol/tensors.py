@@ -28,7 +28,7 @@ NUM_OUTPUT_TOKENS: Final = "num_output_tokens"
 TOKEN_IDS: Final = "token_ids"
 PROMPT_LOGPROBS: Final = "prompt_logprobs"
 CONTROL_REPLY: Final = "control_reply"
-NEWS: Final = "news"
+FRAME: Final = "frame"
 
 CALLER: Final = "caller"
 BACKGROUND: Final = "background"
@@ -85,5 +85,5 @@ OUTPUTS: Final = {
     TEXT_OUTPUT: TensorSpec("BYTES", -1),
     **OPTIONAL_OUTPUTS,
     CONTROL_REPLY: TensorSpec("BYTES", 1),
-    NEWS: TensorSpec("BYTES", 1),
+    FRAME: TensorSpec("BYTES", 1),
 }

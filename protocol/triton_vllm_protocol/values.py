@@ -36,7 +36,13 @@ def brief(value: object) -> str:
 
 
 def refusal(name: str, allowed: str, value: object) -> InvalidArgumentError:
-    return InvalidArgumentError(f"{name} must be {allowed}, not {brief(value)}")
+    return fault_in(name, f"must be {allowed}, not {brief(value)}")
+
+
+def fault_in(name: str, fault: str) -> InvalidArgumentError:
+    error = InvalidArgumentError(f"{name} {fault}")
+    error.field = None if " " in name else name
+    return error
 
 
 def suggest(name: object, known: Iterable[str]) -> str:
@@ -86,6 +92,12 @@ def string(shortest: int, longest: int) -> Reader[str]:
     return read
 
 
+def text(name: str, value: Any) -> str:
+    if type(value) is not str:
+        raise refusal(name, "a string", value)
+    return value
+
+
 def one_of(*words: str) -> Reader[str]:
     def read(name: str, value: Any) -> str:
         if type(value) is not str or value not in words:
@@ -113,6 +125,40 @@ def json_object(name: str, value: Any) -> dict[Any, Any]:
     return parsed
 
 
+class Fields:
+    """A JSON object whose fields are read as they are needed. A null field counts as absent."""
+
+    __slots__ = ("given", "name")
+
+    def __init__(self, name: str, value: Any) -> None:
+        """A whole body has the name ""."""
+        self.name, self.given = name, json_object(name or "the body", value)
+
+    def read(self, key: str, reader: Reader[_T]) -> _T | None:
+        value = self.given.get(key)
+        return None if value is None else reader(self.path(key), value)
+
+    def require(self, key: str, reader: Reader[_T]) -> _T:
+        if (value := self.read(key, reader)) is None:
+            raise fault_in(self.path(key), "is missing")
+        return value
+
+    def flag(self, key: str, default: bool = False) -> bool:
+        return default if (value := self.read(key, boolean)) is None else value
+
+    def inner(self, key: str) -> "Fields":
+        return self.read(key, Fields) or Fields(self.path(key), {})
+
+    def path(self, key: str) -> str:
+        return f"{self.name}.{key}" if self.name else key
+
+
+def objects(name: str, value: Any) -> list[Fields]:
+    if type(value) not in (list, tuple):
+        raise refusal(name, "a list of objects", value)
+    return [Fields(f"{name}[{index}]", item) for index, item in enumerate(value)]
+
+
 def read_fields(
     name: str, value: Any, readers: Mapping[str, Reader[Any]], *, prefix: str = ""
 ) -> dict[str, Any]:
@@ -138,9 +184,9 @@ def decode_base64(name: str, encoded: bytes | str) -> bytes:
         raise InvalidArgumentError(f"{name} is not valid base64: {error}") from None
 
 
-def parse_json(name: str, text: str | bytes) -> Any:
+def parse_json(name: str, source: str | bytes) -> Any:
     try:
-        value = msgspec.json.decode(text)
+        value = msgspec.json.decode(source)
     except RecursionError:
         raise _too_deep(name) from None
     except (msgspec.DecodeError, UnicodeError) as error:

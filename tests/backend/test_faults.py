@@ -17,7 +17,7 @@ from tests.support.runtime import ROOT
 from tests.support.scripted_engine import answer
 from tests.support.server import Server, StartError
 from tests.support.waiting import eventually, wait_until
-from triton_vllm_protocol.carrier import Batch, Submission
+from triton_vllm_protocol.carrier import VERSION, Batch, Submission
 from triton_vllm_protocol.requests import Generate
 
 STANDING_STILL = """
@@ -74,12 +74,12 @@ async def test_a_quiet_server_sends_each_token_on_its_own(server):
 def batch(*requests):
     encode = msgspec.msgpack.encode
     submissions = [Submission(id, msgspec.Raw(encode(each))) for id, each in enumerate(requests)]
-    return encode(Batch(os.urandom(8).hex(), submissions))
+    return encode(Batch(os.urandom(8).hex(), submissions, version=VERSION))
 
 
 @pytest.mark.parametrize("ending", ["cancel", "deadline"])
 async def test_a_grpc_cancel_frees_the_work(server, ending):
-    endless = Generate(text="!delay=0.05", sampling={"max_tokens": 9999}, stream=True)
+    endless = Generate(["!delay=0.05"], sampling={"max_tokens": 9999}, stream=True)
     async with PlainClient(server.grpc, deadline=3 if ending == "deadline" else None) as client:
         calls = [client.send(**ENDLESS) for _ in range(20)]
         calls += [client.send(**ENDLESS | {"stream": False}), client.send(carrier=batch(endless))]

@@ -13,12 +13,12 @@ from triton_vllm_server.config.settings import Settings, SettingsError
 
 runpy.run_module("triton_vllm_server.engine.check", run_name="__main__")
 
+from triton_vllm_server.engine.http.app import HttpApp  # noqa: E402
 from vllm.engine.arg_utils import AsyncEngineArgs  # noqa: E402
 from vllm.platforms import current_platform  # noqa: E402
 from vllm.v1.engine import async_llm  # noqa: E402
 
 from triton_vllm_server.engine import arguments  # noqa: E402
-from triton_vllm_server.engine.http.app import HttpApp  # noqa: E402
 from triton_vllm_server.engine.stats import Stats  # noqa: E402
 from triton_vllm_server.engine.vllm_engine import VllmEngine  # noqa: E402
 

@@ -6,6 +6,7 @@ import msgspec
 import pytest
 
 from tests.gateway.samples import CITY, COUNTING, WEATHER
+from tests.support.carrier import events_of
 from tests.support.plain import PlainClient
 from triton_vllm_protocol.carrier import VERSION, Batch, Frame, Submission
 from triton_vllm_protocol.events import Accepted, Failed
@@ -87,8 +88,8 @@ async def exchange(server, request, model="vllm_model"):
     batch = Batch(str(id(request)), [Submission(1, msgspec.Raw(encode(request)))], version=VERSION)
     async with PlainClient(server.grpc, model) as client:
         call = await client.ask(carrier=encode(batch))
-    frames = [msgspec.msgpack.decode(data, type=Frame) for (data,) in call.column("news")]
-    *events, ending = [e for frame in frames for e in frame.events if type(e) is not Accepted]
+    frames = [msgspec.msgpack.decode(data, type=Frame) for (data,) in call.column("frame")]
+    *events, ending = [e for frame in frames for e in events_of(frame) if type(e) is not Accepted]
     return events, ending if isinstance(ending, Failed) else None
 
 

@@ -7,12 +7,13 @@ import re
 import msgspec
 import pytest
 
+from tests.support.carrier import codec, events_of
 from tests.support.plain import PlainClient
 from tests.support.server import Server, tiny
 from tests.support.waiting import eventually
-from triton_vllm_protocol.carrier import Batch, Frame, Submission
-from triton_vllm_protocol.events import Delta, Done, Failed, HttpBody
-from triton_vllm_protocol.requests import Generate, Http
+from triton_vllm_protocol.carrier import VERSION, Batch, Frame, Submission
+from triton_vllm_protocol.events import Delta, Done, Failed
+from triton_vllm_protocol.requests import Generate
 
 P = "one, two, three,"
 
@@ -30,7 +31,7 @@ def server():
 
 def text(tokens, prompt=P, **sampling):
     sampling = {"max_tokens": tokens, "ignore_eos": True, "temperature": 0} | sampling
-    return Generate(text=prompt, sampling=sampling, stream=True)
+    return Generate([prompt], sampling=sampling, stream=True)
 
 
 class Conversation:
@@ -44,15 +45,15 @@ class Conversation:
         self.count += len(requests)
         encoded = (msgspec.Raw(msgspec.msgpack.encode(each)) for each in requests)
         submissions = [Submission(*each, **who) for each in zip(ids, encoded, strict=True)]
-        batch = Batch(f"session {id(self)}", submissions)
+        batch = Batch(f"session {id(self)}", submissions, version=VERSION)
         self.calls.append(self.client.send(carrier=msgspec.msgpack.encode(batch)))
         return list(ids)
 
     async def events(self):
         await asyncio.gather(*(call.result() for call in self.calls))
-        news = (each for call in self.calls for (each,) in call.column("news"))
-        frames = [msgspec.msgpack.decode(each, type=Frame) for each in news]
-        return [event for frame in frames for event in frame.events]
+        payloads = (each for call in self.calls for (each,) in call.column("frame"))
+        frames = [msgspec.msgpack.decode(each, type=Frame) for each in payloads]
+        return [event for frame in frames for event in events_of(frame)]
 
 
 def endings(events):
@@ -78,12 +79,12 @@ async def test_a_flood_is_overtaken_whatever_its_priority(talk):
 
 async def test_a_list_of_prompts_is_overtaken_too(talk):
     body = {"prompt": [P] * 40, "max_tokens": 40, "ignore_eos": True, "stream": True}
-    talk.send(Http("/v1/completions", json.dumps(body).encode(), "any"), caller="flood")
+    talk.send(codec("/v1/completions", body).request, caller="flood")
     await talk.calls[0].started()
     [few] = talk.send(text(5), caller="few")
     events = await talk.events()
-    earlier = b"".join(e.data for e in events[: events.index(Done(few))] if isinstance(e, HttpBody))
-    assert earlier.count(b'"finish_reason":"length"') < 30
+    earlier = [e for e in events[: events.index(Done(few))] if isinstance(e, Delta)]
+    assert sum(e.finish_reason == "length" for e in earlier) < 30
 
 
 async def test_priority_orders_a_callers_own_requests(talk):

@@ -8,9 +8,10 @@ import pytest
 
 from tests.engine.streams import CHAT, COMPLETIONS, RESPONSES, exchange
 from tests.gateway.samples import QUESTION
+from tests.support.carrier import codec
 from triton_vllm_client import Client
 from triton_vllm_protocol.errors import InvalidArgumentError
-from triton_vllm_protocol.requests import Generate, Http
+from triton_vllm_protocol.requests import Generate
 
 WORDS = [
     " the",
@@ -117,8 +118,8 @@ async def test_a_long_prompts_scores_are_whole_and_spell_it(client, reference):
 @pytest.mark.parametrize(
     "request_",
     [
-        Generate(text="a", sampling={"n": 128, "max_tokens": 500, "logprobs": 20}),
-        Generate(token_ids=[9] * 500, sampling={"n": 128, "prompt_logprobs": 20}),
+        Generate(["a"], sampling={"n": 128, "max_tokens": 500, "logprobs": 20}),
+        Generate([[9] * 500], sampling={"n": 128, "prompt_logprobs": 20}),
         (CHAT, {"messages": QUESTION, "n": 128, "max_tokens": 500, "logprobs": True}),
         (COMPLETIONS, {"prompt": [[9] * 1000] * 53, "echo": True, "logprobs": 20, "stream": True}),
     ],
@@ -127,7 +128,7 @@ async def test_a_long_prompts_scores_are_whole_and_spell_it(client, reference):
 async def test_too_large_a_reply_is_refused_before_any_work(stack, request_):
     if isinstance(request_, tuple):
         path, body = request_
-        request_ = Http(path, json.dumps(body | {"top_logprobs": 20}).encode(), "any")
+        request_ = codec(path, body | {"top_logprobs": 20}).request
     stack.assert_idle("tiny")
     before = stack.status("tiny").prompt_tokens
     events, failure = await exchange(stack, request_, "tiny")

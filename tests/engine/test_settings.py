@@ -6,8 +6,9 @@ import pytest
 
 from tests.engine.streams import CHAT, COMPLETIONS, MESSAGES, RESPONSES, exchange
 from tests.gateway.samples import QUESTION, WEATHER
+from tests.support.carrier import codec, whole_reply
 from triton_vllm_protocol.errors import Reason
-from triton_vllm_protocol.requests import Embed, Generate, Http
+from triton_vllm_protocol.requests import Chat, Embed, Generate
 
 BODIES = {
     COMPLETIONS: {"prompt": "a", "max_tokens": 2},
@@ -21,17 +22,16 @@ WAYS_IN = [TENSORS, *BODIES]
 
 def request_for(way, fields):
     if way == TENSORS:
-        return Generate(text="a", sampling={"max_tokens": 2} | fields)
-    return Http(way, json.dumps(BODIES.get(way, {}) | fields).encode(), "any")
+        return Generate(["a"], sampling={"max_tokens": 2} | fields)
+    return codec(way, BODIES.get(way, {}) | fields).request
 
 
 async def reply(stack, way, fields, model="vllm_model"):
     events, failure = await exchange(stack, request_for(way, fields), model)
     assert failure is None
-    if way != TENSORS:
-        assert events[0].status == 200, events
-        return json.loads(events[1].data)
-    return events
+    return (
+        events if way == TENSORS else whole_reply(codec(way, BODIES.get(way, {}) | fields), events)
+    )
 
 
 async def refusal(stack, way, fields, model="vllm_model"):
@@ -97,10 +97,10 @@ async def test_a_prompt_that_fills_the_context_is_told_the_limit(stack, referenc
     overhead = len(reference.token_ids([{"role": "user", "content": "a"}])) - 1
     full = [{"role": "user", "content": "a" + " a" * (limit - overhead - 1)}]
     for request in [
-        Generate(messages=full),
-        Generate(token_ids=[5] * limit, sampling={"use_beam_search": True}),
-        Generate(token_ids=[5] * (limit + 1)),
-        Generate(text="a " * limit * 200),
+        Generate([Chat(full)]),
+        Generate([[5] * limit], sampling={"use_beam_search": True}),
+        Generate([[5] * (limit + 1)]),
+        Generate(["a " * limit * 200]),
         request_for(CHAT, {"messages": full, "max_tokens": None}),
         request_for(COMPLETIONS, {"prompt": [5] * limit, "max_tokens": 0, "echo": True}),
     ]:
@@ -110,7 +110,7 @@ async def test_a_prompt_that_fills_the_context_is_told_the_limit(stack, referenc
 
 
 async def test_a_malformed_tool_call_is_the_callers_fault(stack):
-    _, failure = await exchange(stack, Generate(messages=[{"role": "assistant", "tool_calls": 5}]))
+    _, failure = await exchange(stack, Generate([Chat([{"role": "assistant", "tool_calls": 5}])]))
     assert failure.error.startswith("INVALID_ARGUMENT: messages[0].tool_calls must be")
 
 
@@ -145,7 +145,9 @@ async def test_messages_take_chats_sampling_fields(stack):
 async def test_embeddings_are_the_same_on_every_way_in(stack, reference, fields):
     kept = "red " * 98  # with the two special tokens, 100
     text = kept + "blue " * 500 * ("dimensions" not in fields)
-    (vector,), _ = await exchange(stack, Embed(text, **fields), "embedder")
+    request = Embed([text], dict(fields))
+    request.dimensions = request.sampling.pop("dimensions", None)
+    (vector,), _ = await exchange(stack, request, "embedder")
     (item,) = (await reply(stack, "/v1/embeddings", {"input": text} | fields, "embedder"))["data"]
     assert vector.prompt_tokens == 100
     assert vector.values == pytest.approx(item["embedding"], abs=1e-5)

@@ -1,4 +1,4 @@
-"""Relayed routes on a private real engine: a bare model, faults, a full queue, and a kill."""
+"""HTTP routes on a private real engine: a bare model, faults, a full queue, and a kill."""
 
 import json
 import shutil
@@ -16,26 +16,16 @@ from tests.support.weights import tiny_weights
 LONG = 60_000
 # vLLM imports a plugin where the prompts are rendered, so one can plant faults there.
 FAULTS = """
-from pathlib import Path
+from vllm.renderers import BaseRenderer
 
-from vllm.entrypoints.launchers.api_server import app_state
-from vllm.renderers.base import BaseRenderer
-
-init_app_state, render = app_state.init_app_state, BaseRenderer.render_cmpl_async
-
-def fail_once(*_):
-    app_state.init_app_state = init_app_state
-    raise ValueError("planted in the HTTP app")
+render = BaseRenderer.render_cmpl
 
 def render_or_fail(self, prompts, *rest, **options):
     if prompts[0].get("prompt") == "fault":
         raise KeyError("planted in the renderer")
     return render(self, prompts, *rest, **options)
 
-BaseRenderer.render_cmpl_async = render_or_fail
-if not (marker := Path(__file__).with_suffix(".planted")).exists():
-    marker.touch()
-    app_state.init_app_state = fail_once
+BaseRenderer.render_cmpl = render_or_fail
 """
 
 
@@ -68,15 +58,7 @@ def server(tmp_path_factory):
 @pytest.fixture(scope="module")
 def gateway(server):
     with Gateway(server.grpc) as running:
-        running.first_reply = running.post("/tokenize", prompt="a")
         yield running
-
-
-def test_routes_that_could_not_be_set_up_are_tried_again(gateway, server):
-    assert gateway.first_reply.status_code == 500
-    assert "planted in the HTTP app" in gateway.first_reply.text
-    assert "the HTTP routes could not be set up" in server.log
-    assert gateway.json("/tokenize", prompt="a")["tokens"]
 
 
 def test_a_fault_while_rendering_is_ours_and_is_logged(gateway, server):

@@ -11,6 +11,7 @@ from tests.gateway.process import Gateway, split_frames
 from tests.support.scripted_engine import answer
 from tests.support.server import Server, scripted
 from tests.support.waiting import wait_until
+from tests.unit.gateway.fakes import LEAST
 
 SLOW = "!delay=0.05"
 ENDLESS = {"prompt": SLOW, "max_tokens": 50_000, "streaming": True}
@@ -23,7 +24,7 @@ def health(gateway):
 
 def assert_every_dialect_says(gateway, status, fastchat_code):
     for path in DIALECTS:
-        reply = gateway.post(path, prompt="a", stream=True)
+        reply = gateway.post(path, **LEAST.get(path, {"prompt": "a"}), stream=True)
         assert (reply.status_code, reply.headers["retry-after"]) == (status, "1")
     assert gateway.frames(prompt="a")[0]["error_code"] == fastchat_code
 

@@ -128,7 +128,8 @@ def test_remote_and_local_pictures_are_never_read(gateway, picture_host, tmp_pat
         ):
             body = {field: [{"role": "user", "content": [part]}], "max_tokens": 1}
             reply = gateway.post(path, model="vision", **body)
-            assert (reply.status_code, "allowed_media_domains" in reply.text) == (400, True)
+            why = "allowed_media_domains" if "type" in part else "each part of"
+            assert (reply.status_code, why in reply.text) == (400, True)
     assert picture_host.asked == []
 
 
@@ -149,5 +150,5 @@ def test_a_bad_picture_is_refused(chat, url, complaint):
 def test_a_picture_for_a_text_model_is_refused(chat):
     with pytest.raises(openai.BadRequestError) as refusal:
         chat(about_picture(data_url(png("red"))), "tiny", max_tokens=1)
-    assert "multimodal" in str(refusal.value)
-    assert "/" not in refusal.value.body["message"]
+    assert "takes text only" in str(refusal.value)
+    assert " /" not in refusal.value.body["message"]

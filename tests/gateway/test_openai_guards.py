@@ -7,7 +7,7 @@ from hypothesis import example, given, settings
 from hypothesis import strategies as st
 
 from tests.gateway.samples import QUESTION
-from triton_vllm_client import Client, InvalidArgumentError, NotFoundError
+from triton_vllm_client import Client, NotFoundError
 from triton_vllm_protocol.sampling import FIELDS
 
 CLOSED_ROUTES = [
@@ -72,8 +72,10 @@ async def test_the_bodys_own_model_is_ignored_by_tensor(stack, reference):
 @pytest.mark.parametrize("path", BODIES)
 @pytest.mark.parametrize("field", ["kv_transfer_params", "ec_transfer_params", "vllm_xargs"])
 async def test_engine_internals_are_refused_by_tensor(stack, path, field):
-    with pytest.raises(InvalidArgumentError, match=field):
-        await by_tensor(stack, path, json.dumps(BODIES[path] | {field: {"a": 1}}).encode())
+    status, reply = await by_tensor(
+        stack, path, json.dumps(BODIES[path] | {field: {"a": 1}}).encode()
+    )
+    assert status == 400 and field in reply["error"]["message"]
 
 
 @pytest.mark.parametrize("stream", [False, True])

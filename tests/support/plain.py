@@ -45,12 +45,12 @@ def build_request(model, id, *, parameters=None, outputs=(), datatypes=None, **i
 
 
 def read_outputs(response):
-    """Each output's elements, by name. BYTES become text, except the carrier's `news`."""
+    """Each output's elements, by name. BYTES become text, except the carrier's `payloads`."""
     outputs = {}
     for tensor, raw in zip(response.outputs, response.raw_output_contents, strict=True):
         if tensor.datatype != "BYTES":
             elements = [value for (value,) in struct.iter_unpack(_FORMATS[tensor.datatype], raw)]
-        elif tensor.name == "news":
+        elif tensor.name == "frame":
             elements = list(_split(raw))
         else:
             elements = [element.decode() for element in _split(raw)]

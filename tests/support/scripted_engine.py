@@ -15,11 +15,12 @@ import json
 import re
 import time
 import zlib
+from array import array
 from pathlib import Path
 
-from triton_vllm_protocol.errors import InvalidArgumentError, NotFoundError, Reason
-from triton_vllm_protocol.events import Delta, HttpBody, HttpHead, Started, Tokens, Vector
-from triton_vllm_protocol.requests import Embed, Generate, Tokenize
+from triton_vllm_protocol.errors import InvalidArgumentError, Reason
+from triton_vllm_protocol.events import Delta, Started, Tokens, Transcribed, Vector
+from triton_vllm_protocol.requests import Chat, Classify, Generate, Pool, Rerank, Tokenize
 from triton_vllm_server.config.settings import SettingsError
 from triton_vllm_server.engine.interface import MAIN_MEMORY, EngineFacts, MemoryNeed
 
@@ -59,23 +60,23 @@ def _directive(prompt, name):
     return float(match[1]) if match else 0
 
 
-def _text_of(request):
-    if request.messages is not None:
-        return "\n".join(str(message["content"]) for message in request.messages)
-    return request.text if request.text is not None else " ".join(map(str, request.token_ids))
+def _text_of(prompt):
+    if isinstance(prompt, Chat):
+        return "\n".join(str(message["content"]) for message in prompt.messages)
+    return prompt if isinstance(prompt, str) else " ".join(map(str, prompt))
 
 
-def _http_reply(request):
-    """A document's score is its length, a text's label its first word, and audio its own text."""
-    body, usage = json.loads(request.body), {"usage": {"prompt_tokens": 1}}
-    if request.path == "/rerank":
-        scores = sorted(enumerate(map(len, body["documents"])), key=lambda each: -each[1])
-        return {"results": [{"index": i, "relevance_score": each} for i, each in scores], **usage}
-    if request.path == "/classify":
-        return {"data": [{"label": body["input"].split()[0], "probs": [0.25, 0.75]}], **usage}
-    if request.file:
-        return {"text": request.file.decode(errors="replace"), "duration": 1.0, "language": "en"}
-    raise NotFoundError("the scripted engine has no HTTP app")
+def _vector(job, request, index, prompt):
+    """A document's score is its length, and a text's label its first word."""
+    label, tokens = None, 1
+    if isinstance(request, Rerank):
+        values = [len(prompt)]
+    elif isinstance(request, Classify):
+        values, label = [0.25, 0.75], prompt.split()[0]
+    else:
+        seed, tokens = zlib.crc32(str(prompt).encode()), len(prompt)
+        values = [(seed >> shift & 255) / 256 for shift in (0, 8, 16, 24)][: request.dimensions]
+    return Vector(job.id, index, array("f", values).tobytes(), tokens, label=label)
 
 
 def create(spec, stats, server):
@@ -118,23 +119,20 @@ class ScriptedEngine:
         try:
             if isinstance(request, Generate):
                 await self._generate(job, request, adapter and adapter.name)
-            elif isinstance(request, Embed):
-                seed = zlib.crc32(str(request.input).encode())
-                values = [(seed >> shift & 255) / 256 for shift in (0, 8, 16, 24)]
-                job.emit(Vector(job.id, values[: request.dimensions], len(request.input)))
+            elif isinstance(request, Pool):
+                for index, prompt in enumerate(request.prompts):
+                    job.emit(_vector(job, request, index, prompt))
             elif isinstance(request, Tokenize):
-                text = _text_of(request)
+                text = _text_of(request.prompts[0])
                 job.emit(Tokens(job.id, [len(word) for word in text.split()], text))
             else:
-                reply = json.dumps(_http_reply(request)).encode()
-                job.emit(HttpHead(job.id, 200, "application/json"))
-                job.emit(HttpBody(job.id, reply))
+                job.emit(Transcribed(job.id, request.audio.decode(errors="replace"), "en", 1.0))
         finally:
             self._working -= 1
             self._stats.running = self._working
 
     async def _generate(self, job, request, lora):
-        prompt, sampling = _text_of(request), request.sampling
+        prompt, sampling = _text_of(request.prompts[0]), request.sampling
         prompt_tokens = len(prompt.split())
         if prompt_tokens > CONTEXT_LENGTH:
             raise InvalidArgumentError(
@@ -147,7 +145,7 @@ class ScriptedEngine:
         choices = [_pieces(prompt, limit or natural, lora, i) for i in range(sampling.get("n", 1))]
         length = len(choices[0])
         reason = "length" if length == limit and "!empty" not in prompt else "stop"
-        points = request.resume if isinstance(request.resume, list) else [request.resume]
+        points = request.resume or [None]
         firsts = [len(each.token_ids) if each else 0 for each in points] * len(choices)
         first = min(firsts)
         self._stats.prompt_tokens += prompt_tokens
@@ -162,7 +160,7 @@ class ScriptedEngine:
                 continue
             start = place if request.stream else first
             if start == first:
-                job.emit(Started(job.id, prompt_tokens, prompt_text=prompt if job.echo else None))
+                job.emit(Started(job.id, prompt_tokens, text=prompt if request.echo else ""))
             for index, pieces in enumerate(choices):
                 if place < firsts[index]:
                     continue

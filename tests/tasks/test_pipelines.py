@@ -86,7 +86,7 @@ def test_an_ensembles_inner_prompt_stays_inside(gateway):
     whole = gateway.json(COMPLETIONS, prompt="Hello", **body)
     assert whole["choices"][0]["text"] == expected and "usage" not in whole
     *chunks, done = split_events(gateway.post(CHAT, messages=HELLO, stream=True, **body).content)
-    assert "".join(each["choices"][0]["delta"]["content"] for each in chunks) == expected
+    assert "".join(each["choices"][0]["delta"].get("content", "") for each in chunks) == expected
     assert (chunks[-1]["choices"][0]["finish_reason"], done) == ("stop", "[DONE]")
 
 
@@ -94,18 +94,23 @@ def test_a_longer_chat_arrives_as_a_transcript(gateway):
     messages = [{"role": "system", "content": [{"type": "text", "text": "Be brief."}]}, *HELLO]
     reply = gateway.json(CHAT, model="prefix", messages=messages, n=1, user="kim")
     said = "Secret: System: Be brief.\nUser: Hello\nAssistant:"
-    assert reply["choices"][0]["message"] == {"role": "assistant", "content": said}
+    assert reply["choices"][0]["message"] == {"role": "assistant", "content": said, "refusal": None}
 
 
 @pytest.mark.parametrize(
     ("model", "path", "body", "word"),
     [
-        ("wrapped", CHAT, {"tools": [{"type": "function"}]}, "tools"),
+        ("wrapped", CHAT, {"tools": [{"function": {"name": "f"}}]}, "tools"),
         ("wrapped", CHAT, {"logprobs": True}, "logprobs"),
         ("wrapped", CHAT, {"lora_name": "gamma"}, "lora_name"),
         ("wrapped", CHAT, {"temperature": "hot"}, "temperature"),
         ("wrapped", CHAT, {"messages": [{"role": "user", "content": [{}]}]}, "messages[0]"),
-        ("wrapped", "/v1/messages", {}, "is a pipeline"),
+        (
+            "wrapped",
+            "/v1/responses",
+            {"input": "a", "reasoning": {"effort": "low"}},
+            "reasoning_effort",
+        ),
         ("prefix", CHAT, {"temperature": 0}, "cannot honour temperature"),
     ],
 )

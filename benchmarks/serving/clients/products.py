@@ -11,7 +11,7 @@ from transformers import AutoConfig, AutoTokenizer
 from vllm import _custom_ops as ops
 
 from benchmarks.serving.load import LoadGenerator
-from triton_vllm_server.engine.cpu.weights import pack_float16
+from triton_vllm_server.engine.patches.cpu_weights import pack_float16
 
 _DTYPE = torch.bfloat16 if torch.cpu._is_avx512_bf16_supported() else torch.float32
 

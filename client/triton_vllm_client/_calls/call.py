@@ -3,16 +3,15 @@
 import asyncio
 import math
 from collections import deque
-from collections.abc import Iterable
+from collections.abc import Callable
 from functools import partial
-from typing import Protocol
 
-from triton_vllm_client._calls.meter import UsageMeter
 from triton_vllm_client._policy import Attempts, Wait
 from triton_vllm_client._replicas.pool import Pool
 from triton_vllm_client._replicas.replica import Replica
-from triton_vllm_client._request import PreparedRequest, ResumePoint
+from triton_vllm_client._request import PreparedRequest
 from triton_vllm_client._transport.base import Link
+from triton_vllm_protocol.answers import Answer, reply_size
 from triton_vllm_protocol.errors import (
     DeadlineExceededError,
     FailedPreconditionError,
@@ -20,30 +19,26 @@ from triton_vllm_protocol.errors import (
     RequestCancelledError,
     TritonVLLMError,
 )
-from triton_vllm_protocol.events import Event, Used
-
-
-class Progress(Protocol):
-    """What has been read of an answer that another server could continue."""
-
-    def resume_point(self, unread: Iterable[Event]) -> ResumePoint: ...
-    def reset(self) -> None: ...
+from triton_vllm_protocol.events import Output, Used
+from triton_vllm_protocol.requests import Generate
 
 
 class Call:
     """A link pushes events in and never waits; one consumer takes them out. It needs no task."""
 
-    def __init__(
-        self, pool: Pool, request: PreparedRequest, progress: Progress | None = None
-    ) -> None:
+    def __init__(self, pool: Pool, request: PreparedRequest) -> None:
         self.request = request
-        self.events: deque[Event] = deque()
+        self.answer = Answer()  # all that has come, read or not
+        self.events: deque[Output] = deque()  # of a stream, those that have not been read
+        self.size = 0  # of a whole answer, by `reply_size`
         self.ended = False
         self.delivered = False  # set by the consumer once the caller has seen part of the answer
+        self.shortcut: Callable[[Output], bool] | None = None  # takes an event, or leaves it
+        self.on_restart: Callable[[], None] | None = None  # without it, no stream is repeated
         self.deadline: float | None = None
         self._pool = pool
-        self._progress = progress
-        self._meter = UsageMeter(request.turn.on_usage) if request.turn.on_usage else None
+        self._is_stream = True
+        self._handed_over = self._used = self._reported = (0, 0)  # prompt and completion tokens
         self._furthest = 0
         self._attempts = Attempts(pool.policy, request.label)
         self._attempt: tuple[Replica, Link, int] | None = None
@@ -71,8 +66,9 @@ class Call:
         if self._error is not None:
             raise self._error.copy()
 
-    async def run(self) -> deque[Event]:
-        """All the events of a call whose caller wants only the whole answer."""
+    async def run(self) -> Answer:
+        """For a caller who wants only the whole answer."""
+        self._is_stream = False
         try:
             self.start()
             while not self.ended:
@@ -80,7 +76,7 @@ class Call:
         finally:
             self.abort()
         self.raise_if_failed()
-        return self.events
+        return self.answer
 
     def abort(self) -> None:
         if not self.ended and not self._pool.loop.is_closed():
@@ -102,20 +98,25 @@ class Call:
             link.abort(number)
             self._conclude(refusal)
 
-    def receive(self, event: Event) -> None:
-        self.events.append(event)
-        if self._meter is not None:
-            self._meter.see(event)
-        if (reader := self._reader) is not None:
-            self._reader = None
-            if not reader.done():
-                reader.set_result(None)
+    def receive(self, event: Output) -> None:
+        """Runs once a token."""
+        if not self.answer.add(event):
+            return
+        if not self._is_stream:
+            self.size += reply_size(event)
+        elif self.events or not (self.shortcut and self.shortcut(event)):
+            self.events.append(event)
+            if (reader := self._reader) is not None:
+                self._reader = None
+                if not reader.done():
+                    reader.set_result(None)
 
     def settle(self, used: Used) -> None:
-        assert self._meter is not None
-        self._meter.see(used)
+        """The server's count is exact, but an attempt that breaks off has none."""
+        prompt, completion = self._handed_over
+        self._used = (prompt + used.prompt_tokens, completion + used.completion_tokens)
         if self.ended:
-            self._meter.report()
+            self._report_usage()
 
     def finish(self, error: TritonVLLMError | None) -> None:
         attempt, self._attempt = self._attempt, None
@@ -123,36 +124,38 @@ class Call:
             return self._conclude(error)
         replica, link, _ = attempt
         replica.report(error)
-        point = self._progress.resume_point(self.events) if self._progress else ResumePoint()
-        if point.complete:
+        if self._is_whole():
             return self._end(None)
-        progressed, self._furthest = point.size > self._furthest, max(point.size, self._furthest)
+        answer, request = self.answer, self.request.payload
+        progressed = answer.completion_tokens > self._furthest
+        self._furthest = max(answer.completion_tokens, self._furthest)
         if verdict := self._attempts.failed(
             replica, error, resuming=self.delivered, progressed=progressed
         ):
             return self._end(verdict)
+        may_go_on = self.delivered and link.has_carrier and self._pool.policy.retry.continue_streams
         if (
-            self.delivered
-            and point.resume
-            and link.has_carrier
-            and self._pool.policy.retry.continue_streams
+            may_go_on
+            and isinstance(request, Generate)
+            and not request.sampling.get("use_beam_search")
         ):
-            self.request.resume_from(point, error)
-            if self._meter is not None:
-                self._meter.hand_over()
+            points = [answer.choices[index].resume_point() for index in range(request.sequences)]
+            self.request.resume_from(points, error)
+            self._handed_over = (answer.prompt_tokens, answer.completion_tokens)
             return self._advance()
         return self._start_over(error)
 
     def _start_over(self, error: TritonVLLMError) -> None:
-        if self.delivered and not self._attempts.may_start_over():
+        if self.delivered and not (self.on_restart and self._attempts.may_start_over()):
             return self._end(error)
         self.delivered = False
         self.events.clear()
         self.request.start_over()
-        if self._progress is not None:
-            self._progress.reset()
-        if self._meter is not None:
-            self._meter.start_over()
+        self.answer.clear()
+        self.size = 0
+        self._handed_over = self._used = (0, 0)  # what the caller will not get is not counted
+        if self.on_restart:
+            self.on_restart()
         return self._advance()
 
     def _conclude(self, error: TritonVLLMError | None) -> None:
@@ -189,7 +192,19 @@ class Call:
         self._end(DeadlineExceededError(message))
 
     def _is_whole(self) -> bool:
-        return self._progress is not None and self._progress.resume_point(self.events).complete
+        ended = sum(bool(choice.last.finish_reason) for choice in self.answer.choices.values())
+        return ended == self.request.payload.sequences
+
+    def _report_usage(self) -> None:
+        if on_usage := self.request.caller.on_usage:
+            seen = (self.answer.prompt_tokens, self.answer.completion_tokens)
+            before, (prompt, completion) = (
+                self._reported,
+                map(max, seen, self._used, self._reported),
+            )
+            self._reported = (prompt, completion)
+            if self._reported != before:
+                on_usage(prompt - before[0], completion - before[1])
 
     def _end(self, error: TritonVLLMError | None) -> None:
         if isinstance(error, DeadlineExceededError) and self._is_whole():
@@ -205,5 +220,4 @@ class Call:
             link.abort(number)
         if self._reader is not None and not self._reader.done():
             self._reader.set_result(None)
-        if self._meter is not None:
-            self._meter.report()
+        self._report_usage()

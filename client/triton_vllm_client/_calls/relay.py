@@ -1,151 +1,128 @@
-"""Replies of vLLM's own HTTP routes, carried over gRPC."""
+"""An HTTP request's reply, which its codec writes from a call's events."""
 
 import asyncio
-from collections.abc import AsyncIterator, Iterable
-from contextlib import asynccontextmanager
+from collections.abc import AsyncGenerator, AsyncIterator, Awaitable, Callable
+from contextlib import AsyncExitStack, aclosing, asynccontextmanager
 from typing import Final, Self
 
 from triton_vllm_client._calls.call import Call
-from triton_vllm_client._replicas.pool import Pool
-from triton_vllm_client._request import PreparedRequest, ResumePoint
-from triton_vllm_protocol.errors import InternalError, ResourceExhaustedError, UnavailableError
-from triton_vllm_protocol.events import Event, HttpBody, HttpHead
-from triton_vllm_protocol.http_errors import read_refusal
+from triton_vllm_protocol.answers import reply_size
+from triton_vllm_protocol.dialects.codec import JSON, Codec
+from triton_vllm_protocol.errors import InvalidArgumentError, ResourceExhaustedError
+from triton_vllm_protocol.events import Delta, Output
 
 MAX_UNREAD_BYTES: Final = 16 << 20
 MAX_UNREAD_SECONDS: Final = 10
-MAX_CHECKPOINT_BYTES: Final = 128 << 20  # what a server takes by default
-_PIECE_BYTES: Final = 256 << 10  # small, so that a slow reader is seen to read
+_PIECE_BYTES: Final = 64 << 10  # a larger one is written in a thread
 
 
-class Checkpoints:
-    """The server's own record of a streamed reply, from which another server can go on."""
+class Reply:
+    """The bytes of one call, by `whole` or else by `pieces`. Leaving either aborts the call."""
 
-    def __init__(self) -> None:
-        self.reset()
-
-    def reset(self) -> None:
-        self._read: bytearray | None = bytearray()  # None once no server would take it
-
-    def add(self, checkpoint: bytes) -> None:
-        if self._read is not None:
-            self._read += checkpoint
-            if len(self._read) > MAX_CHECKPOINT_BYTES:
-                self._read = None
-
-    def resume_point(self, unread: Iterable[Event]) -> ResumePoint:
-        if self._read is None:
-            return ResumePoint()
-        record = b"".join([self._read, *(e.checkpoint for e in unread if type(e) is HttpBody)])
-        return ResumePoint(len(record), resume=record or None)
-
-
-class RelayCall(Call):
-    """Drops a stream that piles up while nobody reads. The server limits a whole reply's size."""
-
-    def __init__(self, pool: Pool, request: PreparedRequest) -> None:
-        self.checkpoints = Checkpoints()
-        super().__init__(pool, request, self.checkpoints)
-        self._is_stream = False
-        self._unread_bytes = 0
+    def __init__(self, codec: Codec, call: Call) -> None:
+        self.codec, self._call = codec, call
+        self.before_end: Callable[[], Awaitable[None]] | None = None
+        """Awaited once the codec has the whole answer, and before its last bytes are written."""
+        self.write_now: Callable[[Callable[[Output], bytes], Output], bool] | None = None
+        """Is offered each delta as it arrives, and its encoder. One that it takes wakes no task."""
         self._was_read = False
         self._watch: asyncio.TimerHandle | None = None
 
-    def receive(self, event: Event) -> None:
-        super().receive(event)
-        if type(event) is HttpHead:
-            self._is_stream = event.content_type.startswith("text/event-stream")
-        self._unread_bytes += _size(event)
-        self._watch_reader()
+    async def whole(self) -> bytes:
+        answer = await self._call.run()
+        is_large = self._call.size > _PIECE_BYTES
+        body = (
+            await asyncio.to_thread(self.codec.whole, answer)
+            if is_large
+            else self.codec.whole(answer)
+        )
+        if self.before_end is None:
+            return body
+        await self.before_end()
+        return self.codec.whole(answer)
 
-    def take(self) -> Event:
-        event = self.events.popleft()
-        self._unread_bytes -= _size(event)
-        self._was_read = True
-        return event
+    async def pieces(self) -> AsyncGenerator[bytes, None]:
+        call = self._call
+        try:
+            call.start()
+            self._check_reader()
+            while call.events or not call.ended:
+                if not call.events:
+                    call.shortcut = self._take_now if self.write_now and call.delivered else None
+                    await call.next_event()
+                    call.shortcut = None
+                elif piece := await self._next_piece():
+                    yield piece
+        finally:
+            call.abort()
+            if self._watch:
+                self._watch.cancel()
+        call.raise_if_failed()
+        if self.before_end:
+            await self.before_end()
+        yield self.codec.end()
 
-    def _watch_reader(self) -> None:
-        if self._unread_bytes > MAX_UNREAD_BYTES and self._is_stream and self._watch is None:
-            self._was_read = False
-            self._watch = self._pool.loop.call_later(MAX_UNREAD_SECONDS, self._check_reader)
+    def _take_now(self, event: Output) -> bool:
+        assert self.write_now
+        return (
+            type(event) is Delta and not event.logprobs and self.write_now(self.codec.take, event)
+        )
+
+    async def _next_piece(self) -> bytes:
+        events, size, waiting = [], 0, self._call.events
+        self._call.delivered = self._was_read = True
+        while waiting and size <= _PIECE_BYTES:
+            events.append(waiting.popleft())
+            size += reply_size(events[-1])
+
+        def write() -> bytes:
+            return b"".join(map(self.codec.take, events))
+
+        return await asyncio.to_thread(write) if size > _PIECE_BYTES else write()
 
     def _check_reader(self) -> None:
-        self._watch = None
-        self._unread_bytes = sum(map(_size, self.events))  # a retry may have emptied them
-        if self._was_read or self._unread_bytes <= MAX_UNREAD_BYTES:
-            return self._watch_reader()
-        self.checkpoints.reset()
-        limit = f"{MAX_UNREAD_SECONDS} s, with over {MAX_UNREAD_BYTES >> 20} MiB waiting"
-        return self.drop(ResourceExhaustedError(f"the stream was dropped: nobody read for {limit}"))
-
-
-def _size(event: Event) -> int:
-    return len(event.data) + len(event.checkpoint) if type(event) is HttpBody else 0
+        """Drops a stream that piles up while nobody reads."""
+        call, was_read, self._was_read = self._call, self._was_read, False
+        if not was_read and sum(map(reply_size, call.events)) > MAX_UNREAD_BYTES:
+            limit = f"{MAX_UNREAD_SECONDS} s, with over {MAX_UNREAD_BYTES >> 20} MiB waiting"
+            call.drop(ResourceExhaustedError(f"the stream was dropped: nobody read for {limit}"))
+        else:
+            loop = asyncio.get_running_loop()
+            self._watch = loop.call_later(MAX_UNREAD_SECONDS, self._check_reader)
 
 
 class HttpReply:
     """A status, a content type, and the body as an async iterator of bytes."""
 
-    __slots__ = ("_begun", "_call", "content_type", "status")
+    __slots__ = ("_first", "_rest", "content_type", "status")
 
-    def __init__(self, call: RelayCall, head: HttpHead) -> None:
-        self._call = call
-        self._begun = False
-        self.status = head.status
-        self.content_type = head.content_type
+    def __init__(
+        self, status: int, content_type: str, first: bytes, rest: AsyncIterator[bytes] | None = None
+    ) -> None:
+        self.status, self.content_type = status, content_type
+        self._first, self._rest = [first], rest
 
     def __aiter__(self) -> Self:
         return self
 
     async def __anext__(self) -> bytes:
-        """The next part of the body: what has arrived, up to about 256 KiB."""
-        call = self._call
-        while call.events or not call.ended:
-            if not call.events:
-                await call.next_event()
-            elif data := self._take_body():
-                call.delivered = self._begun = True
-                return data
-        call.raise_if_failed()
-        raise StopAsyncIteration
-
-    def _take_body(self) -> bytes:
-        events, pieces = self._call.events, []
-        size = 0
-        while events and size < _PIECE_BYTES:
-            if type(event := self._call.take()) is HttpBody:
-                pieces.append(event.data)
-                size += len(event.data)
-                self._call.checkpoints.add(event.checkpoint)
-            # A second head starts the reply over, which must not show.
-            elif type(event) is HttpHead and (self._begun or event.status != self.status):
-                events.clear()
-                self._call.abort()
-                raise UnavailableError(
-                    f"the reply broke off, and began again as HTTP {event.status}"
-                )
-        return b"".join(pieces)
-
-
-def whole_reply(events: Iterable[Event]) -> bytes:
-    """The body of a reply that is no stream. A refusal is raised."""
-    head, *rest = events
-    body = b"".join(event.data for event in rest if isinstance(event, HttpBody))
-    if isinstance(head, HttpHead) and head.status >= 400:
-        raise read_refusal(body)
-    return body
+        if self._first:
+            return self._first.pop()
+        if self._rest is None:
+            raise StopAsyncIteration
+        return await anext(self._rest)
 
 
 @asynccontextmanager
-async def open_reply(call: RelayCall) -> AsyncIterator[HttpReply]:
-    try:
-        call.start()
-        while not call.events and not call.ended:
-            await call.next_event()
-        if not call.events:
-            call.raise_if_failed()
-        if not call.events or not isinstance(head := call.events.popleft(), HttpHead):
-            raise InternalError("the server's reply has no HTTP status")
-        yield HttpReply(call, head)
-    finally:
-        call.abort()
+async def open_reply(kind: type[Codec], begin: Callable[[], Reply]) -> AsyncIterator[HttpReply]:
+    """A request that is wrong gets its API's reply with the status 400. Other errors are raised."""
+    async with AsyncExitStack() as stack:
+        try:
+            if (codec := (reply := begin()).codec).streams:
+                pieces = await stack.enter_async_context(aclosing(reply.pieces()))
+                opened = HttpReply(200, codec.stream_type, await anext(pieces), pieces)
+            else:
+                opened = HttpReply(200, codec.whole_type, await reply.whole())
+        except InvalidArgumentError as error:
+            opened = HttpReply(400, JSON, kind.errors.body(error))
+        yield opened

@@ -3,9 +3,10 @@
 from collections.abc import AsyncIterator, Callable
 from typing import Self
 
-from triton_vllm_client._calls.answer import Answer
 from triton_vllm_client._calls.call import Call
-from triton_vllm_client._results import Chunk, Completion, Usage
+from triton_vllm_client._results import Chunk, Completion, Usage, calls_of, completion_of, usage_of
+from triton_vllm_protocol.answers import Answer
+from triton_vllm_protocol.events import Delta, Output
 
 
 class Stream:
@@ -14,21 +15,21 @@ class Stream:
     Leaving the `async with` block or an `async for` loop early aborts the request.
     """
 
-    __slots__ = ("_answer", "_call", "_make_call")
+    __slots__ = ("_answer", "_call", "_choices", "_make_call")
 
-    def __init__(self, answer: Answer, make_call: Callable[[], Call]) -> None:
+    def __init__(self, choices: int, make_call: Callable[[], Call]) -> None:
         self._call: Call | None = None
-        self._answer = answer
-        self._make_call = make_call
+        self._choices, self._make_call = choices, make_call
+        self._answer = Answer()  # what has been read
 
     @property
     def usage(self) -> Usage:
         """The tokens of the prompt, and of the chunks read so far."""
-        return self._answer.usage()
+        return usage_of(self._answer)
 
     def completion(self) -> Completion:
         """The chunks read so far, joined."""
-        return self._answer.completion()
+        return completion_of(self._answer, self._choices)
 
     async def aclose(self) -> None:
         """Abort the request, unless it has ended."""
@@ -46,7 +47,7 @@ class Stream:
     async def __aiter__(self) -> AsyncIterator[Chunk]:
         # A generator that only the loop holds, so that `break` reaches the `finally`.
         call = self._started_call()
-        events, add = call.events, self._answer.add
+        events, add = call.events, self._read
         try:
             while events or not call.ended:
                 if not events:
@@ -57,7 +58,6 @@ class Stream:
         finally:
             call.abort()
         call.raise_if_failed()
-        self._answer.end()
 
     async def __anext__(self) -> Chunk:
         """Read one chunk. Cancelling this, as `asyncio.wait_for` does, loses nothing."""
@@ -65,11 +65,10 @@ class Stream:
         while call.events or not call.ended:
             if not call.events:
                 await call.next_event()
-            elif (chunk := self._answer.add(call.events.popleft())) is not None:
+            elif (chunk := self._read(call.events.popleft())) is not None:
                 call.delivered = True
                 return chunk
         call.raise_if_failed()
-        self._answer.end()
         raise StopAsyncIteration
 
     def __del__(self) -> None:
@@ -79,5 +78,22 @@ class Stream:
     def _started_call(self) -> Call:
         if self._call is None:
             self._call = self._make_call()
+            self._call.on_restart = self._answer.clear
             self._call.start()
         return self._call
+
+    def _read(self, event: Output) -> Chunk | None:
+        self._answer.add(event)
+        if type(event) is not Delta:
+            return None
+        has_calls = event.finish_reason and self._answer.choices[event.index].calls
+        return Chunk(
+            event.index,
+            event.text,
+            event.token_ids,
+            event.finish_reason,
+            event.cumulative_logprob,
+            event.logprobs,
+            event.reasoning,
+            calls_of(self._answer.choices[event.index].whole()) if has_calls else (),
+        )

@@ -2,20 +2,18 @@
 
 import hashlib
 import itertools
-import re
 import zlib
 from typing import Final
 
 import msgspec
 
 from triton_vllm_client._request import PreparedRequest
-from triton_vllm_protocol.requests import Generate, Http, Request
+from triton_vllm_protocol.requests import Chat, Generate, Request
 
 _CUTS: Final = tuple(int(256 * 2 ** (step / 2)) for step in range(17))
 """The prefix lengths that are told apart, in bytes: 256 to 65,536, each 1.4 times the last."""
 
 _MAX_REMEMBERED: Final = 1 << 16
-_PROMPT_KEY: Final = re.compile(rb'"(?:messages|prompt|input)"\s*:')
 
 
 class Affinity:
@@ -58,15 +56,12 @@ def _prefix_keys(request: PreparedRequest) -> list[int]:
 
 
 def _prompt_bytes(request: Request) -> bytes:
-    if isinstance(request, Http):
-        found = _PROMPT_KEY.search(request.body, 0, 1 << 20)
-        return request.body[found.end() : found.end() + _CUTS[-1]] if found else b""
     if not isinstance(request, Generate):
         return b""
-    if request.text is not None:
-        return request.text[: _CUTS[-1]].encode()
+    if isinstance(prompt := request.prompts[0], str):
+        return prompt[: _CUTS[-1]].encode()
     # JSON, because MessagePack starts a list or string with its length.
-    return msgspec.json.encode(request.token_ids or request.messages)
+    return msgspec.json.encode(prompt.messages if isinstance(prompt, Chat) else prompt)
 
 
 def _rendezvous(keys: list[int], names: list[str]) -> str:

@@ -65,9 +65,7 @@ class Group:
         if len(errors) < len(able):
             return None
         if len(able) < len(self._replicas) and not any(r.status for r in able):
-            return FailedPreconditionError(
-                f"{request.needs} needs a newer triton-vllm server than {self._model!r} runs on"
-            )
+            return FailedPreconditionError(f"no replica of {self._model!r} runs on this backend")
         permanent = [error for error in errors if not error.retryable]
         transient = [error for error in errors if error.retryable]
         transient.sort(key=lambda error: error.reason not in REBUILDING)  # the likeliest to end

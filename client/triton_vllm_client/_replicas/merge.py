@@ -78,7 +78,6 @@ def merge_statuses(statuses: Sequence[ModelStatus]) -> ModelStatus:
     return msgspec.structs.replace(
         best,
         context_length=min(status.context_length for status in able),
-        protocol=min(status.protocol for status in able),
         adapters=tuple(sorted(adapters)),
         broken_adapters=tuple(sorted(broken)),
         adapter_faults={name: why for each in able for name, why in each.adapter_faults.items()},

@@ -89,16 +89,11 @@ class Replica:
         return self.own_requests + self._others_requests
 
     def supports(self, request: PreparedRequest) -> bool:
-        """False if it is known to be too old for the request."""
-        if self.link is None or self.status is None:
-            return True
-        if not self.link.has_carrier:  # such a link itself refuses any field that it cannot send
-            return request.broken_by is None
-        return self.status.protocol >= request.version
+        """Only a carrier can continue a stream."""
+        return request.broken_by is None or self.link is None or self.link.has_carrier
 
     def submit(self, call: Receiver) -> tuple[Link, int]:
-        assert self.link is not None and self.status is not None  # it is serving
-        call.request.encode_for(self.status.protocol)
+        assert self.link is not None  # it is serving
         return self.link, self.link.submit(call)
 
     def report(self, error: TritonVLLMError) -> None:

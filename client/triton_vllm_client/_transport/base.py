@@ -9,16 +9,10 @@ from triton_vllm_client._request import PreparedRequest, RawRequest
 from triton_vllm_client._transport.addresses import Endpoint
 from triton_vllm_protocol.control import ModelStatus
 from triton_vllm_protocol.errors import TritonVLLMError
-from triton_vllm_protocol.events import Delta, Event, Used
+from triton_vllm_protocol.events import Output, Used
 
 Spawn = Callable[[Coroutine[Any, Any, None]], asyncio.Task[None]]
 OnFailure = Callable[[TritonVLLMError], None]
-
-
-class CountedDelta(Delta, tag=-1):
-    """From a model that tells how many tokens it made, but not which."""
-
-    token_count: int = 0
 
 
 class Receiver(Protocol):
@@ -29,7 +23,7 @@ class Receiver(Protocol):
 
     def accept(self, fingerprint: str) -> None: ...
 
-    def receive(self, event: Event) -> None: ...
+    def receive(self, event: Output) -> None: ...
     def settle(self, used: Used) -> None: ...  # even after an abort
     def finish(self, error: TritonVLLMError | None) -> None: ...
 

@@ -1,5 +1,6 @@
 """The client's half of the carrier: batches out, frames in."""
 
+import itertools
 import secrets
 from typing import Any, Final
 
@@ -16,8 +17,9 @@ from triton_vllm_protocol.carrier import (
     Batch,
     Frame,
     Submission,
-    decode_frame,
+    check_version,
 )
+from triton_vllm_protocol.control import ModelStatus
 from triton_vllm_protocol.errors import TritonVLLMError, parse_error
 from triton_vllm_protocol.events import Accepted, Done, Event, Failed, Used
 
@@ -25,6 +27,8 @@ MAX_BATCH_REQUESTS: Final = 256
 MAX_BATCH_BYTES: Final = 1 << 20  # a larger request travels alone
 
 _NOTICES: Final = frozenset({Accepted, Used, Done, Failed})  # the rest are the answer itself
+_decode_frame: Final = msgspec.msgpack.Decoder(Frame).decode
+_decode_events: Final[Any] = msgspec.msgpack.Decoder(list[Event]).decode
 _encode: Final = msgspec.msgpack.Encoder().encode
 
 
@@ -62,6 +66,10 @@ class CarrierLink(GrpcLink):
         self._renewal_due = False
         self._metered: dict[int, Receiver] = {}  # until the server ends them, aborted or not
 
+    async def status(self) -> ModelStatus:
+        check_version((status := await super().status()).protocol, "server")
+        return status
+
     def _finish(self, number: int, error: TritonVLLMError | None) -> None:
         self._metered.pop(number, None)
         super()._finish(number, error)
@@ -78,7 +86,7 @@ class CarrierLink(GrpcLink):
         if batch.submit:
             self._last_sent = batch.submit[-1].id
         id = f"{first}-{self._last_sent}"
-        return self._wrap(id, tensors.CARRIER, _encode(batch), tensors.NEWS)
+        return self._wrap(id, tensors.CARRIER, _encode(batch), tensors.FRAME)
 
     def _take_submissions(self) -> list[Submission]:
         submissions: list[Submission] = []
@@ -89,9 +97,17 @@ class CarrierLink(GrpcLink):
             if submissions and (size > MAX_BATCH_BYTES or len(submissions) == MAX_BATCH_REQUESTS):
                 break
             encoded, timeout = msgspec.Raw(request.encoded), self._time_left(call)
-            if metered := request.turn.on_usage is not None:
+            if metered := request.caller.on_usage is not None:
                 self._metered[number] = call
-            labels = (request.label, request.trace, *request.turn[:4])
+            caller = request.caller
+            labels = (
+                request.label,
+                request.trace,
+                caller.name,
+                request.background,
+                caller.weight,
+                caller.cache_scope,
+            )
             submissions.append(Submission(number, encoded, timeout, *labels, metered))
         for submission in submissions:
             del self._unsent[submission.id]
@@ -107,8 +123,8 @@ class CarrierLink(GrpcLink):
             self._renewal_due = True
             self._writable.set()
         find_call = self.calls.get
-        for frame in self._order.release(decode_frame(payload)):
-            for event in frame.events:
+        for frame in self._order.release(_decode_frame(payload)):
+            for event in itertools.chain.from_iterable(map(_decode_events, frame.parts)):
                 if type(event) in _NOTICES:
                     self._take_notice(event)
                 elif (call := find_call(event.id)) is not None:

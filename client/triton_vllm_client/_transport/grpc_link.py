@@ -18,7 +18,6 @@ from triton_vllm_client._transport import errors
 from triton_vllm_client._transport.base import OnFailure, Receiver, Spawn
 from triton_vllm_client._transport.channel import Channel
 from triton_vllm_protocol import tensors
-from triton_vllm_protocol.carrier import VERSION
 from triton_vllm_protocol.control import Control, GetStatus, ModelStatus
 from triton_vllm_protocol.errors import (
     InternalError,
@@ -177,7 +176,7 @@ class GrpcLink(ABC):
             while True:
                 if self._probe_due and self.error is None:
                     self._probe_due = False
-                    await self._stream.write(self._control_request(GetStatus(VERSION)))
+                    await self._stream.write(self._control_request(GetStatus()))
                 elif not self._not_ready and (request := self._next_request()) is not None:
                     await self._stream.write(request)
                     del request

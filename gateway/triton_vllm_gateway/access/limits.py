@@ -12,8 +12,8 @@ from collections.abc import Iterator
 from typing import Final, NamedTuple
 
 from triton_vllm_gateway.access.demand import Demand
-from triton_vllm_gateway.http.errors import HttpRefusal
 from triton_vllm_gateway.store.keys import Key, Spending
+from triton_vllm_protocol.dialects.errors import HttpRefusal
 
 _MINUTE: Final = 60
 _ROUNDING: Final = 1e-5  # seconds

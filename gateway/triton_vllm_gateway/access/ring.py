@@ -11,11 +11,11 @@ from contextlib import suppress
 from typing import Final
 
 from triton_vllm_gateway.access.listed_keys import keys_in_file
-from triton_vllm_gateway.http.errors import HttpRefusal
 from triton_vllm_gateway.settings import GatewaySettings
 from triton_vllm_gateway.store import keys
 from triton_vllm_gateway.store.database import Database, DatabaseAwayError
 from triton_vllm_gateway.store.keys import ANONYMOUS, Key, digest_of
+from triton_vllm_protocol.dialects.errors import HttpRefusal
 
 logger: Final = logging.getLogger(__name__)
 

@@ -3,20 +3,25 @@
 import asyncio
 import time
 import zlib
-from collections.abc import AsyncIterator, Awaitable, Callable
+from collections.abc import AsyncGenerator, AsyncIterator, Awaitable, Callable
+from contextlib import asynccontextmanager
 from functools import partial
 from typing import Final
 
+from starlette.datastructures import FormData, UploadFile
+from starlette.formparsers import MultiPartException, MultiPartParser
 from starlette.requests import Request
 
-from triton_vllm_gateway.http.errors import HttpRefusal
 from triton_vllm_gateway.http.request import SMALL_BYTES, ApiRequest
+from triton_vllm_protocol.dialects.errors import HttpRefusal
+from triton_vllm_protocol.errors import InvalidArgumentError
 from triton_vllm_protocol.values import brief
 
 PAUSE_SECONDS: Final = 60
 SLOWEST_RATE: Final = 16 << 10  # bytes a second, once the first `PAUSE_SECONDS` are over
 
 _WINDOW_BITS: Final = {"gzip": 31, "x-gzip": 31, "deflate": 15}  # how zlib names the formats
+_MAX_FORM_FIELDS: Final = 64
 _MAX_CODINGS: Final = 2
 _MAX_MEMBERS: Final = 64  # gzip files may be joined, and each one costs a copy of the rest
 
@@ -94,3 +99,30 @@ def _unpack(packed: bytes, coding: str, limit: int) -> bytes:
 def _check_size(size: int, limit: int) -> None:
     if size > limit:
         raise HttpRefusal(413, f"the body is larger than {limit} bytes (--max-body-bytes)")
+
+
+@asynccontextmanager
+async def read_form(
+    request: Request, parts: AsyncGenerator[bytes, None], in_memory: int
+) -> AsyncIterator[tuple[FormData, UploadFile]]:
+    """A form and its `file`, which goes to a temporary file if it is larger than `in_memory`."""
+    if not request.headers.get("content-type", "").lower().startswith("multipart/form-data"):
+        raise InvalidArgumentError("the body must be multipart/form-data, with a file")
+    parser = MultiPartParser(
+        request.headers,
+        parts,
+        max_files=1,
+        max_fields=_MAX_FORM_FIELDS,
+        max_part_size=SMALL_BYTES * 4,
+    )
+    parser.spool_max_size = in_memory
+    try:
+        form = await parser.parse()
+    except (MultiPartException, ValueError) as error:
+        raise InvalidArgumentError(f"the form cannot be read: {error}") from None
+    try:
+        if not isinstance(file := form.get("file"), UploadFile):
+            raise InvalidArgumentError("the form needs file, as a whole part with a file name")
+        yield form, file
+    finally:
+        await form.close()

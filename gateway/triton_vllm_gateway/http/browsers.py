@@ -2,9 +2,9 @@
 
 from starlette.requests import Request
 
-from triton_vllm_gateway.http.errors import HttpRefusal
-from triton_vllm_gateway.http.responses import JSON
 from triton_vllm_gateway.settings import GatewaySettings
+from triton_vllm_protocol.dialects.codec import JSON
+from triton_vllm_protocol.dialects.errors import HttpRefusal
 from triton_vllm_protocol.http_heads import is_foreign, is_loopback
 from triton_vllm_protocol.values import brief
 

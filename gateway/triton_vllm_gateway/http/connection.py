@@ -5,6 +5,7 @@ from typing import Any
 
 from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol
 
+from triton_vllm_gateway.http.responses import CONNECTION
 from triton_vllm_protocol.http_heads import HEAD_SECONDS, MAX_HEAD_BYTES, without_h2c_offer
 
 
@@ -50,6 +51,7 @@ class Connection(HttpToolsProtocol):
     def on_headers_complete(self) -> None:
         self._head_bytes = None
         self._stop_deadline()
+        self.scope["extensions"] = {CONNECTION: {"transport": self.transport, "flow": self.flow}}
         super().on_headers_complete()
 
     def on_message_complete(self) -> None:

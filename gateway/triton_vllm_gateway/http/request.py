@@ -16,6 +16,7 @@ from triton_vllm_client import Caller
 from triton_vllm_gateway.access.accounts import Tab
 from triton_vllm_gateway.store.keys import ANONYMOUS
 from triton_vllm_protocol.budget import Budget, Claim
+from triton_vllm_protocol.json_size import MAX_JSON_ITEMS, check_json_items
 from triton_vllm_protocol.values import parse_json, refusal
 
 _REQUEST_ID: Final = re.compile(r"[ -~]{1,200}")
@@ -30,7 +31,7 @@ class ApiRequest(Request):
     key = ANONYMOUS
     background = False
     in_batch = False
-    caller: Caller  # once `Api.admit` has let it through
+    caller: Caller  # from `Api.start_metering`
     tab: Tab | None = None  # likewise
     fingerprints: dict[str, str] | None = None  # its batch's
     _room: Claim | None = None
@@ -63,7 +64,7 @@ class ApiRequest(Request):
 
     @cached_property
     def reply_headers(self) -> dict[str, str]:
-        return {"x-request-id": self.id, "x-content-type-options": "nosniff"}
+        return {"x-request-id": self.id, "request-id": self.id, "x-content-type-options": "nosniff"}
 
     @property
     def peer(self) -> str:
@@ -80,8 +81,12 @@ class ApiRequest(Request):
         turn = {"caller": self.caller, "background": self.background}
         return {"request_id": self.id, "trace": self.headers, **turn}
 
-    def fields(self) -> dict[str, Any]:
-        fields = parse_json("the body", self.content)
+    async def fields(self, max_items: int = MAX_JSON_ITEMS) -> dict[str, Any]:
+        def parse() -> Any:
+            check_json_items("the body", self.content, max_items)
+            return parse_json("the body", self.content)
+
+        fields = await asyncio.to_thread(parse) if len(self.content) > SMALL_BYTES else parse()
         if type(fields) is not dict:
             raise refusal("the body", "a JSON object", fields)
         return fields

@@ -2,16 +2,21 @@
 
 import asyncio
 import math
-from collections.abc import AsyncGenerator
+from collections.abc import AsyncGenerator, Callable
 from contextlib import aclosing
-from typing import Final
+from typing import Final, TypeVar
 
 import msgspec
 from starlette.responses import Response, StreamingResponse
 from starlette.types import Receive, Scope, Send
 
-JSON: Final = "application/json"
+from triton_vllm_protocol.dialects.codec import JSON
+
+CONNECTION: Final = "triton_vllm.connection"
+"""An ASGI extension with uvicorn's `transport` and `flow`."""
 KEEP_ALIVE_SECONDS: Final = 10  # proxies commonly cut a reply that is silent for 60
+
+_T = TypeVar("_T")
 
 
 def json_response(value: object, status: int = 200) -> Response:
@@ -34,7 +39,22 @@ class HeldStream(StreamingResponse):
         self._now = asyncio.get_running_loop().time
         self._silent_since = self._now()
 
+    def write_now(self, encode: Callable[[_T], bytes], event: _T) -> bool:
+        """Straight to the socket, while `pieces` waits, unless the reader is behind."""
+        if (
+            not (self.started and self._flow)
+            or self._flow.write_paused
+            or self._socket.is_closing()
+        ):
+            return False
+        if piece := encode(event):
+            self._socket.write(b"%x\r\n%b\r\n" % (len(piece), piece))
+            self._silent_since = self._now()
+        return True
+
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        connection = scope.get("extensions", {}).get(CONNECTION, {})
+        self._socket, self._flow = connection.get("transport"), connection.get("flow")
         keeping_alive = asyncio.create_task(self._keep_alive(send))  # cheaper than a timer a piece
         try:
             async with aclosing(self.pieces):
@@ -64,7 +84,3 @@ class HeldStream(StreamingResponse):
             await send({"type": "http.response.start", "status": 200, "headers": self.raw_headers})
         await send({"type": "http.response.body", "body": piece, "more_body": more})
         self._silent_since = self._now()
-
-
-def event_stream(events: AsyncGenerator[bytes, None]) -> HeldStream:
-    return HeldStream(events, "text/event-stream", filler=b": keep-alive\n\n")

@@ -16,12 +16,13 @@ from starlette.types import Receive, Scope, Send
 from triton_vllm_gateway.access.ring import KeyRing
 from triton_vllm_gateway.http.body import read_body
 from triton_vllm_gateway.http.browsers import check_host, check_origin
-from triton_vllm_gateway.http.errors import ErrorFormat, HttpRefusal
 from triton_vllm_gateway.http.request import ApiRequest
 from triton_vllm_gateway.http.responses import HeldStream
 from triton_vllm_gateway.metrics import GatewayMetrics
 from triton_vllm_gateway.settings import GatewaySettings
 from triton_vllm_protocol.budget import Budget
+from triton_vllm_protocol.dialects.codec import JSON
+from triton_vllm_protocol.dialects.errors import PLAIN_ERRORS, ErrorFormat, HttpRefusal
 from triton_vllm_protocol.errors import InternalError, TritonVLLMError, UnavailableError
 from triton_vllm_protocol.values import brief, suggest
 
@@ -37,7 +38,7 @@ class Operation:
     handler: Callable[[ApiRequest], Awaitable[Response]]
     summary: str
     example: Mapping[str, Any] | None = None  # a JSON body; its fields make the OpenAPI schema
-    errors: ErrorFormat = ErrorFormat()  # noqa: RUF009 (frozen)
+    errors: ErrorFormat = PLAIN_ERRORS
     needs_key: bool = True
     any_host: bool = False  # for probes, which come by the machine's address
     uploads: bool = False  # its handler reads the body, as that comes
@@ -121,7 +122,7 @@ class _GuardedRoute(Route):
             logger.warning("the stream of request %r broke off: %r", request.id, str(error))
             await response.break_off(operation.errors.event(error), send)
         else:
-            await request.respond(operation.errors.response(error), send)
+            await request.respond(_error_response(operation.errors, error), send)
         return operation.errors.status(error)
 
     async def _admit(self, request: ApiRequest) -> None:
@@ -133,6 +134,12 @@ class _GuardedRoute(Route):
             allowed = self._allowed
             raise HttpRefusal(405, f"{self.path_format} takes {allowed}", {"allow": allowed})
         check_origin(request, self._settings)
+
+
+def _error_response(errors: ErrorFormat, error: TritonVLLMError) -> Response:
+    headers = {"retry-after": "1"} if error.retryable else None
+    headers = error.headers if isinstance(error, HttpRefusal) else headers
+    return Response(errors.body(error), errors.status(error), headers, JSON)
 
 
 def _log_request(request: ApiRequest, status: int, seconds: float) -> None:

@@ -8,13 +8,13 @@ from typing import Any, Final, NamedTuple
 from msgspec.json import encode
 from starlette.routing import compile_path
 
-from triton_vllm_gateway.http.errors import status_of
 from triton_vllm_gateway.http.request import ApiRequest
 from triton_vllm_gateway.http.responses import HeldStream
 from triton_vllm_gateway.http.routing import Operation
 from triton_vllm_gateway.store.batches import LineResult
 from triton_vllm_gateway.store.keys import Key
 from triton_vllm_protocol.budget import Budget
+from triton_vllm_protocol.dialects.errors import status_of
 from triton_vllm_protocol.errors import (
     InternalError,
     InvalidArgumentError,

@@ -8,7 +8,6 @@ from sqlalchemy import Connection, Row
 from starlette.responses import Response
 
 from triton_vllm_gateway.deployment import Deployment
-from triton_vllm_gateway.http.errors import HttpRefusal
 from triton_vllm_gateway.http.request import ApiRequest
 from triton_vllm_gateway.http.responses import json_response
 from triton_vllm_gateway.http.routing import Operation
@@ -18,6 +17,7 @@ from triton_vllm_gateway.stateful.batch_runner import BatchRunner
 from triton_vllm_gateway.store import batches, files
 from triton_vllm_gateway.store.database import Database
 from triton_vllm_gateway.store.rows import Owner, stored_bytes
+from triton_vllm_protocol.dialects.errors import HttpRefusal
 from triton_vllm_protocol.errors import InvalidArgumentError, TritonVLLMError
 from triton_vllm_protocol.values import json_object, one_of, read_fields, refusal, string
 
@@ -55,7 +55,7 @@ class BatchesApi:
             "metadata": _metadata,
             "output_expires_after": json_object,
         }
-        fields = read_fields("the body", request.fields(), readers)
+        fields = read_fields("the body", await request.fields(), readers)
         for name in ("input_file_id", "endpoint"):
             if name not in fields:
                 raise InvalidArgumentError(f"the body has no {name}")

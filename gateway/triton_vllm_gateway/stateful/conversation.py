@@ -8,13 +8,13 @@ import msgspec
 from msgspec import Raw
 from sqlalchemy import Connection
 
-from triton_vllm_gateway.http.errors import HttpRefusal
 from triton_vllm_gateway.http.request import ApiRequest
 from triton_vllm_gateway.stateful import listing
 from triton_vllm_gateway.store import responses
 from triton_vllm_gateway.store.database import Database
 from triton_vllm_gateway.store.responses import Turn
 from triton_vllm_gateway.store.rows import Owner
+from triton_vllm_protocol.dialects.errors import HttpRefusal
 from triton_vllm_protocol.errors import InvalidArgumentError
 from triton_vllm_protocol.values import brief
 

@@ -1,25 +1,34 @@
 """`/v1/files`: the inputs and outputs of batches."""
 
+import asyncio
 import itertools
 from collections.abc import AsyncGenerator
 from contextlib import suppress
-from dataclasses import dataclass
-from typing import Any
+from dataclasses import dataclass, field
+from typing import Any, Final
 
 from sqlalchemy import Connection, Row
+from starlette.datastructures import FormData, UploadFile
 from starlette.responses import Response
 
 from triton_vllm_gateway.deployment import Deployment
-from triton_vllm_gateway.http.request import ApiRequest
+from triton_vllm_gateway.http.body import read_form, read_parts
+from triton_vllm_gateway.http.request import SMALL_BYTES, ApiRequest
 from triton_vllm_gateway.http.responses import HeldStream, json_response
 from triton_vllm_gateway.http.routing import Operation
 from triton_vllm_gateway.settings import GatewaySettings
 from triton_vllm_gateway.stateful import listing
-from triton_vllm_gateway.stateful.upload import Upload
 from triton_vllm_gateway.store import files
 from triton_vllm_gateway.store.database import Database, DatabaseAwayError
+from triton_vllm_gateway.store.files import CHUNK_BYTES
 from triton_vllm_gateway.store.rows import Owner, stored_bytes
+from triton_vllm_protocol.budget import Budget
+from triton_vllm_protocol.dialects.errors import HttpRefusal
+from triton_vllm_protocol.errors import InvalidArgumentError
 from triton_vllm_protocol.values import one_of
+
+MAX_FILE_BYTES: Final = 200 << 20
+MAX_SPOOLED_BYTES: Final = 1 << 30  # of all uploads, which wait in temporary files until whole
 
 
 @dataclass
@@ -27,6 +36,7 @@ class FilesApi:
     database: Database
     deployment: Deployment
     settings: GatewaySettings
+    _spool: Budget = field(default_factory=lambda: Budget(MAX_SPOOLED_BYTES))
 
     def operations(self) -> list[Operation]:
         return [
@@ -40,13 +50,29 @@ class FilesApi:
         ]
 
     async def _upload(self, request: ApiRequest) -> Response:
-        upload, numbers = Upload(request), itertools.count()
+        if request.headers.get("content-encoding", "identity") != "identity":
+            raise HttpRefusal(415, "an upload takes no Content-Encoding")
+        announced = int(request.headers.get("content-length", 0))
+        _check_size(announced - SMALL_BYTES)
         owner = await self.deployment.owner(request.key.owner)
-        id = await self.database.write(files.begin, owner)
+        with self._spool.claim(request.caller_name, announced or MAX_FILE_BYTES) as room:
+            await asyncio.wrap_future(room.granted)
+            async with read_form(request, _limited(request), CHUNK_BYTES) as (form, file):
+                return json_response(_describe(await self._store(owner, form, file)))
+
+    async def _store(self, owner: Owner, form: FormData, file: UploadFile) -> Row[Any]:
+        purpose = one_of("batch")("purpose", form.get("purpose"))
+        lifetime = {name: form.get(f"expires_after[{name}]") for name in ("anchor", "seconds")}
+        seconds = listing.read_lifetime("expires_after", lifetime, self.settings)
+        if not file.size:
+            raise InvalidArgumentError("file is empty")
+        _check_size(file.size)
+        id, numbers = await self.database.write(files.begin, owner), itertools.count()
         try:
-            async for chunk in upload.chunks():
+            while chunk := await file.read(CHUNK_BYTES):
                 await self.database.write(self._append, owner, id, next(numbers), chunk)
-            return json_response(_describe(await self._finish(upload, id)))
+            name = (file.filename or "").replace("\0", "")[:255] or "input.jsonl"
+            return await self.database.write(files.finish, id, name, purpose, seconds)
         except Exception:
             with suppress(DatabaseAwayError):  # then it expires
                 await self.database.write(files.remove, id)
@@ -56,14 +82,6 @@ class FilesApi:
         files.append(db, id, number, chunk)
         if stored_bytes(db, owner) > self.settings.max_stored_bytes:
             raise listing.no_room(self.settings)
-
-    async def _finish(self, upload: Upload, id: str) -> Row[Any]:
-        fields = upload.fields
-        purpose = one_of("batch")("purpose", fields.get("purpose"))
-        lifetime = {name: fields.get(f"expires_after[{name}]") for name in ("anchor", "seconds")}
-        seconds = listing.read_lifetime("expires_after", lifetime, self.settings)
-        name = upload.filename or "input.jsonl"
-        return await self.database.write(files.finish, id, name, purpose, seconds)
 
     async def _list(self, request: ApiRequest) -> Response:
         page = listing.read_page(request, usual=10_000, most=10_000)
@@ -102,6 +120,18 @@ class FilesApi:
         if file := await self.database.read(files.find, owner, id):
             return file
         raise listing.not_found("file", id)
+
+
+async def _limited(request: ApiRequest) -> AsyncGenerator[bytes, None]:
+    size = 0
+    async for part in read_parts(request):
+        _check_size((size := size + len(part)) - SMALL_BYTES)
+        yield part
+
+
+def _check_size(size: int) -> None:
+    if size > MAX_FILE_BYTES:
+        raise HttpRefusal(413, f"file is larger than {MAX_FILE_BYTES >> 20} MB")
 
 
 async def read_file(database: Database, id: str) -> AsyncGenerator[bytes, None]:

@@ -6,11 +6,11 @@ from typing import Any, Final
 
 from starlette.responses import Response
 
-from triton_vllm_gateway.http.errors import HttpRefusal
 from triton_vllm_gateway.http.request import ApiRequest
 from triton_vllm_gateway.http.responses import json_response
 from triton_vllm_gateway.settings import GatewaySettings
 from triton_vllm_gateway.store.rows import Page
+from triton_vllm_protocol.dialects.errors import HttpRefusal
 from triton_vllm_protocol.values import brief, integer, one_of, read_fields, refusal
 
 ID: Final = re.compile(r"[A-Za-z0-9_.:-]{1,256}")

@@ -1,22 +1,17 @@
-"""`/v1/responses` with a memory. vLLM's handler has none: it is sent the whole conversation."""
+"""`/v1/responses` with a memory. Its codec has none, and is given the whole conversation."""
 
 import hashlib
-from collections.abc import AsyncGenerator, Awaitable, Callable
-from contextlib import aclosing
-from dataclasses import dataclass
-from typing import Any, Final
+from dataclasses import dataclass, replace
+from typing import Any
 
-import msgspec
 from msgspec import Raw
 from msgspec.json import decode, encode
 from starlette.responses import Response
 
-from triton_vllm_gateway.api import Api
 from triton_vllm_gateway.deployment import Deployment
-from triton_vllm_gateway.dialects.openai import RESPONSE_ERRORS
-from triton_vllm_gateway.dialects.relay import relay
+from triton_vllm_gateway.dialects.inference import InferenceApi
 from triton_vllm_gateway.http.request import ApiRequest
-from triton_vllm_gateway.http.responses import JSON, HeldStream, json_response
+from triton_vllm_gateway.http.responses import json_response
 from triton_vllm_gateway.http.routing import Operation
 from triton_vllm_gateway.stateful import listing
 from triton_vllm_gateway.stateful.conversation import (
@@ -25,7 +20,6 @@ from triton_vllm_gateway.stateful.conversation import (
     Recall,
     items_before,
     output_by_id,
-    read_items,
     references,
 )
 from triton_vllm_gateway.stateful.response_keeper import ResponseKeeper
@@ -33,82 +27,64 @@ from triton_vllm_gateway.store import responses
 from triton_vllm_gateway.store.database import Database
 from triton_vllm_gateway.store.responses import NewResponse
 from triton_vllm_gateway.store.rows import Owner
+from triton_vllm_protocol.dialects.codec import JSON
+from triton_vllm_protocol.dialects.responses import CountResponse, Responses
 from triton_vllm_protocol.errors import InvalidArgumentError
-from triton_vllm_protocol.tasks import COUNT_RESPONSE
-from triton_vllm_protocol.values import boolean, parse_json, refusal
-
-_EXAMPLE: Final = {"model": "vllm_model", "input": "Hello", "max_output_tokens": 16}
-_LAST_EVENTS: Final = (b"event: response.completed", b"event: response.incomplete")
-_FIRST_EVENTS: Final = (b"event: response.created", b"event: response.in_progress")
-
-_fields: Final = msgspec.json.Decoder(dict[str, Raw]).decode
+from triton_vllm_protocol.tasks import COUNT_RESPONSE, RESPONSES
+from triton_vllm_protocol.values import Fields, boolean, refusal
 
 
 @dataclass
-class ResponsesApi(Api):
+class ResponsesApi(InferenceApi):
     database: Database
     deployment: Deployment
     keeper: ResponseKeeper
 
     def operations(self) -> list[Operation]:
         one = "/v1/responses/{id}"
-        summary = "Answer, going on from previous_response_id"
         return [
-            Operation("POST", "/v1/responses", self._create, summary, _EXAMPLE, RESPONSE_ERRORS),
-            Operation("POST", COUNT_RESPONSE, self._count, "Count its input's tokens", _EXAMPLE),
+            replace(self.operation(RESPONSES, Responses), handler=self._create),
+            replace(self.operation(COUNT_RESPONSE, CountResponse), handler=self._count),
             Operation("GET", one, self._show, "A stored response"),
             Operation("DELETE", one, self._delete, "Delete it"),
             Operation("GET", f"{one}/input_items", self._list_input, "The conversation before it"),
         ]
 
     async def _create(self, request: ApiRequest) -> Response:
-        body, conversation = await self._complete(request)
-        wanted, previous = _value(body, "store"), _value(body, PREVIOUS)
-        keeps = wanted is None or boolean("store", wanted)
+        body, previous, conversation = await self._complete(request)
+        target, codec = await self.admit(request, Responses, body)
+        keeps = body.flag("store", True) and self.keeper.can_keep
+        codec.fields |= {PREVIOUS: previous, "store": keeps}
 
-        async def amend(reply: bytes | Raw, is_last: bool) -> bytes:
-            fields = {**_fields(reply), PREVIOUS: previous}
-            id = decode(fields["id"])  # vLLM lets a caller choose it
-            is_kept = keeps and self.keeper.can_keep and bool(listing.ID.fullmatch(id))
-            amended = encode(fields | {"store": is_kept})
-            if is_kept and is_last:
-                owner, items = await self._owner(request), list(output_by_id(amended))
-                if not await self.keeper.keep(
-                    NewResponse(owner, id, *conversation, amended, items)
-                ):
-                    return encode(fields | {"store": False})
-            return amended
+        async def keep() -> None:
+            whole, owner = codec.whole(codec.answer), await self._owner(request)
+            new = NewResponse(
+                owner, codec.fields["id"], *conversation, whole, list(output_by_id(whole))
+            )
+            codec.fields["store"] = await self.keeper.keep(new)
 
-        response = await relay(self, request)
-        if isinstance(response, HeldStream):
-            response.pieces = _amended(response.pieces, amend)
-            return response
-        return Response(await amend(bytes(response.body), True), media_type=JSON)
+        return await self.respond(request, target, codec, keep if keeps else None)
 
     async def _count(self, request: ApiRequest) -> Response:
-        await self._complete(request)
-        return await relay(self, request, streams=False)
+        body, _, _ = await self._complete(request)
+        return await self.respond(request, *await self.admit(request, CountResponse, body))
 
-    async def _complete(self, request: ApiRequest) -> tuple[dict[str, Raw], Conversation]:
-        """Put the stored turns and items that a request names into its content."""
-        try:
-            body = _fields(request.content)
-        except (msgspec.DecodeError, RecursionError, UnicodeError) as error:
-            request.fields()  # raises, with the better message
-            raise InvalidArgumentError(f"the body is not valid JSON: {error}") from None
-        items = _input_items(body)
-        previous = listing.read_id(PREVIOUS, id) if (id := _value(body, PREVIOUS)) else None
+    async def _complete(self, request: ApiRequest) -> tuple[Fields, str | None, Conversation]:
+        """Its body with the stored turns and items that it names, and the id of those turns."""
+        body = await self.read_json(request)
+        items = _input_items(body.given.get("input", []))
+        previous = listing.read_id(PREVIOUS, id) if (id := body.given.pop(PREVIOUS, None)) else None
         if not (previous or references(items)):
-            return body, Conversation(items)
+            return body, None, Conversation(items)
         if not self.settings.store_responses:
             raise InvalidArgumentError(
                 f"{PREVIOUS if previous else 'item_reference'} is not supported: this gateway "
                 "stores no responses, so send the whole conversation"
             )
         conversation = await (await self._recall(request)).conversation(previous, items)
-        request.content = encode({**body, "input": conversation.items, PREVIOUS: None})
+        request.content = encode(body.given | {"input": conversation.items})
         await request.make_room(len(request.content))
-        return body, conversation
+        return await self.read_json(request), previous, conversation
 
     async def _show(self, request: ApiRequest) -> Response:
         if boolean("stream", request.query_params.get("stream", False)):
@@ -145,40 +121,11 @@ class ResponsesApi(Api):
         return Recall(self.database, owner, request, self.settings.max_body_bytes)
 
 
-def _value(body: dict[str, Raw], name: str) -> Any:
-    return parse_json(name, bytes(body[name])) if name in body else None
-
-
-def _input_items(body: dict[str, Raw]) -> list[Raw]:
-    given = bytes(body.get("input", b"[]"))
-    if given.startswith(b'"'):
-        return [Raw(b'{"role":"user","content":%b}' % given)]
-    if given.startswith(b"["):
-        return read_items(given)
-    raise refusal("input", "a string or a list of items", _value(body, "input"))
-
-
-_Amend = Callable[[Raw, bool], Awaitable[bytes]]
-
-
-async def _amended(
-    pieces: AsyncGenerator[bytes, None], amend: _Amend
-) -> AsyncGenerator[bytes, None]:
-    """A piece is whole events. JSON escapes the quotes and line ends in a model's own text."""
-    async with aclosing(pieces):
-        async for piece in pieces:
-            yield await _amend_events(amend, piece) if b'"response":' in piece else piece
-
-
-async def _amend_events(amend: _Amend, piece: bytes) -> bytes:
-    events = piece.split(b"\n\n")
-    for place, event in enumerate(events):
-        name, _, data = event.partition(b"\ndata: ")
-        if name in _FIRST_EVENTS + _LAST_EVENTS:
-            fields = _fields(data)
-            fields["response"] = Raw(await amend(fields["response"], name in _LAST_EVENTS))
-            events[place] = b"%b\ndata: %b" % (name, encode(fields))
-    return b"\n\n".join(events)
+def _input_items(given: Any) -> list[Raw]:
+    if not isinstance(given, str | list):
+        raise refusal("input", "a string or a list of items", given)
+    items = [{"role": "user", "content": given}] if isinstance(given, str) else given
+    return [Raw(encode(item)) for item in items]
 
 
 def _in_full(place: int, item: dict[str, Any]) -> dict[str, Any]:

@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from triton_vllm_protocol.errors import InvalidArgumentError, Reason
+from triton_vllm_protocol.json_size import MAX_JSON_ITEMS, check_json_items
 from triton_vllm_protocol.values import Reader, boolean, integer, number, one_of, string
 
 ON_DEMAND_VARIABLE = "TRITON_VLLM_ON_DEMAND"
@@ -44,7 +45,7 @@ class Settings:
     max_queued_bytes: int = _setting(1024 * _MIB, _size)
     max_prompt_bytes: int = _setting(16 * _MIB, _size)
     max_json_bytes: int = _setting(32 * _MIB, _size)
-    max_json_items: int = _setting(1 << 20, _size)
+    max_json_items: int = _setting(MAX_JSON_ITEMS, _size)
     max_n: int = _setting(128, integer(1, 16_384))
     max_tools: int = _setting(512, _size)
     max_schema_bytes: int = _setting(_MIB, _size)
@@ -83,6 +84,10 @@ class Settings:
                 f"{name} is too large: {size}, where {limit_name} is {limit}",
                 Reason.CONTEXT_LENGTH if limit_name == "max_prompt_bytes" else "",
             )
+
+    def check_json_size(self, name: str, text: bytes) -> None:
+        self.check_size(name, len(text), "max_json_bytes")
+        check_json_items(name, text, self.max_json_items)
 
     def locate(self, path: str) -> Path:
         """A path beside `model.json`, or else from Triton's working directory."""

@@ -1,8 +1,9 @@
-"""Turns `model.json` into `vllm serve`'s arguments, which the engine and its HTTP app share."""
+"""Turns `model.json` into `vllm serve`'s arguments."""
 
 import argparse
 import dataclasses
 import json
+import logging
 import os
 from collections.abc import Mapping
 from typing import Any
@@ -25,6 +26,13 @@ from triton_vllm_server.engine.checkpoint.lora_modules import WORKER_EXTENSION
 from triton_vllm_server.engine.cpu.defaults import apply_cpu_defaults
 from triton_vllm_server.engine.memory import main_memory_for
 
+_log = logging.getLogger(__name__)
+
+_FOR_RENDERING = {
+    *("chat_template", "chat_template_content_format", "default_chat_template_kwargs"),
+    *("trust_request_chat_template", "enable_auto_tool_choice", "tool_call_parser"),
+    *("tool_parser_plugin", "tool_strict_level", "exclude_tools_when_tool_choice_none"),
+}
 _PATH_KEYS = ("model", "tokenizer", "chat_template", "tool_parser_plugin")
 _COMMA_SEPARATED = ("device_ids",)  # lists that `vllm serve` takes as one word
 _REFUSED = {
@@ -107,6 +115,9 @@ def _parse(values: Mapping[str, Any]) -> argparse.Namespace:
         for field in dataclasses.fields(group)
     }
     actions = {action.dest: action for action in parser._actions if action.dest in known}
+    for_handlers = {each.name for each in dataclasses.fields(internals.find("BaseFrontendArgs"))}
+    if idle := values.keys() & (for_handlers - _FOR_RENDERING | {"max_num_queued_tokens"}):
+        _log.warning("model.json: %s is for `vllm serve`, and does nothing here", ", ".join(idle))
     args = argparse.Namespace()
     for key, value in values.items():
         if key in _REFUSED:

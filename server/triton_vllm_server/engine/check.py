@@ -7,7 +7,6 @@ import importlib
 import pkgutil
 import sys
 
-from triton_vllm_protocol.tasks import ROUTES, TASKS
 from triton_vllm_server import engine
 from triton_vllm_server.config.settings import SettingsError
 from triton_vllm_server.engine.versions import check_internals, check_versions
@@ -20,14 +19,9 @@ def check() -> str:
     from vllm.platforms import current_platform
 
     for module in pkgutil.walk_packages(engine.__path__, f"{engine.__name__}."):
-        if ".cpu." not in module.name or current_platform.is_cpu():
+        if ".cpu" not in module.name or current_platform.is_cpu():
             importlib.import_module(module.name)
 
-    from triton_vllm_server.engine.http.app import build_app
-
-    relayed = {path for path, task in ROUTES.items() if task != "transcribe"}
-    if missing := relayed - {route.path for route in build_app(TASKS)[0].routes}:
-        raise SettingsError(f"vLLM {version} has no route {min(missing)} where we look for it")
     return f"the backend can use vLLM {version}"
 
 

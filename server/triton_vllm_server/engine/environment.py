@@ -11,7 +11,7 @@ _DEFAULTS = {
     # wait so for a thread that is not running, and a step takes ten times as long.
     "GOMP_SPINCOUNT": "5000",
     "VLLM_NO_USAGE_STATS": "1",
-    "VLLM_MAX_STOP_STRINGS": "256",  # for the HTTP routes, as many as the tensors take
+    "VLLM_MAX_STOP_STRINGS": "256",  # for a chat, as many as any request may have
     "VLLM_MEDIA_URL_ALLOW_REDIRECTS": "0",  # a redirect would lead past allowed_media_domains
 }
 

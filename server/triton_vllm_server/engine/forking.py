@@ -3,15 +3,15 @@
 import contextlib
 import ctypes
 import importlib
-import multiprocessing
 import os
 from typing import Any, Final
 
 from vllm.platforms import current_platform
 from vllm.platforms.interface import in_wsl
-from vllm.v1.engine import utils as engine_utils
 
-_OURS: Final = ("process.main", "vllm_engine", "http.app", "scheduling.scheduler")
+from triton_vllm_server.engine.patches.fork_core import fork_the_core
+
+_OURS: Final = ("process.main", "vllm_engine", "scheduling.scheduler")
 _CUDA_ERROR_NOT_INITIALIZED: Final = 3
 _OMP_PAUSE_HARD: Final = 2
 
@@ -23,7 +23,6 @@ def preload() -> None:
         modules.append(f"{__package__}.cpu.worker")
     for module in modules:
         importlib.import_module(module)
-    importlib.import_module(f"{__package__}.http.app").import_routers()
 
 
 def obstacle() -> str:
@@ -48,7 +47,7 @@ def choose_core_start(config: Any) -> bool:
     is_ready = not current_platform.is_cpu() or str(parallel.worker_cls).startswith(__package__)
     forks = _may_fork and is_alone and is_ready and not parallel.numa_bind and not obstacle()
     if forks:
-        engine_utils.get_mp_context = lambda: multiprocessing.get_context("fork")
+        fork_the_core()
         os.register_at_fork(before=_end_openmp_threads)
     os.environ["VLLM_WORKER_MULTIPROC_METHOD"] = "spawn"
     return forks

@@ -50,8 +50,8 @@ class Job:
     emit: Callable[[Event], None]
     label: str = ""
     trace: dict[str, str] | None = None
-    echo: bool = False  # `Started` must bring the prompt's text
-    carried: bool = False
+    session: int = 0  # the carrier's, whose jobs share their frames; none for a plain request
+    forward: Callable[[bytes], None] | None = None  # takes its session's events, still encoded
     stream_interval: int = 1
     caller: str = ""
     background: bool = False
@@ -61,6 +61,10 @@ class Job:
     size: int = 0  # of its request, in bytes
     arrived: float = field(default_factory=time.monotonic)
     usage: JobUsage = field(default_factory=JobUsage)
+
+    @property
+    def carried(self) -> bool:
+        return bool(self.session)
 
     @property
     def work_class(self) -> str:

@@ -26,7 +26,7 @@ INTERNALS: Listing = {
         "ModelConfig: architectures convert_type get_head_size get_num_experts registry",
         "ModelConfig: architecture get_total_num_kv_heads renderer_num_workers skip_tokenizer_init",
         "ModelConfig: generation_config override_generation_config revision tokenizer_revision",
-        "ModelConfig: get_diff_sampling_param try_get_generation_config",
+        "ModelConfig: get_diff_sampling_param get_pooling_task try_get_generation_config",
         "ParallelConfig: worker_extension_cls",
         "VllmConfig: structured_outputs_config",
         "CacheConfig: gpu_memory_utilization kv_cache_memory_bytes",
@@ -34,7 +34,7 @@ INTERNALS: Listing = {
         "ParallelConfig: world_size",
         "SchedulerConfig: disable_chunked_mm_input enable_chunked_prefill",
         "SchedulerConfig: long_prefill_token_threshold",
-        "SchedulerConfig: async_scheduling policy scheduler_cls",
+        "SchedulerConfig: async_scheduling policy scheduler_cls stream_interval",
         "VllmConfig: lora_config model_config scheduler_config speculative_config",
     ],
     "engine.arg_utils": [
@@ -102,38 +102,37 @@ INTERNALS: Listing = {
     "model_executor.models.llama": ["LlamaForCausalLM"],
     "v1.engine.async_llm": [
         "AsyncLLM.from_vllm_config(vllm_config, usage_context=)",
-        "AsyncLLM.generate(prompt, sampling_params, request_id, lora_request=, trace_headers=,"
-        " priority=, reasoning_ended=)",
-        "AsyncLLM.encode(prompt=, pooling_params=, request_id=, lora_request=, trace_headers=)",
         "AsyncLLM.add_lora(lora_request)",
         "AsyncLLM.remove_lora(lora_id)",
         "AsyncLLM.shutdown(timeout=)",
-        "AsyncLLM: input_processor",
-        "AsyncLLM: errored get_supported_tasks is_sleeping logger_manager model_config",
-        "AsyncLLM: add_request output_handler output_processor renderer reset_mm_cache vllm_config",
+        "AsyncLLM: engine_core errored get_supported_tasks input_processor is_sleeping",
+        "AsyncLLM: observability_config output_handler output_processor renderer reset_mm_cache",
     ],
-    "v1.engine.input_processor": ["InputProcessor: generation_config_fields"],
+    "v1.engine.core_client": [
+        "AsyncMPClient: abort_requests_async add_request_async get_output_async"
+    ],
+    "v1.engine": [
+        "EngineCoreEventType: QUEUED SCHEDULED",
+        "EngineCoreRequest: arrival_time external_req_id mm_features params prompt_token_ids",
+        "EngineCoreRequest: reasoning_ended reasoning_parser_kwargs request_id sampling_params",
+        "EngineCoreOutput: events finish_reason new_logprobs new_prompt_logprobs_tensors",
+        "EngineCoreOutput: new_token_ids pooling_output prefill_stats request_id stop_reason",
+        "EngineCoreOutputs: engine_index outputs scheduler_stats timestamp",
+    ],
+    "v1.engine.input_processor": [
+        "InputProcessor: generation_config_fields",
+        "InputProcessor.process_inputs(request_id, prompt, params, supported_tasks=, priority=,"
+        " lora_request=, trace_headers=)",
+    ],
     "v1.engine.output_processor": [
-        "OutputProcessor.has_unfinished_requests()",
-        "RequestOutputCollector: output",
+        "OutputProcessor.do_tracing(engine_core_output, req_state, iteration_stats)"
     ],
-    "v1.engine.exceptions": ["EngineDeadError", "EngineGenerateError"],
-    "exceptions": [
-        *("GracefulHTTPError", "MaxQueuedTokensError", "QueueOverflowError", "VLLMClientError"),
-        "VLLMValidationError: parameter",
-    ],
+    "v1.engine.exceptions": ["EngineDeadError"],
+    "exceptions": ["VLLMClientError", "VLLMValidationError: parameter"],
     "envs": ["environment_variables"],
     "lora.request": ["LoRARequest(lora_name, lora_int_id, lora_path)"],
-    "v1.metrics.loggers": [
-        "StatLoggerManager: stat_loggers",
-        "StatLoggerBase.record(scheduler_stats, iteration_stats, engine_idx=)",
-    ],
     "v1.metrics.stats": [
-        "FinishedRequestStats: e2e_latency finish_reason mean_time_per_output_token",
-        "FinishedRequestStats: num_generation_tokens num_prompt_tokens",
-        "IterationStats: finished_requests inter_token_latencies_iter n_params_iter",
-        "IterationStats: num_generation_tokens num_prompt_tokens time_to_first_tokens_iter",
-        "RequestStateStats: first_token_ts scheduled_ts",
+        "PrefillStats: num_cached_tokens",
         "PrefixCacheStats: hits queries",
         "SchedulerStats: kv_cache_usage num_running_reqs num_skipped_waiting_reqs",
         "SchedulerStats: num_waiting_reqs prefix_cache_stats",
@@ -159,16 +158,35 @@ INTERNALS: Listing = {
     ],
     # Prompts
     "renderers": [
-        "ChatParams(chat_template=, chat_template_content_format=, chat_template_kwargs=)",
+        "ChatParams: chat_template_kwargs with_defaults",
         "TokenizeParams: add_special_tokens max_total_tokens truncate_prompt_tokens",
-        "TokenizeParams: return_token_offsets truncation_side",
+        "TokenizeParams: max_output_tokens max_output_tokens_param truncation_side",
         "BaseRenderer._tokenize_prompt(prompt, params)",  # patched
         "BaseRenderer: _executor",  # patched
-        "BaseRenderer.render_chat_async(conversations, chat_params, tok_params)",
+        "BaseRenderer.render_cmpl(prompts, tok_params)",
         "BaseRenderer.render_cmpl_async(prompts, tok_params)",
         "BaseRenderer: default_chat_tok_params default_cmpl_tok_params get_tokenizer tokenizer",
         "BaseRenderer.get_eos_token_id()",
     ],
+    "renderers.online_renderer": [
+        "OnlineRenderer: chat_template_content_format default_chat_template_kwargs parser",
+        "OnlineRenderer: use_harmony",
+        "OnlineRenderer.render_chat(request)",
+        "OnlineRenderer.preprocess_chat(request, messages, default_template,"
+        " default_template_content_format, default_template_kwargs, tool_dicts=, skip_mm_cache=)",
+    ],
+    "entrypoints.openai.chat_completion.protocol": [
+        "ChatCompletionRequest: build_chat_params build_tok_params extract_structured_outputs",
+    ],
+    "parser.abstract_parser": [
+        "Parser: count_reasoning_tokens is_reasoning_end reasoning_parser_cls tool_parser_cls",
+        "Parser.parse(model_output, request, enable_auto_tools=, model_output_token_ids=)",
+        "Parser.parse_delta(delta_text, delta_token_ids, request, prompt_token_ids=, finished=)",
+    ],
+    "entrypoints.pooling.scoring.io_processor": [
+        "CrossEncoderIOProcessor: get_request_factory_online render"
+    ],
+    "entrypoints.pooling.scoring.protocol": ["ScoreDataRequest: data_1 data_2 max_tokens_per_doc"],
     "renderers.chat_utils | entrypoints.chat_utils": ["load_chat_template(chat_template)"],
     "model_executor.models.idefics3": ["Idefics3ProcessingInfo.get_num_patches"],  # patched
     # Requests and answers
@@ -176,10 +194,9 @@ INTERNALS: Listing = {
         "BeamSearchParams(beam_width=, max_tokens=, temperature=, ignore_eos=, length_penalty=,"
         " include_stop_str_in_output=)",
         "RepetitionDetectionParams",
-        "RequestOutputKind: DELTA FINAL_ONLY",
         "SamplingParams: allowed_token_ids bad_words detokenize extra_args logit_bias",
-        "SamplingParams: logprob_token_ids output_kind output_text_buffer_length sampling_type",
-        "SamplingParams: repetition_detection skip_clone stream_interval structured_outputs",
+        "SamplingParams: logprob_token_ids sampling_type",
+        "SamplingParams: repetition_detection skip_clone structured_outputs",
         "SamplingParams: all_stop_token_ids bad_words_token_ids thinking_token_budget",
         "SamplingParams.update_from_generation_config(generation_config, eos_token_id)",
         "SamplingParams.update_from_tokenizer(tokenizer)",
@@ -189,14 +206,7 @@ INTERNALS: Listing = {
         "SamplingType.RANDOM_SEED",
         "StructuredOutputsParams",
     ],
-    "pooling_params": ["PoolingParams(task=, dimensions=)"],
-    "outputs": [
-        "CompletionOutput: cumulative_logprob finish_reason index logprobs stop_reason token_ids",
-        "PoolingOutput: data",
-        "RequestOutput: metrics",
-        "RequestOutput: finished num_cached_tokens outputs prompt_logprobs prompt_token_ids",
-    ],
-    "logprobs": ["Logprob: decoded_token logprob rank"],
+    "pooling_params": ["PoolingParams(task=, dimensions=, use_activation=)"],
     "entrypoints.generate.beam_search.online": [
         "BeamSearchOnlineMixin.beam_search(prompt, request_id, params, lora_request)"
     ],
@@ -205,27 +215,9 @@ INTERNALS: Listing = {
         "IncrementalDetokenizer.get_next_output_text(finished, delta=)",
         "IncrementalDetokenizer.update(new_token_ids, stop_terminated)",
     ],
-    "v1.engine.logprobs": [
-        "LogprobsProcessor._update_prompt_logprobs(prompt_logprobs_tensors)",  # patched
-        "LogprobsProcessor.from_new_request(tokenizer, request)",  # patched
-        "LogprobsProcessor(tokenizer, logprobs, prompt_logprobs, cumulative_logprob, num_logprobs,"
-        " num_prompt_logprobs)",
-        "LogprobsProcessor._verify_tokens(decoded_tokens_list, tokens, context_token_ids)",
-    ],
     "tokenizers.detokenizer_utils": ["convert_ids_list_to_tokens(tokenizer, token_ids)"],
-    "utils.async_utils": ["make_async(func, executor=)", "merge_async_iterators"],
-    # The HTTP app
-    "entrypoints.launchers.api_server.app_state": [
-        "init_app_state(engine_client, state, args, supported_tasks)"
-    ],
-    "entrypoints.anthropic.api_router": ["router"],
-    "entrypoints.openai.chat_completion.api_router": ["router"],
-    "entrypoints.openai.completion.api_router": ["router"],
-    "entrypoints.openai.responses.api_router": ["router"],
-    "entrypoints.pooling.embed.api_router": ["router"],
-    "entrypoints.pooling.classify.api_router": ["router"],
-    "entrypoints.pooling.pooling.api_router": ["router"],
-    "entrypoints.pooling.scoring.api_router": ["router"],
+    "utils.async_utils": ["make_async(func, executor=)"],
+    # Speech
     "config.speech_to_text": [
         "SpeechToTextConfig: allow_audio_chunking max_audio_clip_s sample_rate",
         "SpeechToTextParams: audio hotwords language model_config request_prompt stt_config",
@@ -240,32 +232,6 @@ INTERNALS: Listing = {
         "WhisperForConditionalGeneration: supports_explicit_language_detection",
     ],
     "renderers.inputs.preprocess": ["parse_model_prompt(model_config, prompt)"],
-    "entrypoints.serve.tokenize.api_router": ["router"],
-    "entrypoints.anthropic.serving": ["AnthropicServingMessages.create_chat_completion"],  # patched
-    "entrypoints.openai.responses.protocol": [
-        "ResponsesResponse: output model_dump",  # patched
-        "ResponsesRequest.build_tok_params(model_config)",
-    ],
-    # The replies' `model_dump` is patched.
-    "entrypoints.openai.chat_completion.protocol": [
-        "ChatCompletionResponse: choices model_dump",
-        "ChatCompletionRequest.build_tok_params(model_config)",  # patched
-    ],
-    "entrypoints.openai.completion.protocol": ["CompletionResponse: choices model_dump"],
-    "entrypoints.serve.tokenize.protocol": ["TokenizeResponse: tokens model_dump"],
-    "entrypoints.openai.completion.serving": [
-        "OpenAIServingCompletion: default_sampling_params override_max_tokens"
-    ],
-    "entrypoints.openai.models.serving": [  # patched
-        "OpenAIServingModels.is_base_model(model_name)",
-        "OpenAIServingModels.model_name(lora_request)",
-    ],
-    "entrypoints.serve.exception_handling.register": ["init_exception_handler(app)"],
-    "entrypoints.serve.utils.api_utils": [
-        "get_max_tokens(max_model_len, max_tokens, input_length, default_sampling_params,"
-        " override_max_tokens)",
-        "with_cancellation(handler_func)",
-    ],
 }
 
 CPU_INTERNALS: Listing = {
@@ -278,7 +244,7 @@ CPU_INTERNALS: Listing = {
         "CPUWorker.sample_tokens(grammar_output)",
         "CPUWorker: execute_model get_model initialize_from_config model_runner",
     ],
-    # All that follows is patched. `cpu/shortcuts.py` replaces `forward` in the layers.
+    # All that follows is patched. `cpu_shortcuts.py` replaces `forward` in the layers.
     "forward_context": ["get_forward_context()", "ForwardContext: attn_metadata slot_mapping"],
     "model_executor.layers.activation": ["SiluAndMul"],
     "model_executor.layers.attention": ["Attention.forward(query, key, value)"],

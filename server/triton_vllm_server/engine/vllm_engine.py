@@ -2,13 +2,10 @@
 
 import asyncio
 import gc
-import importlib
-import logging
 import os
 from dataclasses import asdict, replace
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
-import msgspec
 from vllm.engine.arg_utils import AsyncEngineArgs
 from vllm.lora.request import LoRARequest
 from vllm.usage.usage_lib import UsageContext
@@ -16,8 +13,7 @@ from vllm.v1.engine.async_llm import AsyncLLM
 
 from triton_vllm_protocol.errors import InternalError
 from triton_vllm_protocol.events import Tokens
-from triton_vllm_protocol.requests import Embed, Generate, Http, Request, Tokenize
-from triton_vllm_protocol.tasks import ROUTES
+from triton_vllm_protocol.requests import Generate, Pool, Request, Tokenize, Transcribe
 from triton_vllm_server.config.placement import Placement
 from triton_vllm_server.config.settings import Settings, SettingsError
 from triton_vllm_server.engine.arguments import build_arguments, spans_machines
@@ -29,38 +25,26 @@ from triton_vllm_server.engine.checkpoint.identity import (
     naming_an_unknown_architecture,
 )
 from triton_vllm_server.engine.checkpoint.lora_modules import check_all_modules_are_used
-from triton_vllm_server.engine.core_start import with_the_cores_cause
+from triton_vllm_server.engine.core import Core
 from triton_vllm_server.engine.errors import translate
 from triton_vllm_server.engine.forking import choose_core_start
-from triton_vllm_server.engine.generation.embed import embed
-from triton_vllm_server.engine.generation.front_end import unburden
-from triton_vllm_server.engine.generation.generate import generate
+from triton_vllm_server.engine.generation.generate import Generator
 from triton_vllm_server.engine.generation.grammars import Grammars
-from triton_vllm_server.engine.generation.prompts import ADAPTERS_TEMPLATE, Prompts
 from triton_vllm_server.engine.interface import PROCESS_DIED, Adapter, EngineFacts, Job
 from triton_vllm_server.engine.memory import plan_memory
-from triton_vllm_server.engine.offload.turns import LoopTurns
-from triton_vllm_server.engine.offload.work import (
-    HEAVY_BYTES,
-    USUAL_THRESHOLDS,
-    aside,
-    mark_heavy,
-    working_for,
-)
+from triton_vllm_server.engine.offload.work import USUAL_THRESHOLDS, working_for
 from triton_vllm_server.engine.parsers.choice import choose_parsers
+from triton_vllm_server.engine.patches.core_failure import with_the_cores_cause
+from triton_vllm_server.engine.pooling import Pooler
+from triton_vllm_server.engine.prompts.rendering import Renderer
 from triton_vllm_server.engine.scheduling.scheduler import install_scheduler
-from triton_vllm_server.engine.speech.replies import answer_recording
 from triton_vllm_server.engine.speech.transcriber import Transcriber
-from triton_vllm_server.engine.stat_logger import StatLogger
 from triton_vllm_server.engine.stats import Stats
 from triton_vllm_server.engine.tasks import check_loaded, tasks_of
 
-if TYPE_CHECKING:
-    from triton_vllm_server.engine.http.app import HttpApp
-
-_log = logging.getLogger(__name__)
-
 _SHUTDOWN_SECONDS = 5.0
+# Other callers' events share the way out, and must find gaps in a large reply.
+_TOKENS_AT_ONCE, _PAUSE_SECONDS = 8192, 0.001
 _CONTEXT = UsageContext.OPENAI_API_SERVER  # for the default batch sizes of `vllm serve`
 
 
@@ -71,8 +55,6 @@ class VllmEngine:
         self._stats = stats
         self._llm: Any = None
         self._grammars: Grammars | None = None
-        self._turns = LoopTurns()
-        self._http: asyncio.Task[HttpApp] | None = None
 
     async def describe(self) -> EngineFacts:
         with naming_an_unknown_architecture():
@@ -92,14 +74,18 @@ class VllmEngine:
             self._grammars = Grammars(self._config, self._settings)
         with with_the_cores_cause():
             self._llm = AsyncLLM.from_vllm_config(self._config, usage_context=_CONTEXT)
-        self._llm.logger_manager.stat_loggers = [StatLogger(self._stats)]
-        unburden(self._llm, self._grammars)
-        self._prompts = Prompts(self._llm, self._args, self._settings)
-        facts = self._facts()  # again, since vLLM may have fitted the context to the memory
-        check_loaded(facts.task, await self._llm.get_supported_tasks())
+        llm, facts = self._llm, self._facts()  # again: vLLM may have fitted the context to memory
+        check_loaded(facts.task, supported := await llm.get_supported_tasks())
+        self._core = core = Core(llm, supported, self._stats)
+        self._renderer = renderer = Renderer(llm, self._args, self._settings)
+        if self._grammars:
+            parts = (self._grammars, self._settings, self._carried.generation)
+            self._generator = Generator(llm, core, renderer, *parts)
+        if "pool" in facts.tasks:
+            self._pooler = Pooler(llm, core, renderer, self._carried.sentences, supported)
         if "transcribe" in facts.tasks:
-            self._transcriber = Transcriber(self._llm, self._settings)
-        model, template = self._config.model_config, self._prompts.template_text
+            self._transcriber = Transcriber(llm, core, self._settings)
+        model, template = self._config.model_config, renderer.template_text
         fingerprint = model_fingerprint(model, self._settings, template, asdict(self._carried))
         if checkpoint_state(model) != files:
             raise InternalError("its files changed while it loaded")
@@ -109,32 +95,31 @@ class VllmEngine:
 
     async def run(self, job: Job, request: Request, adapter: Adapter | None) -> None:
         lora = self._lora_request(adapter) if adapter else None
-        ADAPTERS_TEMPLATE.set(adapter.chat_template if adapter else None)
+        template = adapter.chat_template if adapter else None
         try:
             with working_for(job.caller, job.size):
-                await self._answer(job, request, lora)
+                await self._core.turns.take(job.caller)
+                if isinstance(request, Generate):
+                    await self._generator.generate(job, request, lora, template)
+                elif isinstance(request, Pool):
+                    await self._pooler.pool(job, request, lora, template)
+                elif isinstance(request, Transcribe):
+                    await self._transcriber.transcribe(job, request, lora)
+                else:
+                    await self._tokenize(job, request, template)
         except Exception as error:
             raise translate(error, self._args, engine_died=self._llm.errored) from None
 
-    async def _answer(self, job: Job, request: Request, lora: Any) -> None:
-        if isinstance(request, Http) and ROUTES[request.path] == "transcribe":
-            return await answer_recording(self._transcriber, job, request, lora)
-        app = await self._http_app() if isinstance(request, Http) else None
-        await self._turns.take(job.caller)
-        if isinstance(request, Http):
-            assert app
-            return await app.call(job, request, lora)
-        if _prompt_size(request) > HEAVY_BYTES:
-            mark_heavy()
-        if isinstance(request, Generate):
-            parts = (self._llm, self._prompts, self._settings, self._carried.generation)
-            return await generate(*parts, job, request, lora)
-        if isinstance(request, Embed):
-            return await embed(
-                self._llm, self._prompts, self._carried.sentences, job, request, lora
-            )
-        prompt = await aside(self._prompts.render_unbounded(request))
-        return job.emit(Tokens(job.id, prompt["prompt_token_ids"], self._prompts.text_of(prompt)))
+    async def _tokenize(self, job: Job, request: Tokenize, template: str | None) -> None:
+        (prompt,) = await self._renderer.render(request, template, max_total_tokens=None)
+        token_ids, context = prompt.token_ids, self._config.model_config.max_model_len
+        for at in range(0, len(token_ids) or 1, _TOKENS_AT_ONCE):
+            await asyncio.sleep(_PAUSE_SECONDS if at else 0)
+            part = Tokens(job.id, token_ids[at : at + _TOKENS_AT_ONCE], "" if at else prompt.text)
+            part.context_length = context
+            if request.with_pieces:
+                part.pieces = self._llm.renderer.tokenizer.convert_ids_to_tokens(part.token_ids)
+            job.emit(part)
 
     async def load_adapter(self, adapter: Adapter) -> None:
         await asyncio.to_thread(check_adapter, adapter.folder, self._llm.model_config)
@@ -151,7 +136,7 @@ class VllmEngine:
 
     async def ping(self) -> bool:
         await self._llm.is_sleeping()
-        return not self._llm.output_processor.has_unfinished_requests()
+        return self._core.is_idle
 
     def cause_of_death(self) -> str | None:
         is_dead = (self._llm and self._llm.errored) or (
@@ -185,26 +170,3 @@ class VllmEngine:
         # Other machines cannot see the private copy.
         folder = adapter.files.folder if spans_machines(self._args) else adapter.folder
         return LoRARequest(f"{adapter.name}@{adapter.id}", adapter.id, str(folder))
-
-    async def _http_app(self) -> "HttpApp":
-        """Built on first use: a server without a gateway never pays for it."""
-        if self._http is None:
-            self._http = asyncio.create_task(self._build_http_app())
-        return self._http.result() if self._http.done() else await asyncio.shield(self._http)
-
-    async def _build_http_app(self) -> "HttpApp":
-        try:
-            module = await asyncio.to_thread(importlib.import_module, f"{__package__}.http.app")
-            parts = (self._llm, self._args, self._settings, self._carried)
-            app: HttpApp = await module.HttpApp.create(*parts)
-        except Exception as error:
-            self._http = None  # the next request tries again
-            _log.exception("the HTTP routes could not be set up")
-            raise InternalError(f"the HTTP routes could not be set up: {error}") from None
-        return app
-
-
-def _prompt_size(request: Generate | Embed | Tokenize) -> int:
-    if isinstance(request, Embed):
-        return len(request.input)
-    return len(request.text or msgspec.msgpack.encode(request.messages))

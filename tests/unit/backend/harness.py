@@ -7,6 +7,7 @@ import os
 import msgspec
 
 from tests.support import scripted_engine
+from tests.support.carrier import events_of
 from triton_vllm_protocol.carrier import VERSION, Batch, Frame, Submission
 from triton_vllm_protocol.control import GetStatus, ModelStatus
 from triton_vllm_protocol.tensors import OUTPUTS
@@ -60,11 +61,11 @@ class Reply:
 
     @property
     def frames(self):
-        return [msgspec.msgpack.decode(each["news"][0], type=Frame) for each in self.responses]
+        return [msgspec.msgpack.decode(each["frame"][0], type=Frame) for each in self.responses]
 
     @property
     def events(self):
-        return [event for frame in self.frames for event in frame.events]
+        return [event for frame in self.frames for event in events_of(frame)]
 
 
 class Backend:

@@ -5,12 +5,12 @@ import logging
 
 import pytest
 
+from tests.support.carrier import codec
 from tests.unit.backend.harness import ENDLESS, until
 from triton_vllm_protocol.events import Done, Failed
-from triton_vllm_protocol.requests import Generate, Http
-from triton_vllm_server.backend.lifecycle.admission import sequences_of
+from triton_vllm_protocol.requests import Generate
 
-SLOW = Generate(text="!delay=0.01", stream=True)
+SLOW = Generate(["!delay=0.01"], stream=True)
 
 
 def refused(reply):
@@ -39,20 +39,16 @@ async def test_a_named_caller_is_one_across_sessions(load):
         (b'{"prompt": [1, 2, 3], "n": "2"}', 2),
         (b'{"prompt": [ "a", "b", "c"], "n": 2}', 6),
         (b'{"prompt": [[1], [2]], "n": null}', 2),
-        (b'{"prompt": [], "n": -3}', 1),
-        (b'{"n": [1]}', 1),
-        (b'{"n": 1e999}', 1),
-        (b"[" * 9999, 1),
     ],
 )
 def test_a_list_of_prompts_counts_as_many(body, count):
-    assert sequences_of(Http("/v1/completions", body, "model")) == count
+    assert codec("/v1/completions", json.loads(body)).request.sequences == count
 
 
 def test_each_task_counts_its_own_kind_of_input():
-    body = b'{"input": [[1], [2]], "documents": [{"text": "a"}, "b", "c"]}'
+    body = {"input": [[1], [2]], "documents": [{"text": "a"}, "b", "c"], "query": "q", "prompt": ""}
     counts = {"/v1/embeddings": 2, "/classify": 2, "/rerank": 3, "/v1/completions": 1}
-    assert {path: sequences_of(Http(path, body, "model")) for path in counts} == counts
+    assert {path: codec(path, body).request.sequences for path in counts} == counts
 
 
 @pytest.mark.parametrize("log_format", ["text", "json"])
@@ -60,7 +56,7 @@ async def test_each_request_has_one_line_in_the_log(load, caplog, log_format):
     backend = await load(enable_log_requests=True, log_format=log_format)
     caplog.set_level(logging.INFO)
     who = {"label": "the\nid", "caller": "key-1", "background": True}
-    reply = await backend.carry(SLOW, Generate(text="a", sampling={"n": 0}), **who)
+    reply = await backend.carry(SLOW, Generate(["a"], sampling={"n": 0}), **who)
     assert reply.events[-1] == Done(0)
     await until(lambda: len(caplog.messages) == 2)
     refusal, answer = caplog.messages

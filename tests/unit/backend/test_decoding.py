@@ -26,7 +26,7 @@ TYPES = {
     "length_penalty",
     bool: "include_stop_str_in_output ignore_eos detokenize skip_special_tokens use_beam_search "
     "spaces_between_special_tokens skip_reading_prefix_cache add_special_tokens",
-    str: "cache_salt lora_name",
+    str: "cache_salt lora_name truncation_side",
     list: "stop stop_token_ids logprob_token_ids allowed_token_ids bad_words",
     dict: "logit_bias structured_outputs repetition_detection",
 }
@@ -121,4 +121,4 @@ def test_container_limits_bound_the_machine(tmp_path, files):
 )
 def test_an_embedding_keeps_its_adapter_and_truncation(inputs):
     request = read_plain_request(inputs, "", OUTPUTS, SETTINGS).request
-    assert (request.lora_name, request.truncate_prompt_tokens) == ("x", 9)
+    assert check_sampling(request.sampling) == {"lora_name": "x", "truncate_prompt_tokens": 9}

@@ -6,7 +6,6 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from triton_vllm_protocol.errors import InvalidArgumentError
-from triton_vllm_server.backend.wire.json_size import check_json_size
 from triton_vllm_server.config.settings import Settings
 
 texts = st.text(',[{"\\a', max_size=6)
@@ -29,7 +28,7 @@ def items(value):
 def test_items_are_counted_exactly_whatever_the_strings_hold(value):
     def check(most):
         settings = Settings(folder=Path(), engine_args={}, max_json_items=most)
-        check_json_size("the body", json.dumps(value).encode(), settings)
+        settings.check_json_size("the body", json.dumps(value).encode())
 
     check(items(value))
     with pytest.raises(InvalidArgumentError, match=r"items in the body .* max_json_items"):

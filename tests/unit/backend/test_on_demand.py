@@ -61,7 +61,6 @@ async def test_only_a_good_request_wakes_a_model_and_disuse_puts_it_to_sleep(
     backend = await load(adapters={"mine": tmp_path}, idle_timeout=0.2, gib=1)
     status = await backend.status()
     assert (status.state, status.healthy, status.adapters) == ("sleeping", True, ("mine",))
-    assert (await backend.status(version=1)).state == "serving"  # all that released clients know
     for sampling in ({"n": 0}, {"lora_name": "other"}):
         assert (await backend.send(text_input="Hi", sampling_parameters=sampling)).error
     assert engines.loads == 0

@@ -11,8 +11,8 @@ from triton_vllm_server.backend.wire.plain_reply import PlainResponder
 
 @pytest.mark.parametrize(("finished", "error"), [(1, "CANCELLED: late"), (2, None)])
 def test_an_answer_that_is_whole_does_not_also_fail(finished, error):
-    request, outbox = Generate(text="a", sampling={"n": 2}, stream=True), mock.Mock()
-    responder = PlainResponder(outbox, 7, mock.Mock(request=request), lambda: None)
+    request, outbox = Generate(["a"], sampling={"n": 2}, stream=True), mock.Mock()
+    responder = PlainResponder(outbox, 7, mock.Mock(request=request, codec=None), lambda: None)
     responder.emit(Started(1, 1))
     for index in range(finished):
         responder.emit(Delta(1, index, "b", [5], finish_reason="stop"))

@@ -2,13 +2,15 @@
 
 import logging
 
+import msgspec
 import pytest
 
 from tests.support.scripted_engine import answer
 from tests.unit.backend.harness import ENDLESS, until
+from triton_vllm_protocol.carrier import Batch
 from triton_vllm_protocol.errors import Reason
 from triton_vllm_protocol.events import Delta, Done, Failed
-from triton_vllm_protocol.requests import Generate, Http, Resume
+from triton_vllm_protocol.requests import Generate, Resume
 
 TOKEN = "sixteen characters or more"
 LIMITS = {"max_num_queued_reqs": 4, "max_prompt_bytes": 1000, "max_json_bytes": 2000}
@@ -56,16 +58,15 @@ async def test_limits_are_named(load, fields, limit):
 
 
 async def test_a_prompt_past_its_limit_says_so_by_type(load):
-    reply = await (await load(**LIMITS)).carry(Generate(text="x" * 1001))
+    reply = await (await load(**LIMITS)).carry(Generate(["x" * 1001]))
     assert [event.reason for event in reply.events] == [Reason.CONTEXT_LENGTH]
 
 
 @pytest.mark.parametrize(
     ("resumed", "named"),
     [
-        (Generate(text="Hi", resume=Resume([1] * 100_001, 0)), "resume"),
-        (Generate(text="Hi", sampling={"n": 2}, resume=[Resume([1], 0)]), "each of the 2 choices"),
-        (Http("/v1/completions", b"{}", "model", resume=bytes(8001)), "resume"),
+        (Generate(["Hi"], resume=[Resume([1] * 100_001)]), "resume"),
+        (Generate(["Hi"], sampling={"n": 2}, resume=[Resume([1])]), "each of the 2 choices"),
     ],
 )
 async def test_a_resumed_request_has_limits(load, resumed, named):
@@ -74,8 +75,8 @@ async def test_a_resumed_request_has_limits(load, resumed, named):
 
 
 async def test_a_malformed_submission_fails_alone_and_unknown_fields_are_skipped(load):
-    newer = {"kind": "generate", "text": "Hi", "of_a_later_release": 1}
-    reply = await (await load()).carry({"kind": "generate", "text": 5}, {"kind": "dream"}, newer)
+    newer = {"kind": "generate", "prompts": ["Hi"], "of_a_later_release": 1}
+    reply = await (await load()).carry({"kind": "generate", "prompts": 5}, {"kind": "dream"}, newer)
     assert [event.id for event in reply.events if isinstance(event, Failed)] == [0, 1]
     assert [event.text for event in reply.events if isinstance(event, Delta)] == [answer("Hi")]
     assert reply.events[-1] == Done(2)
@@ -83,10 +84,10 @@ async def test_a_malformed_submission_fails_alone_and_unknown_fields_are_skipped
 
 
 async def test_a_session_that_never_acknowledges_its_events_is_dropped(load):
-    wide = Generate(text="!pad=100000", sampling={"max_tokens": 500}, stream=True)
+    wide = Generate(["!pad=100000"], sampling={"max_tokens": 500}, stream=True)
     reply = await (await load(max_unread_bytes=8 << 20)).carry(wide)
     assert reply.error.startswith("RESOURCE_EXHAUSTED: ") and "max_unread_bytes" in reply.error
-    assert sum(len(each["news"][0]) for each in reply.responses) < 10 << 20
+    assert sum(len(each["frame"][0]) for each in reply.responses) < 10 << 20
 
 
 @pytest.mark.parametrize("log_prompts", [False, True])
@@ -98,3 +99,15 @@ async def test_requests_are_logged_without_prompts_unless_asked(load, caplog, lo
     log = "".join(caplog.messages)
     assert "loud" in log and "\x1b" not in log and "\n" not in log
     assert ("y" * 150 in log) == log_prompts and "y" * 201 not in log
+
+
+async def test_a_client_of_another_version_is_told_what_to_upgrade(load):
+    backend = await load()
+    for tensor in (
+        {"control": b'{"op": "status", "version": 3}'},
+        {"carrier": msgspec.msgpack.encode(Batch("s", version=3))},
+    ):
+        assert (await backend.send(**tensor)).error == (
+            "FAILED_PRECONDITION: the client speaks protocol 3, not 4: "
+            "upgrade the client's triton-vllm"
+        )

@@ -15,7 +15,7 @@ from triton_vllm_server.backend.lifecycle.watchdog import EngineFailure
 async def test_a_death_ends_every_kind_of_request_alike(load):
     backend = await load()
     plain = await backend.send(**ENDLESS).started()
-    carried = await backend.carry(Generate(text="!die"))
+    carried = await backend.carry(Generate(["!die"]))
     assert (await plain).error == carried.events[-1].error
     assert plain.error == "UNAVAILABLE: the engine stopped: its process died"
     assert carried.events[-1].reason == Reason.ENGINE_STOPPED
@@ -25,7 +25,7 @@ async def test_a_death_ends_every_kind_of_request_alike(load):
 
 async def test_a_first_compile_is_no_stall_but_a_freeze_is(load):
     compiles, freezes = [await load(name, stall_timeout=1) for name in "ab"]
-    slow, stuck = compiles.send(text_input="!compile=1.8"), freezes.carry(Generate(text="!stall"))
+    slow, stuck = compiles.send(text_input="!compile=1.8"), freezes.carry(Generate(["!stall"]))
     assert (await slow).error is None
     ending = (await stuck).events[-1]
     assert "no progress for 1 s (stall_timeout)" in ending.error

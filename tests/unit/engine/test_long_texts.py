@@ -8,8 +8,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from triton_vllm_protocol.errors import InvalidArgumentError
-from triton_vllm_server.engine.generation import long_texts
-from triton_vllm_server.engine.generation.long_texts import cut, encode_in_pieces
+from triton_vllm_server.engine.prompts import long_texts
+from triton_vllm_server.engine.prompts.long_texts import cut, encode_in_pieces
 
 # Runs are split from their start, one token spans the end of a word, and a blank is put in front.
 TOKEN = re.compile(r"<\|end\|>|it's| ?[a-z]{1,5}|\d{1,3}| {1,4}|.", re.DOTALL)

@@ -26,7 +26,7 @@ from triton_vllm_server.engine.process.host import EngineHost
 from triton_vllm_server.engine.process.tree import ProcessTree
 from triton_vllm_server.engine.stats import Stats
 
-ENDLESS = Generate(text="!delay=0.001", sampling={"max_tokens": 99_999}, stream=True)
+ENDLESS = Generate(["!delay=0.001"], sampling={"max_tokens": 99_999}, stream=True)
 
 
 @pytest.fixture
@@ -48,7 +48,7 @@ async def linked(monkeypatch, tmp_path):
 async def test_jobs_of_one_id_get_their_own_events_and_are_counted_by_their_end(linked):
     seen = {prompt: [] for prompt in "ab"}
     runs = [
-        linked.engine.run(Job(7, events.append), Generate(text=prompt, stream=True), None)
+        linked.engine.run(Job(7, events.append), Generate([prompt], stream=True), None)
         for prompt, events in seen.items()
     ]
     await asyncio.gather(*runs)
@@ -60,7 +60,7 @@ async def test_jobs_of_one_id_get_their_own_events_and_are_counted_by_their_end(
 
 async def test_an_error_keeps_its_type_and_reason(linked):
     with pytest.raises(InvalidArgumentError) as raised:
-        await linked.engine.run(Job(1, print), Generate(text="x " * 100_001), None)
+        await linked.engine.run(Job(1, print), Generate(["x " * 100_001]), None)
     assert raised.value.reason == Reason.CONTEXT_LENGTH
 
 
@@ -75,7 +75,7 @@ async def test_a_cancelled_run_returns_once_the_engine_has_let_go(linked, turns)
 
 
 async def test_a_death_fails_the_open_calls_and_later_ones(linked):
-    for request in (Generate(text="!die"), ENDLESS):
+    for request in (Generate(["!die"]), ENDLESS):
         with pytest.raises(UnavailableError) as raised:
             await linked.engine.run(Job(1, print), request, None)
         assert raised.value.reason == Reason.ENGINE_STOPPED and linked.engine.cause_of_death()

@@ -2,16 +2,36 @@
 
 import asyncio
 import json
-import secrets
-from contextlib import asynccontextmanager
+from array import array
+from types import SimpleNamespace
 
 import httpx
 
-from triton_vllm_client import Choice, Chunk, Completion, Embedding, ModelStatus, Tokenized, Usage
+from triton_vllm_client import (
+    ModelStatus,
+    Retry,
+    Tokenized,
+    TritonVLLMError,
+)
+from triton_vllm_client._calls.call import Call
+from triton_vllm_client._calls.relay import Reply
+from triton_vllm_client._policy import FailurePolicy
+from triton_vllm_client._request import PreparedRequest
 from triton_vllm_gateway.app import GatewayApp
 from triton_vllm_gateway.cli import build_parser, read_settings
 from triton_vllm_gateway.store.database import Database
+from triton_vllm_protocol.events import Delta, Started, Tokens, Vector
+from triton_vllm_protocol.requests import Generate, Pool, Tokenize
 
+CHAT = {"messages": [{"role": "user", "content": "a"}]}
+LEAST = {  # what `post` and `call` add to a body
+    "/v1/completions": {"prompt": "a"},
+    "/v1/chat/completions": CHAT,
+    "/v1/responses": {"input": "a"},
+    "/v1/messages": CHAT | {"max_tokens": 16},
+    "/v1/embeddings": {"input": "a"},
+    "/tokenize": {"prompt": "a"},
+}
 STREAMING = {
     "/v1/completions": {"stream": True},
     "/v1/chat/completions": {"stream": True},
@@ -24,12 +44,13 @@ STREAMING = {
 
 def model(name, **fields):
     usual = {"state": "serving", "task": "generate", "source": "", "context_length": 64}
+    usual["other_tasks"] = () if "task" in fields else ("embed", "transcribe")
     return ModelStatus(name=name, **usual | fields)
 
 
 class FakeClient:
     """`statuses` holds a status or an error by name. `script` is what every answer does: a text
-    is sent, an error raised, a coroutine function awaited, and a number is the HTTP status."""
+    is sent, an error raised, and a coroutine function awaited."""
 
     def __init__(self, *models):
         self.statuses = {each.name: each for each in models or [model("vllm_model")]}
@@ -55,81 +76,57 @@ class FakeClient:
         text = prompt if isinstance(prompt, str) else "".join(m["content"] + "\n" for m in prompt)
         return Tokenized(list(text.encode()), text)
 
-    async def embed(self, text, **options):
-        self.calls.append({"prompt": text, **options})
-        return Embedding([1.0], 1)
-
-    async def generate(self, prompt, **options):
-        async with self.stream(prompt, **options) as stream:
-            async for _ in stream:
-                pass
-        return stream.completion()
-
-    def stream(self, prompt, **options):
-        self.calls.append({"prompt": prompt, **options})
-        return FakeStream(self, options["caller"])
-
-    @asynccontextmanager
-    async def relay(self, path, body, **options):
-        self.calls.append({"path": path, "body": body, **options})
-        async with FakeStream(self, options["caller"]) as stream:
-            is_whole_response = path == "/v1/responses" and not json.loads(body).get("stream")
-            yield (FakeResponse if is_whole_response else FakeReply)(stream)
+    def reply(self, codec, **options):
+        request = codec.request
+        self.calls.append(
+            {
+                "request": request,
+                "prompt": (request.prompts or [None])[0],
+                "reply_model": codec.origin.model,
+                **options,
+            }
+        )
+        prepared = PreparedRequest(request, options["model"], options["caller"], options)
+        return Reply(codec, ScriptedCall(self, prepared))
 
 
-class FakeStream:
-    def __init__(self, client, caller):
-        self.client, self.caller, self.texts, self.finish_reason = client, caller, [], None
+class ScriptedCall(Call):
+    """The SDK's own, with the script in place of its servers."""
 
-    async def __aenter__(self):
-        self.client.open_calls += 1
-        return self
+    def __init__(self, client, request):
+        loop = asyncio.get_running_loop()
+        policy = FailurePolicy(Retry(), loop.time, print, print)
+        super().__init__(SimpleNamespace(loop=loop, policy=policy, waiting={}), request)
+        self._client, self._playing = client, None
 
-    async def __aexit__(self, *_):
-        self.client.open_calls -= 1
-        if self.texts:
-            self.caller.on_usage(1, len(self.texts))
+    def _advance(self):
+        self._client.open_calls += 1
+        self._playing = asyncio.create_task(self._play())
 
-    async def __aiter__(self):
-        for step in self.client.script:
-            if isinstance(step, Exception):
-                raise step
+    def _end(self, error):
+        if self._playing:
+            self._client.open_calls -= 1
+            self._playing.cancel()
+        super()._end(error)
+
+    async def _play(self):
+        if isinstance(payload := self.request.payload, Tokenize):
+            self.receive(Tokens(0, list(str(payload.prompts[0]).encode())))
+        elif isinstance(payload, Pool):
+            self.receive(Vector(0, 0, array("f", [1.0]).tobytes(), 1))
+        for step in self._client.script if isinstance(payload, Generate) else ():
+            if isinstance(step, TritonVLLMError):
+                return self._end(step)
             if callable(step):
                 await step()
-            elif isinstance(step, str):
-                self.texts.append(step)
-                yield Chunk(0, step, [0])
-        self.finish_reason = "stop"
-
-    @property
-    def usage(self):
-        return Usage(1, len(self.texts))
-
-    def completion(self):
-        choice = Choice(0, "".join(self.texts), [0] * len(self.texts), self.finish_reason)
-        return Completion((choice,), self.usage)
-
-
-class FakeReply:
-    content_type = "application/json"
-
-    def __init__(self, stream):
-        self.stream = stream
-        self.status = next((step for step in stream.client.script if type(step) is int), 200)
-
-    async def __aiter__(self):
-        async for chunk in self.stream:
-            yield chunk.text.encode()
-
-
-class FakeResponse(FakeReply):
-    """The gateway reads a reply of `/v1/responses`, so that one must have its shape."""
-
-    async def __aiter__(self):
-        text = "".join([chunk.text async for chunk in self.stream])
-        said = {"id": f"msg_{secrets.token_hex(8)}", "role": "assistant", "content": text}
-        response = {"id": f"resp_{secrets.token_hex(8)}", "output": [said]}
-        yield json.dumps(response).encode() if self.status == 200 else text.encode()
+            else:
+                self.receive(Started(0, 1))
+                self.receive(Delta(0, 0, step, [0]))
+                await asyncio.sleep(0)
+        if isinstance(payload, Generate):
+            self.receive(Started(0, 1))
+            self.receive(Delta(0, 0, "", [], "stop"))
+        return self._end(None)
 
 
 class InProcess(httpx.AsyncClient):
@@ -151,6 +148,10 @@ class InProcess(httpx.AsyncClient):
 
         await self.gateway.asgi(scope, receive, record)
 
+    async def post(self, path, *, json=None, **options):
+        body = LEAST.get(path, {}) | json if isinstance(json, dict) else json
+        return await super().post(path, json=body, **options)
+
     async def ask(self, path, **body):
         return await self.post(path, json=body)
 
@@ -165,7 +166,9 @@ class InProcess(httpx.AsyncClient):
         """The task of a request that is sent as a server would send it, and its caller's queue."""
         scope = {"type": "http", "method": "POST", "path": path, "headers": []}
         caller = asyncio.Queue()
-        caller.put_nowait({"type": "http.request", "body": json.dumps(body).encode()})
+        caller.put_nowait(
+            {"type": "http.request", "body": json.dumps(LEAST.get(path, {}) | body).encode()}
+        )
         return asyncio.create_task(self.app(scope, caller.get, send)), caller
 
 

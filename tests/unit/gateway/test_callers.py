@@ -53,5 +53,7 @@ async def test_only_the_flex_tier_is_background(path):
 async def test_the_routes_that_the_gateway_reads_itself_pass_priority_on():
     gateway = InProcess()
     for path in ("/generate", "/worker_generate", "/worker_generate_stream"):
-        assert (await call_of(gateway, path, priority=-2))["sampling"]["priority"] == -2
-    assert (await call_of(gateway, "/worker_get_embeddings", priority=-2))["priority"] == -2
+        assert (await call_of(gateway, path, priority=-2))["request"].sampling["priority"] == -2
+    assert (await call_of(gateway, "/worker_get_embeddings", priority=-2))["request"].sampling[
+        "priority"
+    ] == -2

@@ -1,4 +1,5 @@
 import gzip
+import json
 import tracemalloc
 import zlib
 
@@ -6,7 +7,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from tests.unit.gateway.fakes import STREAMING, InProcess
+from tests.unit.gateway.fakes import LEAST, STREAMING, InProcess
 
 BODY = b'{"prompt": "a"}'
 PACKERS = {
@@ -29,12 +30,13 @@ async def test_the_server_gets_the_unpacked_body(filler, codings):
         packed = PACKERS[coding](packed)
     gateway = InProcess()
     assert (await post(gateway, packed, ", ".join(codings))).status_code == 200
-    assert gateway.sdk.calls[-1]["body"] == body
+    assert gateway.sdk.calls[-1]["prompt"] == json.loads(body)["prompt"]
 
 
 @pytest.mark.parametrize("path", STREAMING)
 async def test_every_dialect_takes_gzip_and_names_a_coding_that_it_lacks(path):
-    gateway, members = InProcess(), gzip.compress(BODY[:5]) + gzip.compress(BODY[5:])
+    body = json.dumps(LEAST.get(path, {}) | STREAMING[path]).encode()
+    gateway, members = InProcess(), gzip.compress(body[:5]) + gzip.compress(body[5:])
     assert "two" in (await post(gateway, members, "gzip", path)).text
     reply = await post(gateway, BODY, "br", path)
     assert (reply.status_code, "'br'" in reply.text) == (415, True)

@@ -181,8 +181,10 @@ async def test_a_database_of_revision_0001_opens_whole(start, database, monkeypa
     last = json.loads(shown["replies"][f"/v1/responses/{shown['response']}"])
     await gateway.ask("/v1/responses", input=[], previous_response_id=last["id"])
     await gateway.ask("/v1/responses", input=[{"id": last["output"][0]["id"]}])
-    by_id, by_reference = (json.loads(call["body"])["input"] for call in gateway.sdk.calls[-2:])
-    assert (len(by_id), by_id[-1:]) == (4, by_reference) and by_reference == last["output"]
+    by_id, by_reference = (call["prompt"].messages for call in gateway.sdk.calls[-2:])
+    assert (len(by_id), by_id[-1:]) == (4, by_reference) and by_reference == [
+        {"role": "assistant", "content": last["output"][0]["content"][0]["text"]}
+    ]
 
 
 def copy_first_revision(database):

@@ -8,7 +8,7 @@ from openai.types import FileObject
 from sqlalchemy import func, select
 
 from tests.support.keys import keys
-from triton_vllm_gateway.stateful import upload
+from triton_vllm_gateway.stateful import files
 from triton_vllm_gateway.store.files import CHUNK_BYTES
 from triton_vllm_gateway.store.tables import file_chunks
 
@@ -44,17 +44,24 @@ async def test_lists_come_in_pages_newest_first(start):
 
 
 async def test_a_bad_upload_is_named_and_leaves_nothing(start, monkeypatch):
-    monkeypatch.setattr(upload, "MAX_FILE_BYTES", 1 << 20)
+    monkeypatch.setattr(files, "MAX_FILE_BYTES", 1 << 20)
     gateway, form = await start(), {"content-type": "multipart/form-data; boundary=b"}
-    begun = b'--b\r\nContent-Disposition: form-data; name="file"\r\n\r\n' + b"x" * CHUNK_BYTES * 2
+    begun = (
+        b'--b\r\nContent-Disposition: form-data; name="file"; filename="a"\r\n\r\n'
+        + b"x" * CHUNK_BYTES * 2
+    )
     for reply, status, words in [
         (await gateway.upload(b"x", purpose="fine-tune"), 400, "purpose must be"),
-        (await gateway.upload(b""), 400, "file is missing or empty"),
+        (await gateway.upload(b""), 400, "file is empty"),
         (await gateway.upload(b"x" * ((1 << 20) + 1)), 413, "larger than 1 MB"),
         (await gateway.upload(b"x", **{"expires_after[seconds]": "1"}), 400, "expires_after"),
         (await gateway.post("/v1/files", json={}), 400, "multipart/form-data"),
-        (await gateway.post("/v1/files", content=begun, headers=form), 400, "cut short"),
-        (await gateway.post("/v1/files", content=b"--b\r\n\0", headers=form), 400, "malformed"),
+        (await gateway.post("/v1/files", content=begun, headers=form), 400, "a whole part"),
+        (
+            await gateway.post("/v1/files", content=b"--b\r\n\0", headers=form),
+            400,
+            "cannot be read",
+        ),
     ]:
         assert (reply.status_code, words in reply.text) == (status, True), reply.text
     assert await stored_chunks(gateway) == 0

@@ -1,7 +1,6 @@
 """A stream that waits, in the queue or for another engine, is never silent for long."""
 
 import asyncio
-import json
 
 import anthropic
 import httpx2
@@ -10,7 +9,7 @@ import pytest
 
 from tests.gateway.process import split_frames
 from tests.unit.gateway.fakes import STREAMING, InProcess, until
-from triton_vllm_client import UnavailableError
+from triton_vllm_client import InvalidArgumentError, UnavailableError
 from triton_vllm_gateway.http import responses
 
 CHAT = {"model": "vllm_model", "messages": [], "max_tokens": 1}
@@ -43,19 +42,20 @@ async def events_by_stock_client(gateway, route):
     options = {"api_key": "unused", "max_retries": 0, "http_client": http}
     client = openai.AsyncOpenAI(base_url="http://localhost/v1", **options)
     claude = anthropic.AsyncAnthropic(base_url="http://localhost", **options)
-    return [event.type async for event in await CALLS[route](client, claude)]
+    return [event async for event in await CALLS[route](client, claude)]
 
 
 @pytest.mark.parametrize("route", CALLS)
 async def test_stock_clients_skip_the_comments(gateway, route):
-    gateway.sdk.script = [silence(gateway), EVENT, silence(gateway), EVENT]
-    assert await events_by_stock_client(gateway, route) == ["message_stop"] * 2
+    gateway.sdk.script = [silence(gateway), "one", silence(gateway), " two"]
+    events = str(await events_by_stock_client(gateway, route))
+    assert "'one'" in events and "' two'" in events
     assert gateway.sent[1]["body"] == b": keep-alive\n\n"
 
 
 @pytest.mark.parametrize(
     "refusal",
-    [[UnavailableError("too late")], [400, json.dumps({"error": {"message": "too late"}})]],
+    [[UnavailableError("too late")], [InvalidArgumentError("too late")]],
 )
 @pytest.mark.parametrize("route", CALLS)
 async def test_stock_clients_raise_a_late_refusal(gateway, route, refusal):

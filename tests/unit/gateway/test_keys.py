@@ -9,7 +9,7 @@ from pathlib import Path
 import pytest
 
 from tests.support.keys import add_key, bearer, keys
-from tests.unit.gateway.fakes import FakeClient, InProcess, model, until, until_status
+from tests.unit.gateway.fakes import LEAST, FakeClient, InProcess, model, until, until_status
 from triton_vllm_gateway.cli import main
 
 BODY = {"prompt": "a"}
@@ -196,7 +196,7 @@ async def test_with_nowhere_to_write_only_the_stateful_routes_fail(monkeypatch):
     gateway = InProcess()
     async with gateway.gateway.running():
         for path in ("/generate", "/v1/responses", "/generate"):
-            assert (await gateway.ask(path, **BODY)).status_code == 200
+            assert (await gateway.ask(path, **LEAST.get(path, BODY))).status_code == 200
         for path in ("/usage", "/v1/files", "/v1/batches"):
             assert (await gateway.get(path)).status_code == 503
         assert (await gateway.get("/health")).status_code == 200

@@ -25,7 +25,7 @@ async def test_large_bodies_wait_for_room_and_small_ones_pass_them():
     large = [asyncio.create_task(gateway.post("/v1/completions", **sending)) for _ in range(30)]
     await until(lambda: gateway.sdk.open_calls >= 3)
     small = asyncio.create_task(gateway.ask("/v1/completions", prompt="a"))
-    await until(lambda: any(len(call["body"]) < 100 for call in gateway.sdk.calls))
+    await until(lambda: any(len(call["prompt"]) < 100 for call in gateway.sdk.calls))
     await asyncio.sleep(0.2)
     assert gateway.sdk.open_calls == 3 + 1
     large.pop().cancel()
@@ -57,7 +57,7 @@ async def test_a_recording_needs_no_temporary_folder(monkeypatch):
     monkeypatch.setattr(tempfile, "tempdir", "/nowhere")
     gateway = InProcess(sdk=FakeClient(model("whisper", task="transcribe")))
     reply = await gateway.post("/v1/audio/transcriptions", files={"file": b"a" * 3_000_000})
-    assert (reply.status_code, len(gateway.sdk.calls[0]["file"])) == (200, 3_000_000)
+    assert (reply.status_code, len(gateway.sdk.calls[0]["request"].audio)) == (200, 3_000_000)
 
 
 @pytest.fixture

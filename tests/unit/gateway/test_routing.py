@@ -140,7 +140,7 @@ async def test_without_keys_a_foreign_host_reaches_only_the_health_routes(flags,
     for path in ("/", "/usage", "/v1/files", "/v1/batches", "/v1/models", "/stats", "/metrics"):
         assert (path, (await gateway.get(path)).status_code) == (path, status)
     for path in ("/v1/responses", "/v1/completions", "/worker_generate"):
-        assert (path, (await gateway.ask(path, input="a", prompt="a")).status_code) == (
+        assert (path, (await gateway.ask(path)).status_code) == (
             path,
             status,
         )

@@ -1,7 +1,6 @@
 """What `/v1/responses` keeps, for whom, and for how long."""
 
 import asyncio
-import json
 import random
 import sqlite3
 import time
@@ -36,10 +35,8 @@ async def test_a_conversation_goes_on_in_another_gateway_without_its_first_respo
     assert (await other.get(f"/v1/responses/{first['id']}")).status_code == 404
     assert (await other.get(f"/v1/responses/{second['id']}")).json() == second
     await respond(other, input="c", previous_response_id=second["id"])
-    assert json.loads(other.sdk.calls[0]["body"]) == {
-        "input": [user("a"), *first["output"], user("b"), *second["output"], user("c")],
-        "previous_response_id": None,
-    }
+    said = {"role": "assistant", "content": "one two"}
+    assert other.sdk.calls[0]["prompt"].messages == [user("a"), said, user("b"), said, user("c")]
 
 
 async def test_input_items_come_in_pages(start):
@@ -136,7 +133,7 @@ async def test_an_item_reference_gives_what_previous_response_id_gives(start):
         history.append({"type": "item_reference", "id": last["output"][0]["id"]})
     assert await stored(gateway) < 12 * 4500
     await respond(gateway, input=[history[-2]], previous_response_id=before["id"])
-    by_reference, by_id = (json.loads(call["body"])["input"] for call in gateway.sdk.calls[-2:])
+    by_reference, by_id = (call["prompt"].messages for call in gateway.sdk.calls[-2:])
     assert by_reference == by_id and len(by_id) == 23
 
     reply = await gateway.ask("/v1/responses", input=[user("a"), {"id": "msg_gone"}])

@@ -1,7 +1,5 @@
 """How a reply begins and ends in each dialect."""
 
-import json
-
 import pytest
 
 from tests.gateway.process import split_events, split_frames
@@ -14,7 +12,6 @@ from triton_vllm_client import (
 )
 
 FRAMES = "/worker_generate_stream"
-REFUSAL = {"error": {"message": "no", "type": "BadRequestError", "param": "n", "code": 400}}
 
 
 @pytest.fixture
@@ -44,20 +41,23 @@ async def test_a_quick_refusal_keeps_its_status(gateway, error, status, code):
 
 
 @pytest.mark.parametrize("stream", [False, True])
-async def test_vllms_own_refusal_is_passed_on_in_the_dialects_shape(gateway, stream):
-    gateway.sdk.script = [400, json.dumps(REFUSAL)]
-    reply = await gateway.ask("/v1/completions", stream=stream)
-    assert (reply.status_code, reply.json()) == (400, REFUSAL)
+async def test_the_servers_refusal_has_the_dialects_shape(gateway, stream):
+    gateway.sdk.script = [InvalidArgumentError("no", Reason.CONTEXT_LENGTH)]
+    error = {"type": "invalid_request_error", "message": "no"}
+    for path in ("/v1/completions", "/v1/chat/completions", "/v1/responses"):
+        reply = await gateway.ask(path, stream=stream)
+        expected = error | {"param": None, "code": "context_length_exceeded"}
+        assert (reply.status_code, reply.json()) == (400, {"error": expected})
     reply = await gateway.ask("/v1/messages", stream=stream)
-    assert reply.status_code == 400
-    assert reply.json()["error"] == {"type": "invalid_request_error", "message": "no"}
+    assert (reply.status_code, reply.json()) == (400, {"type": "error", "error": error})
+    assert reply.headers["request-id"] == reply.headers["x-request-id"]
 
 
 async def test_a_stream_that_fails_later_ends_with_its_dialects_error(gateway):
-    gateway.sdk.script = ["data: {}\n\n", UnavailableError("away")]
+    gateway.sdk.script = ["said", UnavailableError("away")]
     for path in (path for path in STREAMING if path.startswith("/v1/")):
-        first, last = split_events((await gateway.ask(path, stream=True)).content)
-        assert (first, last["error"]["message"]) == ({}, "away")
+        *earlier, last = split_events((await gateway.ask(path, stream=True)).content)
+        assert "said" in str(earlier) and last["error"]["message"] == "away"
     _, last = split_frames((await gateway.ask(FRAMES)).content)
     assert last == {"text": "away", "error_code": 50001}
     await gateway.call("/generate", **STREAMING["/generate"])[0]

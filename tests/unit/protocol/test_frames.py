@@ -1,27 +1,29 @@
-"""A frame from a newer server is read as far as this release knows it."""
+"""What the two sides of a carrier make of each other's messages."""
 
 import pytest
-from hypothesis import given
-from hypothesis import strategies as st
-from msgspec import ValidationError, msgpack, to_builtins
+from msgspec import msgpack, structs
 
-from triton_vllm_protocol.carrier import Frame, decode_frame
-from triton_vllm_protocol.events import Delta, Done, Failed, HttpBody, Started
-
-KNOWN = [Started(1, 2), Delta(1, 0, "é", [5]), HttpBody(2, b"a", b"b"), Done(1), Failed(2, "x")]
-extra = st.lists(st.none() | st.integers(0, 9) | st.binary() | st.just({"a": [1]}), max_size=2)
+from triton_vllm_client import FailedPreconditionError
+from triton_vllm_protocol.carrier import VERSION, check_version
+from triton_vllm_protocol.events import Delta, Done, Event, Failed, Started
 
 
-@given(st.lists(st.tuples(st.sampled_from(KNOWN) | st.integers(50, 999), extra)), extra)
-def test_unknown_events_and_fields_are_skipped(items, frame_fields):
-    events = [
-        [item, *more] if type(item) is int else [*to_builtins(item, builtin_types=[bytes]), *more]
-        for item, more in items
-    ]
-    frame = decode_frame(msgpack.encode([1, 2, True, events, 3, *frame_fields]))
-    assert frame == Frame(1, 2, True, [item for item, _ in items if item in KNOWN], 3)
+@pytest.mark.parametrize("event", [Started(1, 2), Delta(1, 0, "é", [5]), Done(1), Failed(2, "x")])
+def test_unknown_fields_are_skipped(event):
+    longer = [event.__struct_config__.tag, *structs.astuple(event), {"a": [1]}, None]
+    assert msgpack.decode(msgpack.encode(longer), type=Event) == event
 
 
-def test_a_damaged_known_event_is_not_skipped():
-    with pytest.raises(ValidationError):
-        decode_frame(msgpack.encode([0, 0, False, [[99], [1, 7, "not an index"]]]))
+@pytest.mark.parametrize(
+    ("theirs", "peer", "older"),
+    [
+        (-1, "server", "server"),
+        (1, "server", "client"),
+        (-1, "client", "client"),
+        (1, "client", "server"),
+    ],
+)
+def test_another_version_is_refused_with_the_side_to_upgrade(theirs, peer, older):
+    check_version(VERSION, peer)
+    with pytest.raises(FailedPreconditionError, match=f"upgrade the {older}'s triton-vllm"):
+        check_version(VERSION + theirs, peer)

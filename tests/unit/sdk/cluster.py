@@ -21,12 +21,11 @@ from triton_vllm_protocol.errors import (
     ResourceExhaustedError,
     UnavailableError,
 )
-from triton_vllm_protocol.events import Delta, HttpBody, HttpHead, Started, Vector
-from triton_vllm_protocol.requests import Embed, Http, Request
+from triton_vllm_protocol.events import Delta, Started, Vector
+from triton_vllm_protocol.requests import Embed, Request
 
 STEP = 0.1
 LATENCY = 0.001
-BODY = [b"a", b"b", b"c", b"d", b"e"]
 LOST = UnavailableError("lost the connection", Reason.CONNECTION_LOST)
 
 
@@ -80,11 +79,11 @@ def _word(prompt, index, place):
 class Node:
     """One server."""
 
-    def __init__(self, protocol=2, capacity=10_000, recovery=1.0, state="serving"):
-        self.protocol, self.capacity, self.recovery = protocol, capacity, recovery
+    def __init__(self, capacity=10_000, recovery=1.0, state="serving"):
+        self.capacity, self.recovery = capacity, recovery
         self.up, self.state, self.restarts = True, state, 0
-        self.http_status, self.refuses_resumes, self.checkpoints = 200, False, True
-        self.body, self.probe_seconds = BODY, LATENCY
+        self.refuses_resumes, self.padding = False, ""
+        self.probe_seconds = LATENCY
         self.links = []
         self.requests = []  # all that it was sent
         self.open_at_crashes = []
@@ -125,38 +124,29 @@ class Node:
         if self.state != "serving":
             raise UnavailableError("it is recovering")
         if isinstance(request, Embed):
-            return emit(Vector(0, [1.0], request.truncate_prompt_tokens or 0))
+            return emit(Vector(0, 0, bytes(4), 1))
         if request.resume and self.refuses_resumes:
             raise FailedPreconditionError("other weights")
-        return await (self._relay if isinstance(request, Http) else self._generate)(request, emit)
-
-    async def _relay(self, request, emit):
-        if not request.resume:
-            emit(HttpHead(0, self.http_status, "text/event-stream"))
-        for piece in self.body[len(request.resume) :]:
-            await asyncio.sleep(STEP)
-            emit(HttpBody(0, piece, piece.upper() if self.checkpoints else b""))
-        await asyncio.sleep(STEP)
+        return await self._generate(request, emit)
 
     async def _generate(self, request, emit):
-        prompt, length = request.text, request.sampling["max_tokens"]
+        prompt, length = request.prompts[0], request.sampling["max_tokens"]
         places = [0] * request.sampling.get("n", 1)
         if request.resume:
-            points = request.resume if self.protocol > 1 else [request.resume]
+            points = request.resume
             places = [len(point.token_ids) for point in points]
             for index, point in enumerate(points):
-                assert point.text_length == len(answer(prompt, places[index], index))
+                assert point.cumulative_logprob == -places[index]
                 assert point.finished == (places[index] == length)
         emit(Started(0, 1))
-        firsts = places.copy()
         for step in itertools.count():
             for index, place in enumerate(places):
                 if place < length:
                     await asyncio.sleep(STEP)
                     places[index] += 1
                     reason = "length" if place + 1 == length else None
-                    logprob = float(firsts[index] - places[index])
-                    emit(Delta(0, index, _word(prompt, index, place), [place], reason, logprob))
+                    text = _word(prompt, index, place) + self.padding
+                    emit(Delta(0, index, text, [place], reason, cumulative_logprob=-1.0 - place))
             if min(places) == length:
                 await asyncio.sleep(LATENCY)
                 return
@@ -208,7 +198,7 @@ class ScriptedLink:
         if self.error:
             raise self.error
         node = self._node
-        facts = {"engine_restarts": node.restarts, "protocol": node.protocol, "state": node.state}
+        facts = {"engine_restarts": node.restarts, "state": node.state}
         facts["memory_bytes"] = 100 * (node.state == "serving")
         return ModelStatus(name="m", task="generate", source="", context_length=9, **facts)
 
@@ -259,6 +249,10 @@ async def read(stream):
     return completion
 
 
+def open_relay(client, tokens=5):
+    return client.relay("/generate", b'{"prompt": "p", "max_tokens": %d, "stream": true}' % tokens)
+
+
 async def relay(client):
-    async with client.relay("/v1/completions", b"{}") as reply:
-        return b"".join([piece async for piece in reply])
+    async with open_relay(client) as reply:
+        return b"".join([piece async for piece in reply]).decode()

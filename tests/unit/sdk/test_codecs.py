@@ -9,10 +9,17 @@ from hypothesis import given
 from hypothesis import strategies as st
 from tritonclient.grpc.service_pb2 import ModelMetadataResponse, ModelStreamInferResponse
 
-from triton_vllm_client import FailedPreconditionError, InvalidArgumentError, ModelStatus, Reason
+from tests.support.carrier import codec
+from triton_vllm_client import (
+    Caller,
+    FailedPreconditionError,
+    InvalidArgumentError,
+    ModelStatus,
+    Reason,
+)
 from triton_vllm_client._replicas.affinity import Affinity
 from triton_vllm_client._replicas.merge import merge_errors, merge_statuses
-from triton_vllm_client._request import PreparedRequest, generate_request, http_request
+from triton_vllm_client._request import PreparedRequest, generate_request
 from triton_vllm_client._transport.addresses import Address, endpoints_of, parse_addresses
 from triton_vllm_client._transport.carrier import FrameOrder
 from triton_vllm_client._transport.channel import _parse_stream_response
@@ -39,8 +46,8 @@ anything = st.recursive(
 def test_any_arguments_give_a_decodable_request_or_a_refusal(prompt, sampling, options):
     for each in (prompt, "a good prompt"):
         with contextlib.suppress(InvalidArgumentError):
-            request = generate_request(each, (), None, sampling, {}, stream=False)
-            prepared = PreparedRequest(request, "model", **{"timeout": None, **options})
+            request = generate_request(each, {"sampling": sampling}, stream=False)
+            prepared = PreparedRequest(request, "model", Caller("a"), options)
             assert msgspec.msgpack.decode(prepared.encoded, type=Request) == request
             assert msgspec.msgpack.encode([prepared.label, prepared.timeout, prepared.trace])
 
@@ -77,7 +84,7 @@ def test_a_reason_is_read_from_old_words_and_survives_merging(text, reason):
     ],
 )
 def test_only_valid_trace_headers_are_sent(headers, kept):
-    request = PreparedRequest(Tokenize("a"), "model", None, trace=headers)
+    request = PreparedRequest(Tokenize(["a"]), "model", Caller("a"), {"trace": headers})
     assert request.trace == (dict(list(headers.items())[:kept]) or None)
 
 
@@ -88,7 +95,7 @@ def signature(platform, *inputs):
 
 @pytest.mark.parametrize("field", [{"lora_name": "a"}, {"truncate_prompt_tokens": 5}])
 def test_an_embeddings_fields_go_to_an_ensemble_and_are_refused_elsewhere(field):
-    request = Embed("text", **field)
+    request = Embed(["text"], field)
     (body,) = signature("ensemble", "embedding_request").inputs_for(request)["embedding_request"]
     assert msgspec.json.decode(body) == {"input": "text", "pooling_params": {}, **field}
     with pytest.raises(FailedPreconditionError, match=next(iter(field))):
@@ -166,15 +173,13 @@ def test_a_proxy_gets_the_name_unless_it_is_exempt_or_local(monkeypatch):
 
 def request_for(prompt, lora=None):
     return PreparedRequest(
-        generate_request(prompt, (), lora, None, {}, stream=False), "model", None
+        generate_request(prompt, {}, stream=False), "model", Caller("a"), {"lora": lora}
     )
 
 
 def relayed(text):
     body = {"user": str(len(text)), "messages": [{"role": "user", "content": text}]}
-    return PreparedRequest(
-        http_request("/", msgspec.json.encode(body), "model", None), "model", None
-    )
+    return PreparedRequest(codec("/v1/chat/completions", body).request, "model", Caller("a"), {})
 
 
 def replicas(*loads):

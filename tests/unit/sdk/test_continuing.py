@@ -1,12 +1,11 @@
-"""Which broken streams go on, on which release's servers, and what those are sent."""
+"""Which broken streams go on, and what their next server is sent."""
 
 import asyncio
 
 import pytest
 
-from tests.unit.sdk.cluster import Node, answer, connect, later, read, relay, simulated
-from triton_vllm_client import FailedPreconditionError, UnavailableError
-from triton_vllm_protocol.requests import Resume
+from tests.unit.sdk.cluster import Node, answer, connect, later, open_relay, read, relay, simulated
+from triton_vllm_client import UnavailableError
 
 STATEFUL = [
     {"n": 2},
@@ -27,20 +26,9 @@ async def cut_stream(node, fields=None, **retry):
 
 @pytest.mark.parametrize("fields", STATEFUL)
 @simulated
-async def test_state_is_continued_by_version_2_alone(fields):
+async def test_state_is_continued_too(fields):
     assert (await cut_stream(node := Node(), fields)).text == answer("p", 5)
     assert len(node.requests[1].resume) == fields.get("n", 1)
-    with pytest.raises(UnavailableError, match=r"lost the connection .*newer") as raised:
-        await cut_stream(old := Node(protocol=1), fields)
-    assert raised.value.retryable
-    assert len(old.requests) == 1
-
-
-@simulated
-async def test_version_1_gets_a_single_resume():
-    fields = {"repetition_penalty": 1.2, "presence_penalty": 0}
-    assert (await cut_stream(node := Node(protocol=1), fields)).text == answer("p", 5)
-    assert node.requests[1].resume == Resume([0, 1], len(answer("p", 2)))
 
 
 @pytest.mark.parametrize(
@@ -71,7 +59,7 @@ async def test_finished_choices_are_not_made_again(cut_at, finished):
 
 @simulated
 async def test_what_the_caller_has_not_seen_starts_over():
-    async with connect(node := Node(protocol=1)) as client:
+    async with connect(node := Node()) as client:
         later(0.25, node.cut)
         async with client.stream("p", max_tokens=5, seed=1) as unread:
             await asyncio.sleep(0.3)
@@ -82,64 +70,43 @@ async def test_what_the_caller_has_not_seen_starts_over():
 @simulated
 async def test_in_a_batch_job_a_stream_that_cannot_go_on_starts_over():
     reports = []
-    async with connect(node := Node(protocol=1), batch_job=True, on_retry=reports.append) as client:
+    async with connect(node := Node(), batch_job=True, on_retry=reports.append) as client:
         later(0.25, node.cut)
+        node.refuses_resumes = True
         stream = client.stream("p", max_tokens=5, seed=1)
         assert "".join([chunk.text async for chunk in stream]) == answer("p", 2) + answer("p", 5)
     assert (stream.completion().text, stream.usage.completion_tokens) == (answer("p", 5), 5)
     assert sum(report.restarted for report in reports) == 1
 
 
-@simulated
-async def test_what_needs_version_2_waits_for_such_a_replica_or_is_refused_by_name():
-    old, new = Node(protocol=1), Node()
-    async with connect(old, new) as client:
-        await client.status()
-        new.kill()
-        assert (await client.embed("p", truncate_prompt_tokens=7)).prompt_tokens == 7
-    async with connect(old) as client:
-        with pytest.raises(FailedPreconditionError, match="truncate_prompt_tokens needs a newer"):
-            await client.embed("p", truncate_prompt_tokens=7)
-    assert not old.requests
-
-
 @pytest.mark.parametrize(
     ("cuts", "sent"),
-    [([0.05], [b""]), ([0.25], [b"AB"]), ([0.55], [b"ABCDE"]), ([0.15, 0.45], [b"A", b"ABC"])],
-    ids=["after the head", "midway", "after the last bytes", "twice"],
+    [([0.05], [0]), ([0.25], [2]), ([0.15, 0.45], [1, 3])],
+    ids=["at once", "midway", "twice"],
 )
 @simulated
-async def test_a_relay_goes_on_from_its_checkpoints(cuts, sent):
+async def test_a_relay_goes_on_from_its_tokens(cuts, sent):
     async with connect(node := Node()) as client:
         for seconds in cuts:
             later(seconds, node.cut)
-        assert await relay(client) == b"abcde"
-    assert [request.resume for request in node.requests[1:]] == sent
+        assert await relay(client) == answer("p", 5)
+    assert [len(r.resume[0].token_ids) if r.resume else 0 for r in node.requests[1:]] == sent
 
 
 @simulated
-async def test_unread_checkpoints_count():
-    async with connect(node := Node()) as client, client.relay("/", b"") as reply:
-        later(0.35, node.cut)
-        first = await anext(reply)
+async def test_unread_tokens_count():
+    async with connect(node := Node()) as client, open_relay(client) as reply:
+        later(0.25, node.cut)
         await asyncio.sleep(2)
-        assert first + await anext(reply) == b"abcde"
-    assert node.requests[1].resume == b"ABC"
+        assert b"".join([piece async for piece in reply]).decode() == answer("p", 5)
+    assert node.requests[1].resume[0].token_ids == [0, 1, 2]
 
 
-@pytest.mark.parametrize(
-    ("cut_at", "change", "words"),
-    [
-        (0.25, {"refuses_resumes": True}, "lost the connection .*other weights"),
-        (0.25, {"protocol": 1}, "lost the connection .*newer"),
-        (0.25, {"checkpoints": False}, "lost the connection$"),
-        (0.05, {"http_status": 400}, "HTTP 400"),
-    ],
-)
+@pytest.mark.parametrize("batch_job", [False, True])
 @simulated
-async def test_a_relay_that_cannot_go_on_fails_as_retryable(cut_at, change, words):
-    async with connect(node := Node()) as client:
-        later(0.04, vars(node).update, change)
-        later(cut_at, node.cut)
-        with pytest.raises(UnavailableError, match=words):
+async def test_a_relay_that_cannot_go_on_fails_as_retryable_and_never_repeats(batch_job):
+    async with connect(node := Node(), batch_job=batch_job) as client:
+        node.refuses_resumes = True
+        later(0.25, node.cut)
+        with pytest.raises(UnavailableError, match=r"lost the connection .*other weights"):
             await relay(client)

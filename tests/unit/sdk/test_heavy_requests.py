@@ -5,10 +5,20 @@ import asyncio
 import pytest
 
 from tests.unit.gateway.fakes import InProcess
-from tests.unit.sdk.cluster import Node, answer, connect, later, relay, simulated
-from triton_vllm_client import Reason, ResourceExhaustedError, UnavailableError
+from tests.unit.sdk.cluster import Node, answer, connect, later, open_relay, simulated
+from triton_vllm_client import Reason, ResourceExhaustedError
 
 MIB = 1 << 20
+
+
+@pytest.fixture(autouse=True)
+def without_threads(monkeypatch):
+    """The simulated clock would jump while one works."""
+
+    async def call(function, *args):
+        return function(*args)
+
+    monkeypatch.setattr(asyncio, "to_thread", call)
 
 
 @simulated
@@ -58,19 +68,19 @@ async def test_a_gateway_that_was_held_up_stays_healthy():
     assert (await gateway.get("/health")).status_code == 200
 
 
-def streaming(mebibytes):
+def streaming():
     node = Node()
-    node.body, node.checkpoints = [b"x" * MIB] * mebibytes, False
+    node.padding = "x" * MIB
     return node
 
 
 @pytest.mark.parametrize("mebibytes", [20, 10_000])
 @simulated
 async def test_a_stream_that_nobody_reads_is_dropped_and_frees_the_engine(mebibytes):
-    async with connect(node := streaming(mebibytes)) as client, client.relay("/", b"") as reply:
+    async with connect(node := streaming()) as client, open_relay(client, mebibytes) as reply:
         await anext(reply)
         await asyncio.sleep(25)
-        assert not node.open and not reply._call.events
+        assert not node.open
         with pytest.raises(ResourceExhaustedError, match="16 MiB"):
             await anext(reply)
 
@@ -78,19 +88,8 @@ async def test_a_stream_that_nobody_reads_is_dropped_and_frees_the_engine(mebiby
 @simulated
 async def test_a_stream_that_is_read_slowly_comes_whole_and_in_small_pieces():
     sizes = []
-    async with connect(streaming(40)) as client, client.relay("/", b"") as reply:
+    async with connect(streaming()) as client, open_relay(client, 40) as reply:
         async for piece in reply:
             sizes.append(len(piece))
             await asyncio.sleep(5)
-    assert sizes == [MIB] * 40
-
-
-@simulated
-async def test_a_stream_whose_checkpoints_outgrow_a_server_only_stops_being_resumable(monkeypatch):
-    limit = "triton_vllm_client._calls.relay.MAX_CHECKPOINT_BYTES"
-    monkeypatch.setattr(limit, 2, raising=False)
-    async with connect(node := Node()) as client:
-        assert await relay(client) == b"abcde"
-        later(0.45, node.stop_engine)
-        with pytest.raises(UnavailableError):
-            await relay(client)
+    assert [size // MIB for size in sizes if size] == [1] * 40

@@ -176,7 +176,7 @@ async def test_any_schedule_of_faults_gives_exact_answers_and_leaves_nothing_hel
         options = {"max_tokens": 6, "n": choices, "timeout": timeout}
         try:
             if kind == "relay":
-                assert await relay(client) == b"abcde"
+                assert await relay(client) == answer("p", 5)
                 return
             stream = kind == "stream" and client.stream(prompt, **options)
             result = await (read(stream) if stream else client.generate(prompt, **options))
@@ -211,10 +211,3 @@ async def test_a_bad_turn_is_refused_by_name(options):
     async with connect(Node()) as client:
         with pytest.raises(InvalidArgumentError, match=f"{min(options)} must be"):
             await client.embed("p", **options)
-
-
-@simulated
-async def test_an_embeddings_priority_goes_only_to_a_server_that_knows_it():
-    async with connect(old := Node(protocol=1), new := Node()) as client:
-        await asyncio.gather(*(client.embed("p", priority=3) for _ in range(4)))
-    assert not old.requests and [each.priority for each in new.requests] == [3] * 4

@@ -28,11 +28,11 @@ def test_public_names_are_frozen():
     }
     assert public(sdk) - {"batch", "connection_flags"} == set(sdk.__all__)
     assert public(sdk.Client) == {
-        *("generate", "stream", "map", "embed", "tokenize", "relay"),
+        *("generate", "stream", "map", "embed", "tokenize", "relay", "reply"),
         *("rerank", "classify", "transcribe", "infer", "metadata"),
         *("status", "replicas", "is_healthy", "models", "aclose"),
     }
-    assert public(sdk.SyncClient) ^ public(sdk.Client) == {"close", "aclose"}
+    assert public(sdk.SyncClient) ^ public(sdk.Client) == {"close", "aclose", "reply"}
     assert public(sdk.Stream) == {"usage", "completion", "aclose"}
     assert public(sdk.HttpReply) == {"status", "content_type"}
     assert inspect.signature(sdk.Client.stream).parameters == (

@@ -4,8 +4,7 @@ import pytest
 
 from tests.unit.sdk.cluster import Node, connect, later, read, simulated
 from triton_vllm_client import Caller, Client, InvalidArgumentError
-from triton_vllm_client._calls.meter import UsageMeter
-from triton_vllm_protocol.events import HttpBody, Used
+from triton_vllm_protocol.events import Used
 
 
 @pytest.mark.parametrize("streams", [True, False])
@@ -19,18 +18,19 @@ async def test_an_answer_that_broke_off_counts_once(streams):
     assert (len(node.requests), told) == (2, [(1, 5)])
 
 
-def test_the_servers_count_completes_that_of_a_continued_and_then_aborted_stream():
+@simulated
+async def test_the_servers_count_completes_that_of_a_continued_and_then_aborted_stream():
     told = []
-    meter = UsageMeter(lambda *used: told.append(used))
-    meter.see(HttpBody(0, b"a", b"", 7, 3))
-    meter.see(Used(0, 0, 0))  # its engine died with the count
-    meter.hand_over()
-    meter.see(HttpBody(0, b"b", b"", 0, 2))
-    meter.report()
-    meter.see(Used(0, 0, 6))
-    meter.report()
-    meter.report()
-    assert told == [(7, 5), (0, 4)]
+    caller = Caller("ann", on_usage=lambda *used: told.append(used))
+    async with connect(node := Node()) as client:
+        later(0.35, node.cut)
+        async with client.stream("p", max_tokens=50, caller=caller) as stream:
+            for _ in range(5):
+                await anext(stream)
+            (call,) = node.links[0].calls.values()
+        call.settle(Used(0, 0, 6))  # the second engine's, which had made four more
+        call.settle(Used(0, 0, 6))
+    assert told == [(1, 5), (0, 4)]
 
 
 @pytest.mark.parametrize(

@@ -93,12 +93,12 @@ class _Exchange:
         """The request, and what would abort it."""
         raw = self._raw
         inputs, outputs = dict(raw.inputs), list(raw.outputs)
-        if raw.turn.on_usage:
+        if raw.caller.on_usage:
             self._hidden = _ask_for_counts(metadata, inputs, outputs)
         request = _build(metadata, raw, inputs, outputs)
         if not (reach := await find_reach(self._channel, metadata)).models:
             return request, []
-        name_the_caller(request, raw.turn, reach)
+        name_the_caller(request, raw.caller, raw.background)
         token = request.parameters[tensors.ABORT_TOKEN]
         token.string_param = token.string_param or secrets.token_hex(16)
         return request, [_abort(model, token.string_param) for model in reach.models]
@@ -135,7 +135,7 @@ class _Exchange:
             self._ended = True
             self._arrived.put_nowait(error)
             self.leave()
-            if (on_usage := self._raw.turn.on_usage) and (
+            if (on_usage := self._raw.caller.on_usage) and (
                 self._prompt_tokens or self._output_tokens
             ):
                 on_usage(self._prompt_tokens, self._output_tokens)

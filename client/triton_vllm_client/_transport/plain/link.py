@@ -74,8 +74,8 @@ class PlainLink(GrpcLink):
         id = f"{number}-{secrets.token_hex(4)}-{call.request.label}"
         request = self._signature.build(id, inputs)
         # Any other model would take these for sampling fields.
-        if call.request.server_version >= 2 or self._signature.reach.models:
-            name_the_caller(request, call.request.turn, self._signature.reach)
+        if self._signature.reach.models:
+            name_the_caller(request, call.request.caller, call.request.background)
         return request
 
     def _take_response(self, response: Any) -> None:

@@ -10,7 +10,7 @@ from triton_vllm_client._transport.plain.arrays import add_input
 from triton_vllm_client._transport.plain.steps import Reach
 from triton_vllm_protocol import tensors
 from triton_vllm_protocol.errors import FailedPreconditionError, Reason
-from triton_vllm_protocol.requests import Embed, Generate, Request, Tokenize
+from triton_vllm_protocol.requests import Embed, Generate, Request
 
 UNCAPPED: Final = 2**31 - 1
 """NVIDIA's backend cannot take a null `max_tokens`. vLLM stops at the end of the context."""
@@ -42,13 +42,14 @@ class Signature:
 
     def inputs_for(self, request: Request) -> Inputs:
         """Raises if the model lacks a tensor that the request cannot do without."""
+        if len(request.prompts) > 1:
+            raise self._lacks(tensors.CARRIER, "take several prompts at once")
         if isinstance(request, Generate):
             inputs = self._generation(request)
         elif isinstance(request, Embed):
             inputs = self._embedding(request)
         else:
-            action = "tokenize" if isinstance(request, Tokenize) else "relay HTTP requests"
-            raise self._lacks(tensors.CARRIER, action)
+            raise self._lacks(tensors.CARRIER, type(request).__name__.lower())
         if tensors.TEXT_INPUT in self.inputs and tensors.TEXT_INPUT not in inputs:
             inputs[tensors.TEXT_INPUT] = [b""]  # ignored, but many models require it
         for output, flag in tensors.RETURN_FLAGS.items():
@@ -71,12 +72,14 @@ class Signature:
 
     def _generation(self, request: Generate) -> Inputs:
         inputs: Inputs = {}
-        if request.text is not None:
-            self._put(inputs, tensors.TEXT_INPUT, [request.text.encode()], "take text")
-        elif request.token_ids is not None:
-            self._put(inputs, tensors.INPUT_TOKEN_IDS, request.token_ids, "take token ids")
+        if isinstance(prompt := request.prompts[0], str):
+            self._put(inputs, tensors.TEXT_INPUT, [prompt.encode()], "take text")
+        elif isinstance(prompt, list):
+            self._put(inputs, tensors.INPUT_TOKEN_IDS, prompt, "take token ids")
+        elif prompt.parse:
+            raise self._lacks(tensors.CARRIER, "parse tool calls and reasoning")
         else:
-            messages = [msgspec.json.encode(request.messages)]
+            messages = [msgspec.json.encode(prompt.messages)]
             self._put(inputs, tensors.MESSAGES, messages, "take chat messages")
         if request.images:
             images = [base64.b64encode(image) for image in request.images]
@@ -96,13 +99,9 @@ class Signature:
     def _embedding(self, request: Embed) -> Inputs:
         inputs: Inputs = {}
         pooling = {} if request.dimensions is None else {"dimensions": [request.dimensions]}
-        body: dict[str, Any] = {"input": request.input, "pooling_params": pooling}
-        ours = {
-            "lora_name": request.lora_name,
-            "truncate_prompt_tokens": request.truncate_prompt_tokens,
-            "priority": request.priority or None,
-            "prompt_name": request.prompt_name,
-        }
+        body: dict[str, Any] = {"input": request.prompts[0], "pooling_params": pooling}
+        ours = request.sampling | {"prompt_name": request.prompt_name}
+        ours["priority"] = ours.get("priority") or None
         for field, value in ours.items():
             if value is not None and self.is_ensemble:
                 body[field] = value

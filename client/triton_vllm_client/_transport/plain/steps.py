@@ -1,18 +1,17 @@
 """What a request's parameters can do for it, going by the models behind an ensemble.
 
-Triton hands them to every step. Other backends and older releases of ours would take them for
+Triton hands them to every step. Other backends would take them for
 sampling fields, so an ensemble with such a step gets none.
 """
 
 from typing import Any, Final, NamedTuple
 
-from triton_vllm_client._request import Turn
+from triton_vllm_client._request import Caller
 from triton_vllm_client._transport.channel import Channel
 from triton_vllm_protocol import tensors
 from triton_vllm_protocol.errors import PermissionDeniedError
 
 _PROMPTS: Final = {tensors.TEXT_INPUT, tensors.MESSAGES, tensors.INPUT_TOKEN_IDS}
-_READS_STAND_INS: Final = {tensors.CARRIER, tensors.AUDIO}  # the second came with them
 
 
 class Reach(NamedTuple):
@@ -43,16 +42,14 @@ async def find_reach(channel: Channel, metadata: Any) -> Reach:
 
 def _is_ours(inputs: set[str]) -> bool:
     """The backend, or a model that is built on `triton_vllm_server.pipeline`."""
-    if tensors.CARRIER in inputs:
-        return inputs >= _READS_STAND_INS
     return inputs >= {tensors.CONTROL, tensors.ABORT_TOKEN}
 
 
-def name_the_caller(request: Any, turn: Turn, reach: Reach) -> None:
-    request.parameters[tensors.CALLER].string_param = turn.caller
-    request.parameters[tensors.BACKGROUND].bool_param = turn.background
-    if reach.models and turn.cache_scope:
-        request.parameters[tensors.CACHE_SCOPE].string_param = turn.cache_scope
+def name_the_caller(request: Any, caller: Caller, background: bool) -> None:
+    request.parameters[tensors.CALLER].string_param = caller.name
+    request.parameters[tensors.BACKGROUND].bool_param = background
+    if caller.cache_scope:
+        request.parameters[tensors.CACHE_SCOPE].string_param = caller.cache_scope
 
 
 async def _leaves(channel: Channel, ensemble: str) -> list[tuple[Any, set[str]]]:

@@ -7,9 +7,10 @@ from functools import partial
 from typing import Any, Final
 
 import numpy
-from msgspec.json import encode
 from starlette.responses import Response
 
+from triton_vllm_gateway.access import demand
+from triton_vllm_gateway.access.demand import Demand
 from triton_vllm_gateway.api import Api, confined
 from triton_vllm_gateway.dialects.triton.tensors import (
     JSON_LENGTH,
@@ -17,12 +18,15 @@ from triton_vllm_gateway.dialects.triton.tensors import (
     write_generate,
     write_infer,
 )
-from triton_vllm_gateway.http.errors import ErrorFormat, HttpRefusal
 from triton_vllm_gateway.http.request import ApiRequest
-from triton_vllm_gateway.http.responses import JSON, event_stream, json_response
+from triton_vllm_gateway.http.responses import HeldStream, json_response
 from triton_vllm_gateway.http.routing import Operation
 from triton_vllm_protocol import tensors
+from triton_vllm_protocol.dialects.codec import EVENT_STREAM, JSON, Codec
+from triton_vllm_protocol.dialects.errors import ErrorFormat, HttpRefusal, data_event
 from triton_vllm_protocol.errors import InvalidArgumentError, NotFoundError, TritonVLLMError
+from triton_vllm_protocol.requests import Generate
+from triton_vllm_protocol.sampling import check_sampling
 from triton_vllm_protocol.values import brief, json_object, parse_json, string
 
 _Call = AbstractAsyncContextManager[AsyncIterator[Any]]
@@ -43,7 +47,7 @@ def _error(error: TritonVLLMError) -> dict[str, str]:
     return {"error": error.message}
 
 
-_ERRORS: Final = ErrorFormat(_error, event=lambda error: b"data: %b\n\n" % encode(_error(error)))
+_ERRORS: Final = ErrorFormat(_error, lambda error: data_event(_error(error)))
 
 
 class TritonApi(Api):
@@ -88,11 +92,11 @@ class TritonApi(Api):
         return Response(write_generate(await _only_result(call), request_id), media_type=JSON)
 
     async def _generate_stream(self, request: ApiRequest) -> Response:
-        return event_stream(_events(*await self._generation(request)))
+        return HeldStream(_events(*await self._generation(request)), EVENT_STREAM, Codec.filler)
 
     async def _generation(self, request: ApiRequest) -> tuple[_Call, str]:
         """As in Triton, a field is an input if the model has one of its name, else a parameter."""
-        fields = request.fields()
+        fields = await request.fields(self.catalog.max_json_items)
         request_id = string(0, 1024)("id", fields.pop("id", ""))
         fields |= json_object("parameters", fields.pop("parameters", {}))
         metadata = await self._describe(request)
@@ -116,7 +120,15 @@ class TritonApi(Api):
         target = self.catalog.known(name := request.path_params["model"])
         generates = not inputs.keys().isdisjoint(_PROMPTS)
         context = target.status.context_length if target else 0
-        self.open_tab(request, name, settings if generates else None, context)
+
+        def estimate() -> Demand:
+            if not generates:
+                return demand.of_input(request.content)
+            sampling = check_sampling({name: settings().get(name) for name in ("n", "max_tokens")})
+            asked = Generate([""], sampling, default_max_tokens=self.settings.default_max_tokens)
+            return demand.of_request(asked, request.content, context)
+
+        self.start_metering(request, name, estimate)
         labels = {name: value for name, value in request.labels.items() if name != "trace"}
         return self.client.infer(
             inputs, outputs=outputs, parameters=parameters, **request.path_params, **labels

@@ -1,45 +1,15 @@
 """Who gets a place in a model's queue. When it is full, the caller with the most in it loses."""
 
 from collections import Counter
-from typing import Any, Final
-
-import msgspec
 
 from triton_vllm_protocol.errors import InvalidArgumentError, ResourceExhaustedError
-from triton_vllm_protocol.requests import Generate, Http, Request
-from triton_vllm_protocol.tasks import ROUTES, TASKS
 from triton_vllm_server.engine.interface import Job
-
-_BATCHES: Final = sorted({field for task in TASKS.values() for field in task.batches})
-# All that is read of an HTTP body. The engine refuses what is malformed.
-_Counted: Final = msgspec.defstruct(
-    "_Counted", [("n", Any, None), *((field, msgspec.Raw, msgspec.Raw()) for field in _BATCHES)]
-)
-_decode_body: Final[Any] = msgspec.json.Decoder(_Counted).decode
-_decode_items: Final = msgspec.json.Decoder(list[msgspec.Raw]).decode
-
-
-def sequences_of(request: Request) -> int:
-    """Its prompts, inputs or documents, times its choices."""
-    if isinstance(request, Generate):
-        return int(request.sampling.get("n", 1))
-    if not isinstance(request, Http) or not (task := ROUTES[request.path]):
-        return 1
-    try:
-        body = _decode_body(request.body)
-        prompts = b"".join(getattr(body, field) for field in TASKS[task].batches)
-        is_many = prompts[:1] == b"[" and prompts[1:].lstrip()[:1] in (b'"', b"[", b"{")
-        return (len(_decode_items(prompts)) if is_many else 1) * max(int(body.n or 1), 1)
-    except (msgspec.DecodeError, RecursionError, TypeError, ValueError):
-        return 1
 
 
 class Admission:
     """Counts the queue by one measure, such as sequences or bytes."""
 
-    def __init__(
-        self, setting: str = "max_num_queued_reqs", measure: str = "n, times its prompts,"
-    ) -> None:
+    def __init__(self, setting: str, measure: str) -> None:
         self._setting, self._measure = setting, measure
         self._jobs: dict[str, dict[Job, int]] = {}  # by caller, oldest first, with their amounts
         self._held = Counter[str]()

@@ -19,8 +19,8 @@ from triton_vllm_protocol.errors import (
 from triton_vllm_protocol.events import Done, Failed, Used
 from triton_vllm_protocol.requests import Generate, Request
 from triton_vllm_protocol.values import number
-from triton_vllm_server.backend.lifecycle.admission import Admission, sequences_of
-from triton_vllm_server.backend.lifecycle.checks import check_request, lora_name_of
+from triton_vllm_server.backend.lifecycle.admission import Admission
+from triton_vllm_server.backend.lifecycle.checks import check_request
 from triton_vllm_server.backend.lifecycle.request_log import log_request
 from triton_vllm_server.backend.lifecycle.revisions import Revisions
 from triton_vllm_server.backend.lifecycle.supervisor import Supervisor
@@ -94,7 +94,7 @@ class Service:
             check_request(request, supervisor.settings, supervisor.facts)
             if timeout is not None:
                 _read_timeout("the timeout", timeout)
-            supervisor.adapters.find(lora_name_of(request))  # an unknown one wakes nothing
+            supervisor.adapters.find(request.adapter)  # an unknown one wakes nothing
             displaced = self._admit(job, request)
         except Exception as error:
             self.refuse(job, error, request)
@@ -148,6 +148,7 @@ class Service:
             prefix_cache_hits=stats.prefix_cache_hits,
             engine_restarts=stats.engine_restarts,
             memory_bytes=supervisor.memory,
+            max_json_items=self.settings.max_json_items,
             protocol=VERSION,
         )
 
@@ -161,7 +162,7 @@ class Service:
         sequences, size = self.settings.max_num_queued_reqs, self.settings.max_queued_bytes
         displaced: dict[Job, TritonVLLMError] = {
             other: self._sequences.is_full(sequences)
-            for other in self._sequences.admit(job, sequences_of(request), sequences)
+            for other in self._sequences.admit(job, request.sequences, sequences)
         }
         try:
             for other in self._bytes.admit(job, job.size, size):
@@ -189,7 +190,7 @@ class Service:
 
     def _stream_interval(self, job: Job, request: Request) -> int:
         """Tokens a message, so that requests which pay for each message stay within a budget."""
-        if job.carried and isinstance(request, Generate):
+        if isinstance(request, Generate) and not request.coalesce:
             return 1
         streams = len(self._running) if job.carried else self._uncarried
         streams += self._outbox.backlog()

@@ -22,7 +22,6 @@ from triton_vllm_protocol.requests import Request
 from triton_vllm_server.backend.lifecycle import watchdog
 from triton_vllm_server.backend.lifecycle.adapters import Adapters
 from triton_vllm_server.backend.lifecycle.budget import Reservation, check_it_can_fit
-from triton_vllm_server.backend.lifecycle.checks import lora_name_of
 from triton_vllm_server.config.repository import files_in
 from triton_vllm_server.config.server_folder import ServerFolder
 from triton_vllm_server.config.settings import SettingsError
@@ -112,7 +111,7 @@ class Supervisor:
         return {"": self._fingerprint, **adapters}
 
     def can_run(self, request: Request) -> bool:
-        return self.is_serving and not self.adapters.is_on_its_way(lora_name_of(request))
+        return self.is_serving and not self.adapters.is_on_its_way(request.adapter)
 
     def check_can_wait(self, job: Job) -> None:
         """Our SDK does its own waiting for a new engine, since it may have another replica."""
@@ -156,7 +155,7 @@ class Supervisor:
         assert self._engine
         self._jobs.add(job)
         try:
-            with self.adapters.use(lora_name_of(request)) as adapter:
+            with self.adapters.use(request.adapter) as adapter:
                 job.emit(Accepted(job.id, self._fingerprint_with(adapter)))
                 await self._engine.run(job, request, adapter)
         finally:

@@ -8,8 +8,8 @@ from typing import NamedTuple, TypeVar
 import msgspec
 
 from triton_vllm_protocol import tensors as names
-from triton_vllm_protocol.carrier import Batch
-from triton_vllm_protocol.control import Abort, Control
+from triton_vllm_protocol.carrier import Batch, check_version
+from triton_vllm_protocol.control import Abort, Control, GetStatus
 from triton_vllm_protocol.errors import InvalidArgumentError
 from triton_vllm_protocol.events import Event, Failed
 from triton_vllm_server.backend.lifecycle.service import Service
@@ -61,11 +61,16 @@ class Intake:
     def _decode(self, inference: Inference) -> Callable[[int], None]:
         label, inputs, parameters, requested = inference
         if names.CARRIER in inputs:
-            _require_output(names.NEWS, requested)
-            return partial(self._take_batch, _decoded(names.CARRIER, inputs, _decode_batch))
+            _require_output(names.FRAME, requested)
+            batch = _decoded(names.CARRIER, inputs, _decode_batch)
+            check_version(batch.version, "client")
+            return partial(self._take_batch, batch)
         if names.CONTROL in inputs:
             _require_output(names.CONTROL_REPLY, requested)
-            return partial(self._answer, _decoded(names.CONTROL, inputs, _decode_control))
+            control = _decoded(names.CONTROL, inputs, _decode_control)
+            if isinstance(control, GetStatus) and control.version is not None:
+                check_version(control.version, "client")
+            return partial(self._answer, control)
         plain = read_plain_request(inputs, parameters, requested, self._service.settings)
         return partial(self._take_plain, label, plain)
 
@@ -89,7 +94,7 @@ class Intake:
             self._loop.call_soon_threadsafe(self._service.abort, job)
 
         reply = PlainResponder(self._outbox, key, plain, on_end=forget)
-        job = Job(key, reply.emit, label, plain.trace, plain.echo)
+        job = Job(key, reply.emit, label, plain.trace, metered=plain.codec is not None)
         job.caller, job.background = plain.caller, plain.background
         job.cache_scope, job.size = plain.cache_scope, plain.size
         if token:
@@ -117,9 +122,7 @@ class Intake:
                 self._abort_here(token, [])
                 self._siblings.tell(token, [])
         else:
-            reply = status = self._siblings.with_their_requests(self._service.status())
-            if control.version < 2 and status.healthy:
-                reply = msgspec.structs.replace(status, state="serving")
+            reply = self._siblings.with_their_requests(self._service.status())
         self._outbox.send(key, {names.CONTROL_REPLY: [msgspec.json.encode(reply)]})
         self._outbox.close(key)
 

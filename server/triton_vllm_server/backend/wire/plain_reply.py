@@ -8,20 +8,18 @@ from typing import Any
 import msgspec
 
 from triton_vllm_protocol import tensors as names
+from triton_vllm_protocol.answers import Answer
 from triton_vllm_protocol.events import (
+    Accepted,
     Delta,
     Done,
     Event,
     Failed,
-    HttpBody,
-    HttpHead,
     Started,
     TokenLogprobs,
-    Vector,
+    Used,
 )
-from triton_vllm_protocol.http_errors import read_refusal
 from triton_vllm_protocol.requests import Generate
-from triton_vllm_server.backend.lifecycle.service import wire_text
 from triton_vllm_server.backend.wire.outbox import Outbox, Tensors
 from triton_vllm_server.backend.wire.plain_request import PlainRequest
 
@@ -58,8 +56,7 @@ class PlainResponder:
         self._choices: list[_UnsentChoice] = []
         self._prompt_tokens = self._finished_choices = 0
         self._prompt_logprobs: object = None
-        self._http_status = 0
-        self._http_body: list[HttpBody] = []
+        self._codec, self._answer, self._used = plain.codec, Answer(), Used(0, 0, 0)
 
     def emit(self, event: Event) -> None:
         if isinstance(event, Delta):
@@ -67,32 +64,27 @@ class PlainResponder:
             self._finished_choices += bool(event.finish_reason)
             if self._streams:
                 self._queue()
-        elif isinstance(event, Started):
-            self._events.append(event)
-        elif isinstance(event, Vector):
-            self._send_whole(msgspec.json.encode(event.values), event.prompt_tokens, 0)
-        elif isinstance(event, HttpHead):
-            self._http_status = event.status
-        elif isinstance(event, HttpBody):
-            self._http_body.append(event)
+        elif isinstance(event, Used):
+            self._used = event
         elif isinstance(event, Done | Failed):
             # An abort or a deadline can come between the last token and the engine's own ending.
             is_whole = self._finished_choices and self._finished_choices == self._choice_count()
-            error = event.error if isinstance(event, Failed) and not is_whole else self._finish()
+            error = event.error if isinstance(event, Failed) and not is_whole else None
+            if error is None:
+                self._finish()
             self._outbox.close(self._key, error)
             self._on_end()
+        elif not isinstance(event, Accepted) and self._answer.add(event) and type(event) is Started:
+            self._events.append(event)
 
-    def _finish(self) -> str | None:
-        """Send what is left, or return the error to end with."""
-        body = b"".join(piece.data for piece in self._http_body)
-        if self._http_status >= 400:
-            return wire_text(read_refusal(body))
-        if self._http_status:
-            last = self._http_body[-1] if body else HttpBody(0, body)
-            self._send_whole(body, last.prompt_tokens, last.completion_tokens)
+    def _finish(self) -> None:
+        answer, used = self._answer, self._used
+        if self._codec:
+            self._send_whole(self._codec.whole(answer), used.prompt_tokens, used.completion_tokens)
+        elif answer.vectors:
+            self._send_whole(msgspec.json.encode(answer.vectors[0].values), answer.prompt_tokens, 0)
         elif self._events:
             self._queue()
-        return None
 
     def _queue(self) -> None:
         if self._queued:
@@ -132,15 +124,14 @@ class PlainResponder:
         sampling = self._request.sampling
         if isinstance(event, Started):
             self._prompt_tokens, self._prompt_logprobs = event.prompt_tokens, event.prompt_logprobs
-            self._choices = [
-                _UnsentChoice(event.prompt_text or "") for _ in range(self._choice_count())
-            ]
-            return bool(event.prompt_text)
+            self._choices = [_UnsentChoice(event.text) for _ in range(self._choice_count())]
+            return bool(event.text)
         choice = self._choices[event.index]
         choice.text += event.text
         choice.token_ids += event.token_ids
         if event.logprobs is not None and self._shows_logprobs:
-            choice.logprobs = (choice.logprobs or []) + event.logprobs
+            choice.logprobs = choice.logprobs or []
+            choice.logprobs += event.logprobs
         if event.cumulative_logprob is not None:
             choice.cumulative_logprob = event.cumulative_logprob
         if event.finish_reason:

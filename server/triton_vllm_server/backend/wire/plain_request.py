@@ -1,17 +1,19 @@
 """Reads a request that came as the contract's tensors."""
 
+import secrets
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass
 from typing import Any
 
-import msgspec
-
 from triton_vllm_protocol import tasks
 from triton_vllm_protocol import tensors as names
+from triton_vllm_protocol.dialects.codec import Codec, Origin
+from triton_vllm_protocol.dialects.routes import codec_for
 from triton_vllm_protocol.errors import InvalidArgumentError
-from triton_vllm_protocol.requests import Embed, Generate, Http
+from triton_vllm_protocol.requests import Chat, Embed, Generate, Request
 from triton_vllm_protocol.sampling import FIELDS
 from triton_vllm_protocol.values import (
+    Fields,
     Reader,
     boolean,
     decode_base64,
@@ -22,8 +24,8 @@ from triton_vllm_protocol.values import (
     read_fields,
     refusal,
     string,
+    text,
 )
-from triton_vllm_server.backend.wire.json_size import check_json_size
 from triton_vllm_server.config.settings import Settings
 
 Inputs = Mapping[str, list[Any]]
@@ -47,9 +49,9 @@ _abort_token = string(16, 256)
 
 @dataclass(slots=True)
 class PlainRequest:
-    request: Generate | Embed | Http
+    request: Request
+    codec: Codec | None  # that writes its `text_output`
     outputs: frozenset[str]
-    echo: bool
     shows_logprobs: bool
     timeout: float | None
     abort_token: str | None
@@ -71,15 +73,14 @@ def read_plain_request(
     background = boolean(names.BACKGROUND, scalars.pop(names.BACKGROUND, False))
     cache_scope = _scope(names.CACHE_SCOPE, scalars.pop(names.CACHE_SCOPE, ""))
     inputs = {**_take_stand_ins(scalars), **inputs}
-    request: Generate | Embed | Http
+    request: Request
+    codec = None
     if names.EMBEDDING_REQUEST in inputs:
-        request, echo = _read_embed(inputs, scalars, settings), False
+        request = _read_embed(inputs, scalars, settings)
     elif tensor := next((each for each in _BODIES if each in inputs), None):
-        request, echo = _read_body(tensor, inputs, settings), False
+        request = (codec := _read_body(tensor, inputs, settings)).request
     else:
         request = _read_generate(inputs, scalars, settings)
-        answer_alone = request.stream or request.messages is not None
-        echo = not _one(inputs, names.EXCLUDE_INPUT_IN_OUTPUT, answer_alone)
     turned_on = [name for name, flag in names.RETURN_FLAGS.items() if _one(inputs, flag)]
     token = _text(inputs, names.ABORT_TOKEN)
     shows_logprobs = True
@@ -90,8 +91,8 @@ def read_plain_request(
             sampling["logprobs"] = 0  # or the engine does not add them up
     return PlainRequest(
         request,
+        codec,
         outputs=frozenset([names.TEXT_OUTPUT, *turned_on]).intersection(requested),
-        echo=echo,
         shows_logprobs=shows_logprobs,
         timeout=_one(inputs, names.TIMEOUT_SECONDS),
         abort_token=None if token is None else _abort_token(names.ABORT_TOKEN, token),
@@ -115,7 +116,7 @@ def _take_stand_ins(scalars: dict[str, Any]) -> Inputs:
     return found
 
 
-def _read_body(tensor: str, inputs: Inputs, settings: Settings) -> Http:
+def _read_body(tensor: str, inputs: Inputs, settings: Settings) -> Codec:
     """These tensors hold the body of an HTTP route, whose reply becomes `text_output`."""
     path, audio = _BODIES[tensor], _one(inputs, names.AUDIO, b"")
     body = {}
@@ -128,9 +129,13 @@ def _read_body(tensor: str, inputs: Inputs, settings: Settings) -> Http:
         path = tasks.TRANSLATIONS if boolean("translate", body.pop("translate", False)) else path
     if audio.isascii():  # as no audio format is
         audio = decode_base64(names.AUDIO, audio)
-    if (lora := body.pop("lora_name", None)) is not None:
-        lora = FIELDS["lora_name"]("lora_name", lora)
-    return Http(path, msgspec.json.encode(body), settings.model_folder.name, lora, file=audio)
+    lora, origin = (
+        body.pop("lora_name", None),
+        Origin(path, secrets.token_hex(8), settings.model_folder.name, file=audio),
+    )
+    codec = codec_for(path)(Fields("", body), origin)
+    codec.request.sampling["lora_name"] = lora
+    return codec
 
 
 def _read_generate(inputs: Inputs, scalars: dict[str, Any], settings: Settings) -> Generate:
@@ -144,13 +149,17 @@ def _read_generate(inputs: Inputs, scalars: dict[str, Any], settings: Settings) 
     sampling = _read_sampling(inputs, scalars, settings)
     if _one(inputs, names.RETURN_FLAGS[names.PROMPT_LOGPROBS]):
         sampling.setdefault("prompt_logprobs", 0)
+    prompts = [each for each in (text, token_ids, messages) if each is not None]
+    if len(prompts) != 1:
+        raise InvalidArgumentError("give exactly one of text_input, input_token_ids and messages")
+    stream = _one(inputs, names.STREAM, False)
     return Generate(
-        text=text,
-        token_ids=token_ids,
-        messages=messages,
+        prompts if messages is None else [Chat(messages)],
+        sampling,
         images=[decode_base64(names.IMAGE, each) for each in inputs.get(names.IMAGE, ())],
-        sampling=sampling,
-        stream=_one(inputs, names.STREAM, False),
+        stream=stream,
+        echo=not _one(inputs, names.EXCLUDE_INPUT_IN_OUTPUT, stream or messages is not None),
+        coalesce=True,
     )
 
 
@@ -181,13 +190,12 @@ def _pooling_params(name: str, value: Any) -> dict[str, Any]:
     return read_fields(name, value, {"dimensions": _dimensions}, prefix=f"{name}.")
 
 
+_BESIDE = ("lora_name", "truncate_prompt_tokens", "priority")
 _EMBEDDING_FIELDS: dict[str, Reader[Any]] = {
     "input": _embedding_input,
     "pooling_params": _pooling_params,
-    "lora_name": FIELDS["lora_name"],
-    "truncate_prompt_tokens": FIELDS["truncate_prompt_tokens"],
-    "priority": FIELDS["priority"],
-    "prompt_name": string(0, 1024),
+    "prompt_name": text,
+    **{name: FIELDS[name] for name in _BESIDE},
 }
 
 
@@ -200,13 +208,11 @@ def _read_embed(inputs: Inputs, scalars: dict[str, Any], settings: Settings) -> 
         raise InvalidArgumentError(f"{name} takes no image: pictures need a generative model")
     dimensions = fields.get("pooling_params", {}).get("dimensions")
     # NVIDIA's clients send sampling fields with every request, and an adapter only among them.
-    beside = _read_sampling(inputs, scalars, settings)
-    for key in ("lora_name", "truncate_prompt_tokens", "priority"):
-        if beside.get(key) is not None:
-            fields.setdefault(key, FIELDS[key](key, beside[key]))
-    truncation, priority = fields.get("truncate_prompt_tokens"), fields.get("priority", 0)
-    adapter, prompt_name = fields.get("lora_name"), fields.get("prompt_name")
-    return Embed(fields["input"], dimensions, adapter, truncation, priority, prompt_name)
+    given = _read_sampling(inputs, scalars, settings) | fields
+    sampling = {key: given[key] for key in _BESIDE if key in given}
+    return Embed(
+        [fields["input"]], sampling, prompt_name=fields.get("prompt_name"), dimensions=dimensions
+    )
 
 
 def _one(inputs: Inputs, name: str, default: Any = None) -> Any:
@@ -225,6 +231,6 @@ def _text(inputs: Inputs, name: str) -> str | None:
         raise InvalidArgumentError(f"{name} is not UTF-8 (at byte {error.start})") from None
 
 
-def _json(name: str, text: bytes | str, settings: Settings) -> Any:
-    check_json_size(name, text.encode() if isinstance(text, str) else text, settings)
-    return parse_json(name, text)
+def _json(name: str, source: bytes | str, settings: Settings) -> Any:
+    settings.check_json_size(name, source.encode() if isinstance(source, str) else source)
+    return parse_json(name, source)

@@ -8,11 +8,11 @@ from collections.abc import Callable
 
 import msgspec
 
-from triton_vllm_protocol.carrier import VERSION, Batch, Frame, Submission
+from triton_vllm_protocol.carrier import Batch, Frame, Submission
 from triton_vllm_protocol.errors import InvalidArgumentError, ResourceExhaustedError
 from triton_vllm_protocol.events import Accepted, Done, Event, Failed
 from triton_vllm_protocol.requests import Request
-from triton_vllm_protocol.tensors import NEWS
+from triton_vllm_protocol.tensors import FRAME
 from triton_vllm_server.backend.lifecycle.service import Service
 from triton_vllm_server.backend.wire.outbox import Outbox
 from triton_vllm_server.engine.interface import Job
@@ -36,13 +36,13 @@ class Session:
         self._max_unread_bytes = max_unread_bytes
         self._on_end = on_end
         self._loop = asyncio.get_running_loop()
-        self._run = secrets.randbits(62)
+        self._run = secrets.randbits(62) + 1
         self._frames = 0
         self._caller = ""
         self._carrier: int | None = None
         self._carried_bytes = 0
         self._jobs: dict[int, Job] = {}
-        self._events: list[Event] = []
+        self._parts: list[msgspec.Raw] = []
         self._flush_due = False
 
     def take(self, batch: Batch, carrier: int) -> None:
@@ -64,7 +64,8 @@ class Session:
                 self._service.abort(job)
 
     def _submit(self, submission: Submission) -> None:
-        job = Job(submission.id, self._emit, submission.label, submission.trace, carried=True)
+        job = Job(submission.id, self._emit, submission.label, submission.trace, self._run)
+        job.forward = self._forward
         job.caller, job.background = submission.caller or self._caller, submission.background
         job.weight, job.cache_scope = submission.weight, submission.cache_scope
         job.metered, job.size = submission.metered, len(submission.request)
@@ -77,21 +78,25 @@ class Session:
             self._service.submit(job, request, submission.timeout)
 
     def _emit(self, event: Event) -> None:
-        if not self._flush_due and type(event) is not Accepted:  # which is worth no frame alone
-            self._flush_due = True
-            # Runs after every task that this engine step has woken.
-            self._loop.call_soon(self._flush)
-        self._events.append(event)
+        if type(event) is Accepted:  # which is worth no frame alone
+            return self._parts.append(msgspec.Raw(_encode([event])))
         if type(event) in _ENDINGS:
             del self._jobs[event.id]
+        return self._forward(_encode([event]))
+
+    def _forward(self, events: bytes) -> None:
+        self._parts.append(msgspec.Raw(events))
+        if not self._flush_due:
+            self._flush_due = True
+            self._loop.call_soon(self._flush)  # after every task that this engine step has woken
 
     def _flush(self) -> None:
-        events, self._events, self._flush_due = self._events, [], False
+        parts, self._parts, self._flush_due = self._parts, [], False
         if self._carrier is None:
             return
-        frame = _encode(Frame(self._run, self._frames, not self._jobs, events, VERSION))
+        frame = _encode(Frame(self._run, self._frames, not self._jobs, parts))
         self._frames += 1
-        self._outbox.send(self._carrier, {NEWS: [frame]})
+        self._outbox.send(self._carrier, {FRAME: [frame]})
         if not self._jobs:
             self._end()
         elif self._carried_bytes > self._max_unread_bytes:

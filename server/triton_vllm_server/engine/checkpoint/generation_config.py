@@ -27,7 +27,7 @@ def read_generation_config(model: Any) -> dict[str, Any]:
 
 @dataclass(frozen=True)
 class GenerationDefaults:
-    sampling: dict[str, Any]  # vLLM's own HTTP handlers apply these too
+    sampling: dict[str, Any]
     stop: list[str]
     min_tokens: int
     banned_tokens: list[int]
@@ -70,15 +70,13 @@ class GenerationDefaults:
         return merged
 
     def complete(self, params: Any) -> None:
-        """Add to vLLM's sampling parameters what its handlers leave out."""
+        """Add the rest to vLLM's sampling parameters."""
         if self.banned_tokens:
             params.logit_bias = banning(self.banned_tokens) | (params.logit_bias or {})
-        if self.min_tokens and not params.min_tokens and params.max_tokens != 1:  # a beam's step
+        if self.min_tokens and not params.min_tokens:
             params.min_tokens = min(self.min_tokens, params.max_tokens or self.min_tokens)
         if self.stop and not params.stop and params.detokenize:
             params.stop = list(self.stop)
-            if not params.include_stop_str_in_output:
-                params.output_text_buffer_length = max(map(len, self.stop)) - 1
 
 
 def banning(token_ids: Iterable[int]) -> dict[int, float]:

@@ -8,6 +8,7 @@ from typing import Any, Final, Self
 from vllm.transformers_utils.repo_utils import get_hf_file_to_dict
 
 from triton_vllm_protocol.errors import InvalidArgumentError
+from triton_vllm_protocol.requests import Prompt
 from triton_vllm_protocol.values import brief, refusal
 from triton_vllm_server.config.settings import SettingsError
 
@@ -59,10 +60,10 @@ class SentenceModel:
             raise SettingsError(f"its default prompt cannot be used: {error.message}") from None
         return adopted
 
-    def prompt(self, name: Any = None, input_type: Any = None) -> str:
+    def prompt(self, name: str | None = None, input_type: str | None = None) -> str:
         """What goes before a text, chosen as `encode`, `encode_query` and `encode_document` do."""
         if name is None and input_type is not None:
-            if not isinstance(input_type, str) or input_type not in {*self.prompts, *_INPUT_TYPES}:
+            if input_type not in {*self.prompts, *_INPUT_TYPES}:
                 known = " or ".join(map(brief, {**self.prompts, **_INPUT_TYPES}))
                 raise refusal("input_type", known, input_type)
             meanings = (input_type, *_INPUT_TYPES.get(input_type, ()))
@@ -70,7 +71,7 @@ class SentenceModel:
             name = name or next((each for each in meanings if each in self.prompts), None)
         if name is None:
             name = self.default_prompt_name or ""
-        if not isinstance(name, str) or (name and name not in self.prompts):
+        if name and name not in self.prompts:
             known = ", ".join(map(brief, self.prompts)) or "it has none"
             raise refusal("prompt_name", f"one of this model's prompts ({known})", name)
         if (prompt := self.prompts.get(name, "")) and not self.pools_prompt:
@@ -80,16 +81,14 @@ class SentenceModel:
             )
         return prompt
 
-    def prompted(self, source: Any, name: Any = None, input_type: Any = None) -> Any:
-        """A text, or each of a list of them. Token ids and chats are taken as they are."""
+    def prompted(
+        self, inputs: list[Prompt], name: str | None = None, input_type: str | None = None
+    ) -> list[Prompt]:
+        """Token ids and chats are taken as they are."""
         prompt = self.prompt(name, input_type)
-        if isinstance(source, str):
-            return prompt + source
-        if isinstance(source, list) and all(isinstance(each, str) for each in source):
-            return [prompt + each for each in source]
-        if prompt and (name or input_type):
+        if prompt and (name or input_type) and not all(isinstance(each, str) for each in inputs):
             raise InvalidArgumentError(f"{'prompt_name' if name else 'input_type'} needs text")
-        return source
+        return [prompt + each if isinstance(each, str) else each for each in inputs]
 
 
 def _pooling_modes(config: Mapping[str, Any]) -> list[str]:

@@ -14,8 +14,8 @@ from typing import Any, Final
 import torch
 
 from triton_vllm_server.config.settings import SettingsError
-from triton_vllm_server.engine.cpu.shortcuts import kernel, knows_kernels
-from triton_vllm_server.engine.cpu.weights import Multiply, has_fbgemm
+from triton_vllm_server.engine.patches.cpu_shortcuts import kernel, knows_kernels
+from triton_vllm_server.engine.patches.cpu_weights import Multiply, has_fbgemm
 
 _ROTATED_TOGETHER: Final = 64
 _TILE: Final = 32

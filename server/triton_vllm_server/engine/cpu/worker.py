@@ -14,10 +14,10 @@ from triton_vllm_server.config import machine
 from triton_vllm_server.engine.cpu.cores import CoreShare
 from triton_vllm_server.engine.cpu.defaults import SHARE_CORES_VARIABLE
 from triton_vllm_server.engine.cpu.int8 import pack_int8
-from triton_vllm_server.engine.cpu.nucleus import spare_the_sort
 from triton_vllm_server.engine.cpu.seeds import SeedKeepingWorker
-from triton_vllm_server.engine.cpu.shortcuts import SHORTCUTS, install_shortcuts
-from triton_vllm_server.engine.cpu.weights import Pack, pack_float16, pack_on_load
+from triton_vllm_server.engine.patches.cpu_nucleus import spare_the_sort
+from triton_vllm_server.engine.patches.cpu_shortcuts import SHORTCUTS, install_shortcuts
+from triton_vllm_server.engine.patches.cpu_weights import Pack, pack_float16, pack_on_load
 
 _TRIM_SECONDS: Final = 5
 _set_threads: Final = torch.set_num_threads  # before vLLM's worker turns it off
@@ -29,7 +29,8 @@ class Worker(SeedKeepingWorker):
     def __init__(self, vllm_config: Any, *args: Any, **kwargs: Any) -> None:
         self._shortcuts = dict(SHORTCUTS)
         if vllm_config.lora_config:
-            from triton_vllm_server.engine.cpu import lora  # vLLM's LoRA code is slow to import
+            # vLLM's LoRA code is slow to import.
+            from triton_vllm_server.engine.patches import cpu_lora as lora
 
             lora.mend_lora()
             self._shortcuts |= lora.SHORTCUTS

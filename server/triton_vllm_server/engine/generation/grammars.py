@@ -30,6 +30,7 @@ from vllm.v1.structured_output.request import get_structured_output_key
 from triton_vllm_protocol.errors import InvalidArgumentError
 from triton_vllm_server.config.settings import Settings
 from triton_vllm_server.engine.offload.work import in_thread
+from triton_vllm_server.engine.patches.grammar_check import leave_grammars_to_us, validate_grammar
 
 MAX_BYTES: Final = 1 << 30
 MAX_STEP_SECONDS: Final = 0.25  # every other request in the batch waits for each step's mask
@@ -37,7 +38,6 @@ _PLAIN_BYTES: Final = 4096
 _COUNTS: Final = re.compile(r"(min|max)[A-Z]|[mM]inimum|[mM]aximum|allOf|\{\s*\d|::=")
 _KEPT_VERDICTS: Final = 4096
 _PASSED: Final = "passed"
-_validate: Final = SamplingParams._validate_structured_outputs
 
 
 class Grammars:
@@ -49,8 +49,7 @@ class Grammars:
         with _Trials(self._address, config, settings.max_grammar_seconds) as trials:
             self._process = multiprocessing.get_context("fork").Process(target=trials.run)
             self._process.start()
-        # `check` does that instead, in a thread.
-        SamplingParams._validate_structured_outputs = lambda *args: None
+        leave_grammars_to_us()
 
     @property
     def is_alive(self) -> bool:
@@ -69,7 +68,7 @@ class Grammars:
                 self._verdicts.popitem(last=False)
             if verdict != _PASSED:
                 raise InvalidArgumentError(f"the schema or grammar is too complex: {verdict}")
-        _validate_for(self._config, params, tokenizer)
+        validate_grammar(self._config, params, tokenizer)
 
     def _try(self, params: Any) -> str:
         with socket.socket(socket.AF_UNIX) as connection:
@@ -81,10 +80,6 @@ class Grammars:
             f"compiling it takes over {seconds} s of a core (max_grammar_seconds) or "
             f"{MAX_BYTES >> 30} GiB; use fewer tools, optional properties or bounds"
         )
-
-
-def _validate_for(config: Any, params: Any, tokenizer: Any) -> None:
-    _validate(params, config.model_config, config.structured_outputs_config, tokenizer)
 
 
 class _Trials(socketserver.ForkingMixIn, socketserver.UnixStreamServer):
@@ -120,7 +115,7 @@ class _Trials(socketserver.ForkingMixIn, socketserver.UnixStreamServer):
         }
         for kind, limit in limits.items():
             resource.setrlimit(kind, (limit, limit))
-        os.dup2(os.open(os.devnull, os.O_WRONLY), 2)  # its death is no news for the log
+        os.dup2(os.open(os.devnull, os.O_WRONLY), 2)  # its death is nothing for the log
         os.environ["VLLM_REGEX_COMPILATION_TIMEOUT_S"] = "0"
         try:
             verdict = self._judge(pickle.load(request.makefile("rb")))
@@ -130,7 +125,7 @@ class _Trials(socketserver.ForkingMixIn, socketserver.UnixStreamServer):
 
     def _judge(self, structured_outputs: Any) -> str:
         params, backend = SamplingParams(structured_outputs=structured_outputs), self._backend
-        _validate_for(self._config, params, backend.tokenizer)
+        validate_grammar(self._config, params, backend.tokenizer)
         if params.structured_outputs._backend != "xgrammar":  # the others have limits of their own
             return _PASSED
         grammar = backend.compile_grammar(*get_structured_output_key(params.structured_outputs))

@@ -21,15 +21,11 @@ def check_prompt(llm: Any, token_ids: list[int] | None) -> None:
     check_token_ids(llm, "the prompt's token ids", token_ids)
     model = llm.model_config
     if model.runner_type != "pooling" and len(token_ids or ()) >= model.max_model_len:
-        raise no_room_to_answer(model.max_model_len)
-
-
-def no_room_to_answer(context_length: int) -> InvalidArgumentError:
-    return InvalidArgumentError(
-        f"the prompt leaves no room for an answer: this model's maximum context length is "
-        f"{context_length} tokens",
-        Reason.CONTEXT_LENGTH,
-    )
+        raise InvalidArgumentError(
+            f"the prompt leaves no room for an answer: this model's maximum context length is "
+            f"{model.max_model_len} tokens",
+            Reason.CONTEXT_LENGTH,
+        )
 
 
 def check_token_ids(llm: Any, name: str, token_ids: Collection[int] | None) -> None:

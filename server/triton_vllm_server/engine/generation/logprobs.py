@@ -1,72 +1,109 @@
-"""Finds the text of each logprob's token in a thread.
+"""Turns vLLM's arrays of logprobs into ours, a few at a time, so that nobody is held up."""
 
-vLLM would do so as a step's outputs arrive, by a call of the tokenizer for each. That takes longer
-than the step, so every request's outputs would queue behind it.
-"""
-
-import copy
+import asyncio
 import functools
+import itertools
 from collections import defaultdict
+from collections.abc import Callable, Coroutine, Iterator
 from typing import Any, Final
 
+from msgspec.structs import replace
 from vllm.tokenizers.detokenizer_utils import convert_ids_list_to_tokens
-from vllm.v1.engine.logprobs import LogprobsProcessor
 
-from triton_vllm_server.engine.offload.work import in_thread, stop_if_unwanted
+from triton_vllm_protocol.events import Delta, Logprob, Output, Scores, Started, TokenLogprobs
 
-_POSITIONS_AT_ONCE: Final = 128
-_LOGPROBS_INLINE: Final = 4
-_CONTEXT_TOKENS: Final = 4  # a character's bytes may lie in so many
-_new_processor: Final = LogprobsProcessor.from_new_request
-_unpack_scores: Final = LogprobsProcessor._update_prompt_logprobs
-
-
-def leave_logprobs_to_us() -> None:
-    """From here on, each output with logprobs must pass through a `LogprobTexts`."""
-    LogprobsProcessor.from_new_request = lambda tokenizer, request: _new_processor(None, request)
-    LogprobsProcessor._update_prompt_logprobs = _keep_packed
+_LOWEST: Final = -9999.0  # for minus infinity, which JSON lacks; OpenAI's API does the same
+_BROKEN: Final = "\N{REPLACEMENT CHARACTER}"
+_LONGEST_CHARACTER: Final = 4  # tokens
+# Other callers' events share the way out, and must find gaps in a large reply.
+_AT_ONCE: Final = 512
+_PAUSE_SECONDS: Final = 0.001
 
 
-def has_logprobs(params: Any) -> bool:
-    return params.num_logprobs is not None or params.prompt_logprobs is not None
+class LogprobReader:
+    """For the events of one request, in their order."""
 
+    def __init__(self, tokenizer: Any, params: Any) -> None:
+        self._tokenizer, self._params = tokenizer, params
+        self._latest = defaultdict[object, list[int]](list)  # each choice's or prompt's last tokens
+        self._events = asyncio.Queue[Output | None]()
+        self.put = self._events.put_nowait
 
-class LogprobTexts:
-    """For the outputs of one request, in their order."""
+    async def pass_on(
+        self, work: Coroutine[Any, Any, None], emit: Callable[[Output], None]
+    ) -> None:
+        """Emit what `work` puts here."""
+        working, count = asyncio.create_task(work), 0
+        working.add_done_callback(lambda _: self.put(None))
+        try:
+            while (event := await self._events.get()) is not None:
+                for part, size in self._parts(event):
+                    emit(part)
+                    if (count := count + size) >= _AT_ONCE:
+                        count = 0
+                        await asyncio.sleep(_PAUSE_SECONDS)
+        finally:
+            working.cancel()
+            await asyncio.wait([working])
+        working.result()
 
-    def __init__(self, tokenizer: Any) -> None:
-        self._tokenizer = tokenizer
-        self._mender = LogprobsProcessor(tokenizer, None, None, None, None, None)
-        self._latest = defaultdict[int, list[int]](list)  # each choice's last tokens
-        self._scores: list[Any] | None = None
+    def read(self, key: object, rows: Any, alternatives: int) -> list[Any]:
+        """A row has token ids and their logprobs, the chosen one first, and that one's rank."""
+        positions, latest = list[TokenLogprobs](), self._latest[key]
+        width = None if alternatives < 0 else alternatives + 1
+        for token_ids, logprobs, rank in rows:
+            tokens, ranks = (
+                token_ids[:width].tolist(),
+                itertools.chain([int(rank)], itertools.count(1)),
+            )
+            positions.append(
+                {
+                    token: Logprob(max(logprob, _LOWEST), place, self._text(token, latest))
+                    for token, logprob, place in zip(
+                        tokens, logprobs[:width].tolist(), ranks, strict=False
+                    )
+                }
+            )
+            latest[:] = [*latest, tokens[0]][-_LONGEST_CHARACTER:]
+        return positions
 
-    async def fill_in(self, output: Any) -> None:
-        count = sum(
-            len(each.logprobs) * len(each.logprobs[0]) for each in output.outputs if each.logprobs
-        )
-        if count > _LOGPROBS_INLINE or output.prompt_logprobs:
-            await in_thread(self._fill_in, output)
+    def _parts(self, event: Output) -> Iterator[tuple[Output, int]]:
+        if isinstance(event, Started) and self._params.prompt_logprobs is not None:
+            yield Scores(event.id, event.index, 0, [None]), 0  # the first token has none
+        if isinstance(event, Started) and event.prompt_logprobs is not None:
+            tensors: Any = event.prompt_logprobs
+            arrays, event.prompt_logprobs = [each.numpy() for each in tensors[:3]], None
+            step = -(-_AT_ONCE // arrays[0].shape[1])
+            for at in range(0, len(arrays[0]), step):
+                rows = zip(*(each[at : at + step] for each in arrays), strict=True)
+                scores = self.read(("prompt", event.index), rows, self._params.prompt_logprobs)
+                yield Scores(event.id, event.index, at + 1, scores), _AT_ONCE
+            yield event, 0
+        elif isinstance(event, Delta) and event.logprobs:
+            all_rows: Any = event.logprobs
+            step = -(-_AT_ONCE // len(all_rows[0][0]))
+            for at in range(0, len(all_rows), step):
+                logprobs = self.read(
+                    event.index, all_rows[at : at + step], self._params.num_logprobs
+                )
+                rest = event if at + step >= len(all_rows) else Delta(event.id, event.index, "", [])
+                part = replace(rest, token_ids=event.token_ids[at : at + step], logprobs=logprobs)
+                yield part, sum(map(len, logprobs))
         else:
-            self._fill_in(output)
+            yield event, 0
 
-    def _fill_in(self, output: Any) -> None:
-        if isinstance(output.prompt_logprobs, _PackedScores):
-            if self._scores is None:  # each choice brings the same
-                self._scores = output.prompt_logprobs.unpack()
-                self._decode(self._scores, [])
-            output.prompt_logprobs = self._scores
-        for choice in output.outputs:
-            self._decode(choice.logprobs or [], self._latest[choice.index])
-
-    def _decode(self, positions: list[Any], latest: list[int]) -> None:
-        for position in filter(None, positions if self._tokenizer is not None else ()):
-            stop_if_unwanted()
-            tokens = list(position)  # the chosen one is first
-            alone = [_text_of(self._tokenizer, token) for token in tokens]
-            texts = self._mender._verify_tokens(alone, tokens, latest)
-            for logprob, text in zip(position.values(), texts, strict=True):
-                logprob.decoded_token = text
-            latest[:] = [*latest, tokens[0]][-_CONTEXT_TOKENS:]
+    def _text(self, token: int, latest: list[int]) -> str | None:
+        """A character that spans several tokens is the text of the last of them."""
+        if (tokenizer := self._tokenizer) is None:
+            return None
+        if not (alone := _text_of(tokenizer, token)).endswith(_BROKEN):
+            return alone
+        for start in reversed(range(len(latest))):
+            if not _text_of(tokenizer, latest[start]).endswith(_BROKEN):
+                break
+            if not (whole := _joined(tokenizer, *latest[start:], token)).endswith(_BROKEN):
+                return whole
+        return ""
 
 
 @functools.cache  # at most a vocabulary
@@ -74,23 +111,6 @@ def _text_of(tokenizer: Any, token: int) -> str:
     return str(convert_ids_list_to_tokens(tokenizer, [token])[0])
 
 
-class _PackedScores:
-    """Stands for an output's `prompt_logprobs`, which come all in one step."""
-
-    def __init__(self, processor: Any) -> None:
-        self._processor = copy.copy(processor)
-        self.tensors: list[Any] = []
-
-    def unpack(self) -> list[Any]:
-        for tensors in self.tensors:
-            for start in range(0, len(tensors[0]), _POSITIONS_AT_ONCE):
-                stop_if_unwanted()
-                part = [each[start : start + _POSITIONS_AT_ONCE] for each in tensors[:3]]
-                _unpack_scores(self._processor, part)
-        return list(self._processor.prompt_logprobs)
-
-
-def _keep_packed(processor: Any, tensors: Any) -> None:
-    if not isinstance(processor.prompt_logprobs, _PackedScores):
-        processor.prompt_logprobs = _PackedScores(processor)
-    processor.prompt_logprobs.tensors.append(tensors)
+@functools.lru_cache(1 << 16)
+def _joined(tokenizer: Any, *tokens: int) -> str:
+    return str(tokenizer.decode(list(tokens)))

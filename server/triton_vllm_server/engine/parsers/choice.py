@@ -63,7 +63,7 @@ def _recognise(args: Namespace, model: Any, tokenizer: Any) -> tuple[str | None,
 
 
 def _works(find_parser: Any, name: str | None, tokenizer: Any) -> bool:
-    """One that does not would fail every HTTP route, with tools or without."""
+    """One that does not would fail every parsed chat, with tools or without."""
     if not name:
         return False
     try:

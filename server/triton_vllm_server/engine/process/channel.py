@@ -26,7 +26,9 @@ class Order(NamedTuple):
 class Report(NamedTuple):
     """All that has happened in one turn of the engine's event loop."""
 
-    events: bytes  # MessagePack, which is ten times quicker; each has its call's key for an id
+    events: list[
+        tuple[int, bytes]
+    ]  # each session's or plain job's, with the key of one of its calls
     outcomes: list[tuple[int, Any, JobUsage | None]]  # by key, a result or an exception
     stats: Stats | None
 

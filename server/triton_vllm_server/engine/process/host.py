@@ -1,6 +1,7 @@
 """Runs an engine for the stub at the other end of a socket."""
 
 import asyncio
+import functools
 import logging
 import os
 import socket
@@ -32,7 +33,7 @@ class EngineHost:
         self._stats = Stats()
         self._tasks: dict[int, asyncio.Task[None]] = {}
         self._usage: dict[int, JobUsage] = {}
-        self._events: list[Event] = []
+        self._events: dict[object, tuple[int, list[Event]]] = {}  # by session or plain job
         self._outcomes: list[tuple[int, Any, JobUsage | None]] = []
         self._flush_due = False
 
@@ -61,7 +62,7 @@ class EngineHost:
     async def _carry_out(self, order: Order) -> None:
         outcome: object
         try:
-            outcome = await self._call(order.method, *order.args)
+            outcome = await self._call(order.key, order.method, *order.args)
         except TritonVLLMError as error:
             outcome = error.without_frames()
         except SettingsError as error:
@@ -71,7 +72,7 @@ class EngineHost:
             outcome = InternalError(f"{type(error).__name__}: {error}")
         self._conclude(order.key, outcome)
 
-    async def _call(self, method: str, *args: Any) -> object:
+    async def _call(self, key: int, method: str, *args: Any) -> object:
         if method == "attach":
             (self._spec,) = args
             return os.getpid()
@@ -79,27 +80,32 @@ class EngineHost:
             self.engine = self._factory(self._spec, self._stats)
         elif method == "run":
             job: Job = args[0]
-            job.emit, self._usage[job.id] = self._emit, job.usage
+            job.emit = functools.partial(self._emit, job.session or ~key, key)
+            self._usage[key] = job.usage
         return await getattr(self.engine, method)(*args)
 
-    def _emit(self, event: Event) -> None:
-        self._events.append(event)
-        if not self._flush_due:
+    def _emit(self, destination: int, key: int, event: Event) -> None:
+        if pending := self._events.get(destination):
+            pending[1].append(event)
+        else:
+            self._events[destination] = (key, [event])
             self._flush_soon()
 
     def _conclude(self, key: int, outcome: object) -> None:
         if self._tasks.pop(key, None):
             self._outcomes.append((key, outcome, self._usage.pop(key, None)))
-            if not self._flush_due:
-                self._flush_soon()
+            self._flush_soon()
 
     def _flush_soon(self) -> None:
-        self._flush_due = True
-        self._loop.call_soon(self._flush)  # after every task that this engine step has woken
+        if not self._flush_due:
+            self._flush_due = True
+            # After the tasks that this step ends, so that an ending leaves with its last token.
+            self._loop.call_soon(lambda: self._loop.call_soon(self._flush))
 
     def _flush(self, with_stats: bool = False) -> None:
         # With each ending too, so that a status after a reply has counted it.
         stats = self._stats.take() if self._stats.steps and (with_stats or self._outcomes) else None
-        report = Report(_encode(self._events), self._outcomes, stats)
-        self._events, self._outcomes, self._flush_due = [], [], False
+        events = [(key, _encode(pending)) for key, pending in self._events.values()]
+        report = Report(events, self._outcomes, stats)
+        self._events, self._outcomes, self._flush_due = {}, [], False
         self._channel.send(report)

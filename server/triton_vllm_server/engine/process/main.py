@@ -17,14 +17,14 @@ from setproctitle import setproctitle  # type: ignore[import-not-found]  # only 
 
 from triton_vllm_server.engine.environment import prepare_engine
 from triton_vllm_server.engine.interface import Engine, EngineSpec
+from triton_vllm_server.engine.process.children import end_children_with_parent
 from triton_vllm_server.engine.process.host import EngineHost
-from triton_vllm_server.engine.process.tether import tether_children
 from triton_vllm_server.engine.process.tree import GRACE_SECONDS
 from triton_vllm_server.engine.stats import Stats
 
 
 def run_engine(descriptor: int) -> NoReturn:
-    tether_children()
+    end_children_with_parent()
     try:
         uvloop.run(_serve(socket.socket(fileno=descriptor)))
     finally:

@@ -68,7 +68,7 @@ class EngineProxy:
         key = next(self._keys)
         self._jobs[key] = job
         try:
-            remote = dataclasses.replace(job, id=key, emit=discard)
+            remote = dataclasses.replace(job, emit=discard, forward=None)
             await self._call("run", remote, request, adapter, key=key)
         finally:
             del self._jobs[key]
@@ -142,11 +142,12 @@ class EngineProxy:
             if isinstance(outcome, TritonVLLMError) and outcome.reason == Reason.ENGINE_STOPPED:
                 self._is_dead = True  # before the host hangs up, so that no retry is let in
             self._answer(key, outcome)
-        jobs = self._jobs
-        for event in _decode_events(message.events):
-            if (job := jobs.get(event.id)) is not None:
-                event.id = job.id
-                job.emit(event)
+        for key, events in message.events:
+            if (job := self._jobs.get(key)) and job.forward:
+                job.forward(events)
+            elif job:
+                for event in _decode_events(events):
+                    job.emit(event)
         return None
 
     def _answer(self, key: int, outcome: object) -> None:

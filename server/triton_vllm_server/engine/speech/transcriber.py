@@ -7,18 +7,20 @@ from contextlib import ExitStack, aclosing
 from dataclasses import dataclass, field
 from typing import Any, Final, TypeVar
 
-import msgspec
 from vllm.config.speech_to_text import SpeechToTextParams
 from vllm.model_executor.model_loader import get_model_cls
 from vllm.renderers.inputs.preprocess import parse_model_prompt
-from vllm.sampling_params import RequestOutputKind, SamplingParams
+from vllm.sampling_params import SamplingParams
 
 from triton_vllm_protocol.budget import Budget, Claim
 from triton_vllm_protocol.errors import InvalidArgumentError
+from triton_vllm_protocol.events import Delta, TimedSegment, Transcribed
+from triton_vllm_protocol.requests import Transcribe
+from triton_vllm_protocol.sampling import MODEL_DEFAULTS
 from triton_vllm_server.config.settings import Settings
 from triton_vllm_server.engine.checkpoint.generation_config import read_generation_config
-from triton_vllm_server.engine.generation.generate import new_request_id
-from triton_vllm_server.engine.generation.submit import submit
+from triton_vllm_server.engine.core import Core
+from triton_vllm_server.engine.generation.single import complete
 from triton_vllm_server.engine.interface import Job
 from triton_vllm_server.engine.offload.work import in_thread
 from triton_vllm_server.engine.speech import timing
@@ -30,21 +32,8 @@ from triton_vllm_server.engine.speech.windows import FRAME_SECONDS, Window, spee
 _WINDOWS: Final = 192  # of all requests together; each takes some 3 MB with its features
 _WINDOWS_A_REQUEST: Final = 32
 _TIMED_PASSES: Final = 6
+_SAMPLING: Final = MODEL_DEFAULTS | {"seed", "max_tokens"}
 _TOKENS: Final = "prompt_token_ids"
-
-
-class TimedSegment(msgspec.Struct):
-    """With the fields of OpenAI's that can be known here."""
-
-    id: int
-    seek: int
-    start: float
-    end: float
-    text: str
-    tokens: list[int]
-    temperature: float
-    avg_logprob: float
-    compression_ratio: float
 
 
 @dataclass
@@ -52,23 +41,21 @@ class Transcription:
     """What one request asks, and what is found out on the way."""
 
     job: Job
-    audio: bytes
+    request: Transcribe
     lora: Any
-    task: str  # "transcribe" or "translate"
-    sampling: dict[str, Any]
-    is_timed: bool
-    streams: bool
     language: str | None
     to_language: str | None
-    prompt: str
-    hotwords: str | None
     seconds: float = 0.0
     segments: list[TimedSegment] = field(default_factory=list)
 
+    @property
+    def task(self) -> str:
+        return "translate" if self.request.translate else "transcribe"
+
 
 class Transcriber:
-    def __init__(self, llm: Any, limits: Settings) -> None:
-        self._llm, self._limits = llm, limits
+    def __init__(self, llm: Any, core: Core, limits: Settings) -> None:
+        self._llm, self._core, self._limits = llm, core, limits
         model = llm.model_config
         self._model: Any = get_model_cls(model)
         self._config = self._model.get_speech_to_text_config(model, "transcribe")
@@ -79,14 +66,27 @@ class Transcriber:
         if model.hf_config.model_type == "whisper":
             self._whisper = Whisper(llm.renderer.get_tokenizer(), read_generation_config(model))
 
-    async def transcribe(self, asked: Transcription) -> AsyncGenerator[str, None]:
+    async def transcribe(self, job: Job, request: Transcribe, lora: Any) -> None:
+        """The text has one blank between words, and none at either end."""
+        asked = Transcription(job, request, lora, request.language, request.to_language)
+        said, owes_blank = list[str](), False
+        async with aclosing(self._pieces(asked)) as pieces:
+            async for piece in pieces:
+                if words := " ".join(piece.split()):
+                    said.append(" " * bool(said and (owes_blank or piece[0].isspace())) + words)
+                    if request.stream:
+                        job.emit(Delta(job.id, 0, said[-1], []))
+                owes_blank = piece[-1].isspace() if piece else owes_blank
+        job.emit(Transcribed(job.id, "".join(said), asked.language, asked.seconds, asked.segments))
+
+    async def _pieces(self, asked: Transcription) -> AsyncGenerator[str, None]:
         """Yields its text in pieces, and fills in the rest."""
-        if asked.is_timed and not self._whisper:
+        if asked.request.timestamps and not self._whisper:
             raise InvalidArgumentError("this model gives no timestamps; ask for json or text")
         trained = self._whisper and self._whisper.language
         asked.language = self._model.validate_language(asked.language or trained or None)
         asked.to_language = asked.to_language and self._model.validate_language(asked.to_language)
-        asked.seconds = await in_thread(measure_audio, asked.audio, self._limits)
+        asked.seconds = await in_thread(measure_audio, asked.request.audio, self._limits)
         begun = asyncio.Queue[asyncio.Queue[str | None] | None](_WINDOWS_A_REQUEST)
         working = asyncio.create_task(self._hear_all(asked, begun))
         try:
@@ -106,7 +106,7 @@ class Transcriber:
         self, asked: Transcription, begun: asyncio.Queue[asyncio.Queue[str | None] | None]
     ) -> None:
         longest = self._config.max_audio_clip_s if self._config.allow_audio_chunking else None
-        pieces = decode_audio(asked.audio, self._rate)
+        pieces = decode_audio(asked.request.audio, self._rate)
         windows = speech_windows(pieces, self._rate, longest or asked.seconds + 1)
         try:
             with ExitStack() as claims:
@@ -137,14 +137,16 @@ class Transcriber:
     async def _hear(
         self, asked: Transcription, window: Window, say: Callable[[str | None], None], claim: Claim
     ) -> None:
-        fields = {"max_tokens": None} | self._defaults | asked.sampling
+        fields = {"max_tokens": None} | self._defaults
+        given = asked.request.sampling.items()
+        fields |= {name: value for name, value in given if name in _SAMPLING and value is not None}
         prompt = self._prompt(asked, window.samples, timed=False)
         if self._whisper:
             fields |= {"logit_bias": self._whisper.bias} | (
-                {"logprobs": 0} if asked.is_timed else {}
+                {"logprobs": 0} if asked.request.timestamps else {}
             )
             tokens, logprobs = await self._generate(asked, prompt, fields, say)
-            if asked.is_timed:
+            if asked.request.timestamps:
                 asked.segments += await self._segments(asked, window, tokens, logprobs)
         else:  # some write their language or speakers around the words
             raw: list[str] = []
@@ -172,7 +174,7 @@ class Transcriber:
                         end=round(window.start + min(end, window.seconds), 3),
                         text=text,
                         tokens=[tokens[place] for place in own],
-                        temperature=asked.sampling.get("temperature", 0.0),
+                        temperature=asked.request.sampling.get("temperature", 0.0),
                         avg_logprob=sum(logprobs[place] for place in own) / len(own),
                         compression_ratio=len(text.encode()) / len(zlib.compress(text.encode())),
                     )
@@ -208,13 +210,15 @@ class Transcriber:
             model_config=self._llm.model_config,
             language=asked.language,
             task_type=asked.task,
-            request_prompt=asked.prompt,
+            request_prompt=asked.request.prompt,
             to_language=asked.to_language,
-            hotwords=asked.hotwords,
+            hotwords=asked.request.hotwords,
         )
         prompt = self._model.get_generation_prompt(params)
         if self._whisper and asked.language:
-            opening = self._whisper.opening(asked.language, asked.task, asked.prompt, timed=timed)
+            opening = self._whisper.opening(
+                asked.language, asked.task, asked.request.prompt, timed=timed
+            )
             prompt["decoder_prompt"] = {_TOKENS: opening}
         return prompt
 
@@ -225,25 +229,18 @@ class Transcriber:
         fields: dict[str, Any],
         say: Callable[[str], object] | None = None,
     ) -> tuple[list[int], list[float]]:
-        llm, job, tokens, logprobs = self._llm, asked.job, list[int](), list[float]()
-        kind = RequestOutputKind.DELTA if say and asked.streams else RequestOutputKind.FINAL_ONLY
-        params = SamplingParams(**fields, output_kind=kind, skip_clone=True)
+        llm, params = self._llm, SamplingParams(**fields, skip_clone=True)
         parsed = parse_model_prompt(llm.model_config, prompt)
         (rendered,) = await llm.renderer.render_cmpl_async([parsed])
         if self._whisper and (opening := prompt["decoder_prompt"].get(_TOKENS)):
             rendered["decoder_prompt"][_TOKENS] = opening  # vLLM adds a start mark before a prompt
-        options = {"lora_request": asked.lora, "trace_headers": job.trace}
-        async with aclosing(
-            submit(llm, job, rendered, params, new_request_id(), **options)
-        ) as outputs:
-            async for output in outputs:
-                (choice,) = output.outputs
-                tokens += choice.token_ids
-                chosen = zip(choice.token_ids, choice.logprobs or (), strict=False)
-                logprobs += [position[token].logprob for token, position in chosen]
-                if say:
-                    say(choice.text)
-        return tokens, logprobs
+        request = self._core.request(asked.job, rendered, params, asked.lora)
+        on_text = say if asked.request.stream else None
+        whole = await complete(self._core, asked.job, request, llm.renderer.tokenizer, on_text)
+        if say and not on_text:
+            say(whole.text)
+        chosen = zip(whole.token_ids, whole.logprobs or (), strict=False)
+        return whole.token_ids, [position[token].logprob for token, position in chosen]
 
     def _has_spaces(self, asked: Transcription) -> bool:
         written = asked.to_language or ("en" if asked.task == "translate" else asked.language)

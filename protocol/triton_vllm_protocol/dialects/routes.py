@@ -1,0 +1,44 @@
+"""Every route that gives a model work, with its codec. FastChat's are the worker's own."""
+
+from collections.abc import Mapping
+from typing import Final
+
+from triton_vllm_protocol import tasks
+from triton_vllm_protocol.dialects import anthropic, openai, pooling, responses, speech, tokens
+from triton_vllm_protocol.dialects.codec import Codec
+from triton_vllm_protocol.dialects.tensorrt_llm import Generation
+from triton_vllm_protocol.errors import NotFoundError
+from triton_vllm_protocol.values import brief
+
+SECTIONS: Final[Mapping[str, Mapping[str, type[Codec]]]] = {
+    "OpenAI": {
+        tasks.COMPLETIONS: openai.Completions,
+        tasks.CHAT: openai.ChatCompletions,
+        tasks.EMBEDDINGS: pooling.Embeddings,
+        "/tokenize": tokens.Tokenization,
+        "/detokenize": tokens.Detokenization,
+    },
+    "Responses": {
+        tasks.RESPONSES: responses.Responses,
+        tasks.COUNT_RESPONSE: responses.CountResponse,
+    },
+    "Anthropic": {
+        tasks.MESSAGES: anthropic.Messages,
+        tasks.COUNT_MESSAGES: anthropic.CountMessages,
+    },
+    "Reranking and classifying": {
+        **dict.fromkeys((tasks.RERANK, tasks.JINA_RERANK, tasks.COHERE_RERANK), pooling.Reranking),
+        **dict.fromkeys((tasks.SCORE, "/v1/score"), pooling.PairScores),
+        tasks.CLASSIFY: pooling.Labels,
+        tasks.POOLING: pooling.RawOutputs,
+    },
+    "Speech": dict.fromkeys((tasks.TRANSCRIPTIONS, tasks.TRANSLATIONS), speech.Speech),
+    "TensorRT-LLM": {"/generate": Generation},
+}
+ROUTES: Final = {path: codec for routes in SECTIONS.values() for path, codec in routes.items()}
+
+
+def codec_for(path: str) -> type[Codec]:
+    if path not in ROUTES:
+        raise NotFoundError(f"there is no route {brief(path)}; the routes are {', '.join(ROUTES)}")
+    return ROUTES[path]

@@ -1,1 +1,0 @@
-"""vLLM's own HTTP handlers, as a way to render a request and its answer."""

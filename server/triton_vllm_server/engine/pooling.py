@@ -1,0 +1,181 @@
+"""Runs a request that embeds, classifies or reranks, and emits a vector for each of its inputs."""
+
+import functools
+from argparse import Namespace
+from types import SimpleNamespace
+from typing import Any
+
+import torch
+from vllm.pooling_params import PoolingParams
+
+from triton_vllm_protocol.errors import InvalidArgumentError
+from triton_vllm_protocol.events import Vector
+from triton_vllm_protocol.requests import Chat, Embed, Pool, Prompt, Rerank
+from triton_vllm_protocol.values import refusal
+from triton_vllm_server.engine.checkpoint.sentence_model import SentenceModel
+from triton_vllm_server.engine.core import Core, Sequence
+from triton_vllm_server.engine.interface import Job
+from triton_vllm_server.engine.offload.work import stop_if_unwanted
+from triton_vllm_server.engine.prompts import long_texts
+from triton_vllm_server.engine.prompts.rendering import Renderer, refusing
+
+
+class _Input(Sequence):
+    def __init__(self, request: Any, on_output: Any) -> None:
+        super().__init__(request)
+        self._on_output = on_output
+
+    def take(self, output: Any) -> str:
+        self._on_output(output.pooling_output.float(), len(self.request.prompt_token_ids))
+        return "stop"
+
+
+class Pooler:
+    def __init__(
+        self, llm: Any, core: Core, renderer: Renderer, saved: SentenceModel, tasks: tuple[str, ...]
+    ) -> None:
+        self._llm, self._core, self._renderer, self._saved = llm, core, renderer, saved
+        self._model = llm.model_config
+        self._task = self._model.get_pooling_task(tasks)  # vLLM's name for what it gives
+
+    async def pool(self, job: Job, request: Pool, lora: Any, template: str | None) -> None:
+        if request.output not in (None, self._task):
+            raise refusal("task", f"{self._task!r}, by model.json's pooler_config", request.output)
+        params, width = PoolingParams(task=self._task, use_activation=request.use_activation), None
+        if isinstance(request, Embed):
+            # vLLM refuses even the full width from a model that cannot shorten its vectors.
+            if request.dimensions not in (self._model.embedding_size, self._saved.truncate_dim):
+                params.dimensions = request.dimensions
+            width = request.dimensions or self._saved.truncate_dim
+        if isinstance(request, Rerank):
+            inputs = await self._pairs(request, params)
+        else:
+            if self._task == "embed":
+                request.prompts = self._saved.prompted(
+                    request.prompts, request.prompt_name, request.input_type
+                )
+            config = self._model.pooler_config
+            limits = (
+                {"max_total_tokens": config.max_embed_len}
+                if config.enable_chunked_processing
+                else {}
+            )
+            inputs = [
+                (each.input, params)
+                for each in await self._renderer.render(request, template, **limits)
+            ]
+        priority, sequences = request.sampling.get("priority", 0), list[Sequence]()
+        for index, (prompt, own) in enumerate(inputs):
+            if index and "mm_hashes" not in prompt:
+                await self._core.turns.take(job.caller)
+            chunks = self._chunks(prompt)
+            take = functools.partial(self._take, job, index, width, len(chunks), [])
+            sequences += (
+                _Input(self._core.request(job, c, own, lora, priority), take) for c in chunks
+            )
+        await self._core.run(job, sequences)
+
+    def _chunks(self, prompt: dict[str, Any]) -> list[dict[str, Any]]:
+        """Only `enable_chunked_processing` lets a prompt be longer than the context."""
+        token_ids, size = prompt["prompt_token_ids"], self._model.max_model_len
+        if len(token_ids) <= size or not self._model.pooler_config.enable_chunked_processing:
+            return [prompt]
+        return [
+            prompt | {"prompt_token_ids": token_ids[at : at + size]}
+            for at in range(0, len(token_ids), size)
+        ]
+
+    def _take(
+        self,
+        job: Job,
+        index: int,
+        width: int | None,
+        count: int,
+        parts: list[Any],
+        data: Any,
+        tokens: int,
+    ) -> None:
+        job.usage.prompt_tokens += tokens
+        parts.append((data, tokens))
+        if len(parts) < count:
+            return
+        if count > 1:
+            tokens = sum(weight for _, weight in parts)
+            mean = sum(each * weight for each, weight in parts) / tokens
+            data = (
+                torch.nn.functional.normalize(mean, dim=-1) if abs(data.norm() - 1) < 0.01 else mean
+            )
+        vector = Vector(job.id, index, data[..., :width].numpy().tobytes(), tokens)
+        if data.ndim > 1:
+            vector.row_length = data.shape[-1]
+        elif self._task == "classify":
+            vector.label = (self._model.hf_config.id2label or {}).get(int(data.argmax()))
+        job.emit(vector)
+
+    @functools.cached_property
+    def _cross_encoder(self) -> Any:
+        from vllm.entrypoints.pooling.scoring.io_processor import CrossEncoderIOProcessor
+
+        template = Namespace(
+            chat_template=self._renderer.template,
+            chat_template_content_format="auto",
+            trust_request_chat_template=False,
+        )
+        return CrossEncoderIOProcessor(self._llm.vllm_config, self._llm.renderer, template)
+
+    async def _pairs(self, request: Rerank, params: Any) -> list[tuple[Any, Any]]:
+        from vllm.entrypoints.pooling.scoring.protocol import ScoreDataRequest
+
+        sampling, context, media = (
+            request.sampling,
+            self._model.max_model_len,
+            self._renderer.media(),
+        )
+        tokenizer = self._llm.renderer.get_tokenizer()
+        encode = functools.partial(tokenizer.encode, add_special_tokens=False)
+        keep_end = sampling.get("truncation_side", tokenizer.truncation_side) == "left"
+
+        def passage(prompt: Prompt) -> Any:
+            if isinstance(prompt, Chat):
+                return {"content": media.rebuilt(prompt.messages, [])[0]["content"]}
+            if not isinstance(prompt, str):
+                raise InvalidArgumentError("a query or document cannot be token ids")
+            return long_texts.cut(
+                encode, prompt, context, keep_end=keep_end
+            )  # vLLM would tokenize all
+
+        def render(queries: list[Any], documents: list[Any]) -> list[tuple[Any, Any]]:
+            cuts = {
+                name: getattr(request, name)
+                for name in ("max_tokens_per_query", "max_tokens_per_doc")
+            }
+            options = {name: cut if cut < context else 0 for name, cut in cuts.items()}
+            options |= {
+                name: sampling.get(name) for name in ("truncate_prompt_tokens", "truncation_side")
+            }
+            extras = {
+                "chat_template_kwargs": request.chat_template_kwargs,
+                "cache_salt": sampling.get("cache_salt"),
+            }
+            asked = SimpleNamespace(
+                request=ScoreDataRequest.model_construct(
+                    data_1=queries, data_2=documents, **options
+                ),
+                pooling_params=params,
+                prompt_extras=extras,
+                lora_request=None,
+                priorities=0,
+            )
+            pairs = []
+            for pair in self._cross_encoder.get_request_factory_online(asked):
+                stop_if_unwanted()
+                pairs.append(self._cross_encoder.render(pair))
+            return [(each["prompts"], each["params"]) for each in pairs]
+
+        sides = (self._saved.prompted(request.queries, request.prompt_name), request.prompts)
+        with refusing("the query and its document"):
+            read = await self._renderer.threads.run(
+                lambda: [list(map(passage, side)) for side in sides]
+            )
+            await media.decode()
+            return await self._renderer.threads.run(render, *read)
