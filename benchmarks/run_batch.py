@@ -1,9 +1,10 @@
-"""Is `llm-client` as fast as `vllm run-batch` on an OpenAI batch file?
+"""An OpenAI batch file by `llm-client` and by the Batch API, against `vllm run-batch`.
 
     python -m benchmarks.run_batch
 
 Each turn starts a new engine with the same settings. `vllm run-batch` is timed from when it says
-that it reads the file until it has written the output, and `llm-client` from its start to its exit.
+that it reads the file until it has written the output, `llm-client` from its start to its exit, and
+the Batch API from the upload until the output has been downloaded.
 """
 
 import argparse
@@ -13,6 +14,8 @@ import sys
 import tempfile
 import time
 from pathlib import Path
+
+from openai import OpenAI
 
 from benchmarks.common import (
     describe_machine,
@@ -24,6 +27,7 @@ from benchmarks.common import (
 )
 from benchmarks.serving import suites
 from benchmarks.serving.arena import MODEL_NAME, our_server, vllm_run_batch
+from tests.support.endpoints import free_port
 from tests.support.runtime import command
 
 
@@ -37,12 +41,31 @@ def write_batch(path, lines, max_tokens):
             print(json.dumps(line | {"body": body}), file=file)
 
 
-def time_ours(suite, source, results):
+def time_client(suite, source, results):
     with our_server(suite) as server:
         line = [command("llm-client"), "-u", server.grpc]
         line += ["--input-prompts", source, "--results-file", results, "--overwrite"]
         started = time.time()
         subprocess.run(line, check=True, stdout=subprocess.DEVNULL)
+        return time.time() - started
+
+
+def time_api(suite, source, results):
+    server = our_server(suite)
+    server.flags = ["--gateway-port", port := free_port()]
+    server.env["TRITON_VLLM_DATABASE"] = str(results.with_suffix(".db"))
+    with server, OpenAI(base_url=f"http://127.0.0.1:{port}/v1", api_key="unused") as api:
+        api.models.list(), api.files.list(), api.batches.list()  # the client imports these late
+        started = time.time()
+        upload = api.files.create(file=source, purpose="batch")
+        batch = api.batches.create(
+            input_file_id=upload.id, endpoint="/v1/chat/completions", completion_window="24h"
+        )
+        while batch.status != "completed":
+            assert batch.status != "failed", batch.errors
+            time.sleep(0.1)
+            batch = api.batches.retrieve(batch.id)
+        results.write_bytes(api.files.content(batch.output_file_id).content)
         return time.time() - started
 
 
@@ -76,7 +99,7 @@ def main():
     args = parser.parse_args()
     prepare_process()
     suite = suites.build(args.model, "matched", [], find_device())
-    contenders = {"llm-client": time_ours, "run-batch": time_vllm}
+    contenders = {"llm-client": time_client, "Batch API": time_api, "run-batch": time_vllm}
     best = dict.fromkeys(contenders, 0.0)
     with tempfile.TemporaryDirectory() as folder:
         write_batch(source := Path(folder, "batch.jsonl"), args.lines, args.max_tokens)
@@ -86,10 +109,10 @@ def main():
                 rate = args.lines / run(suite, source, results[name])
                 say(f"{name}: {rate:,.0f} lines/s")
                 best[name] = max(best[name], rate)
-        ours, theirs = map(answers, results.values())
-    name = "Lines a second, `llm-client` against `vllm run-batch`"
-    met = print_targets((name, *best.values(), "at least", 1))
-    alike = sum(ours[key] == text for key, text in theirs.items())
+        *ours, theirs = map(answers, results.values())
+    peer, title = best.pop("run-batch"), "Lines a second, {} against `vllm run-batch`"
+    met = print_targets(*((title.format(n), best[n], peer, "at least", 1.1) for n in best))
+    alike = sum(all(each[key] == text for each in ours) for key, text in theirs.items())
     print(f"\n{alike:,} of {args.lines:,} answers are equal.\n{describe_machine()}")
     return 0 if met else 1
 

@@ -19,7 +19,7 @@ import uvloop
 
 from benchmarks.batch import NOTE, client_line, measure, peak_mib, prompt, sampling
 from benchmarks.common import describe_machine, markdown_table, positive, prepare_process, say
-from benchmarks.serving.clients.completions import Generator
+from benchmarks.serving.clients.http import Generator
 from benchmarks.serving.load import Cell
 from tests.gateway.process import Gateway
 from tests.support.keys import add_key, bearer

@@ -1,7 +1,7 @@
 """Can one caller starve or stall another? Every server runs with max_num_seqs 8.
 
 first-token  SmolLM2: a chat's median first token during a batch job, against an idle server's.
-job          SmolLM2: that job's speed when nobody else calls, against the last release's.
+job          SmolLM2: that job's speed when nobody else calls, against vllm serve's.
 share        The one-layer model: the tokens of a caller with 8 requests open, beside one with 500.
 bystander    The one-layer model, or MiniLM: a caller's longest wait for any piece during another's
              heavy request, against its longest on a quiet server; its errors; and /health.
@@ -16,10 +16,10 @@ from concurrent.futures import ThreadPoolExecutor
 from benchmarks.common import describe_machine, markdown_table, positive, prepare_process, say
 from benchmarks.fairness import bystander, turns
 from benchmarks.fairness.cases import CASES
-from benchmarks.fairness.sides import OURS, RELEASE, VLLM_SERVE, Side
+from benchmarks.fairness.sides import OURS, VLLM_SERVE, Side
 
 HEADINGS = {
-    "job": f"A job alone, against {RELEASE} (at least 0.95)",
+    "job": "A job alone, against the last side",
     "first-token": "A chat's median first token (at most 4 times)",
     "share": "The small caller's share (at least 40%)",
     "bystander": "A bystander's longest wait (at most 20 times, no error)",
@@ -64,11 +64,10 @@ def measure(part, sides, model, options):
         best = dict.fromkeys(sides, 0)
         for side in sides * options.job_turns:
             best[side] = max(best[side], turns.job_speed(side, options.job_rows))
-        released = next(speed for side, speed in best.items() if side.name == RELEASE)
         for side, speed in best.items():
-            yield "Tokens/s", side.name, f"**{speed / released:.2f}**, {speed:,.0f}"
+            yield "Tokens/s", side.name, f"**{speed / best[sides[-1]]:.2f}**, {speed:,.0f}"
         return
-    for side in (side for side in sides if side.name != RELEASE):
+    for side in sides:
         for title, cell in _SIDE_BY_SIDE[part](side, model, options):
             yield title, side.name, cell
 
@@ -78,10 +77,9 @@ def main():
     prepare_process()
     tables = collections.defaultdict(lambda: collections.defaultdict(dict))
     for model, parts in parts_by_model(options).items():
-        names = [*options.sides, *[RELEASE] * ("job" in parts)]
-        say(f"Starting {model} on {', '.join(names)}")
+        say(f"Starting {model} on {', '.join(options.sides)}")
         with contextlib.ExitStack() as stack:
-            sides = [stack.enter_context(Side(name, model)) for name in names]
+            sides = [stack.enter_context(Side(name, model)) for name in options.sides]
             with ThreadPoolExecutor() as threads:
                 list(threads.map(Side.start, sides))
             for part in parts:

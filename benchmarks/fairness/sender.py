@@ -49,7 +49,7 @@ class Sender(Child):
 
 
 @contextlib.contextmanager
-def job_line(grpc, rows, command=command):
+def job_line(grpc, rows):
     """`llm-client` with its defaults, but for answers that always run to their full length."""
     with tempfile.TemporaryDirectory() as folder:
         prompts, results = Path(folder, "prompts.txt"), Path(folder, "results.txt")

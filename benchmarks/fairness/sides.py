@@ -6,11 +6,9 @@ from benchmarks.common import find_device
 from benchmarks.serving import suites
 from benchmarks.serving.arena import our_server, vllm_serve
 from tests.support.endpoints import free_port
-from tests.support.release import COMMIT, ReleasedServer
-from tests.support.server import Server
 from tests.support.weights import MINILM
 
-OURS, VLLM_SERVE, RELEASE = "ours", "vllm-serve", COMMIT
+OURS, VLLM_SERVE = "ours", "vllm-serve"
 SMALL_CALLER, LARGE_CALLER = KEYS = ("small-caller", "large-caller")
 
 _MODELS = {"embedder": (MINILM, {"runner": "pooling", "max_model_len": 256})}
@@ -35,7 +33,7 @@ class Side(contextlib.ExitStack):
             server.wait_until_ready()
             port = server.port
         else:
-            server = our_server(self._suite, ReleasedServer if self.name == RELEASE else Server)
+            server = our_server(self._suite)
             server.flags = ["--gateway-port", port := free_port()]
             server.env["TRITON_VLLM_API_KEYS"] = ",".join(KEYS)
             self.grpc = self.enter_context(server).grpc

@@ -10,9 +10,7 @@ import time
 from benchmarks.fairness.caller import JOB_CONCURRENCY, ROW_TOKENS, Caller, chat
 from benchmarks.fairness.cases import CHAT, JOB
 from benchmarks.fairness.sender import Sender, job_line
-from benchmarks.fairness.sides import LARGE_CALLER, RELEASE, SMALL_CALLER
-from tests.support.release import released
-from tests.support.runtime import command
+from benchmarks.fairness.sides import LARGE_CALLER, SMALL_CALLER
 
 _CHATS = 11
 _JOB_START_SECONDS = 4
@@ -60,7 +58,7 @@ def job_speed(side, rows):
 
     began = time.perf_counter()
     if side.grpc:
-        with job_line(side.grpc, rows, released if side.name == RELEASE else command) as line:
+        with job_line(side.grpc, rows) as line:
             subprocess.run(line, check=True, capture_output=True)
     else:
         asyncio.run(over_http())

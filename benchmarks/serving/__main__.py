@@ -39,7 +39,9 @@ def parse_options():
         formatter_class=argparse.RawDescriptionHelpFormatter,
     )
     add, count = parser.add_argument, positive(int)
-    add("--models", nargs="+", metavar="MODEL", help="tiny, smollm, smollm-360, an id or a folder")
+    add(
+        "--models", nargs="+", metavar="MODEL", help="tiny, tiny-parsers, smollm, an id or a folder"
+    )
     add("--settings", nargs="+", choices=["matched", "untuned"], help="the same for all, or none")
     add("--contenders", nargs="+", choices=suites.CONTENDERS)
     add("--streams", nargs="+", type=count, metavar="N", help="requests open at once")

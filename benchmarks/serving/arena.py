@@ -15,7 +15,7 @@ from benchmarks.serving.child import Child, HttpServer, Worker
 from benchmarks.serving.meter import Meter
 from benchmarks.serving.suites import OURS
 from tests.support.endpoints import free_port
-from tests.support.runtime import runtime_python
+from tests.support.runtime import command, runtime_python
 from tests.support.server import Model, Server
 
 MODEL_NAME = "vllm_model"
@@ -32,9 +32,9 @@ class Contender:
     sleeper: object = None  # what to pause between turns
 
 
-def our_server(suite, server_class=Server, **more):
+def our_server(suite, **more):
     model = Model(suite.settings | more, suite.adapters or None)
-    return server_class({MODEL_NAME: model}, env=suite.env)
+    return Server({MODEL_NAME: model}, env=suite.env)
 
 
 def vllm_serve(suite, device, name="vllm-serve", **more):
@@ -56,9 +56,9 @@ class Arena(contextlib.ExitStack):
     """Servers stay up for the whole suite. The peers are paused between their turns, because some
     executors spin when idle. Ours are not, since their supervisors would take that for a fault."""
 
-    def __init__(self, suite, device, server_class=Server):
+    def __init__(self, suite, device):
         super().__init__()
-        self.suite, self.device, self.server_class = suite, device, server_class
+        self.suite, self.device = suite, device
         self.contenders = {}
         self.ready_seconds = {}
         self.dtypes = {}
@@ -99,7 +99,7 @@ class Arena(contextlib.ExitStack):
 
     def _start_ours(self):
         began = time.perf_counter()
-        server = self.enter_context(our_server(self.suite, self.server_class))
+        server = self.enter_context(our_server(self.suite))
         self._note_start("llm-server", began, server.log)
         self._start_our_clients(server.grpc, MODEL_NAME, psutil.Process(server.process.pid))
 
@@ -114,12 +114,12 @@ class Arena(contextlib.ExitStack):
 
     def _start_gateway_clients(self, names, url, model, servers, port=None):
         if port is None:
-            line = [self.server_class.command("llm-gateway"), "--url", url, "--model", model]
+            line = [command("llm-gateway"), "--url", url, "--model", model]
             port = self._ready(HttpServer("llm-gateway", line, free_port())).port
         if gateway := _listener(port):
             servers = servers | {"gateway": gateway}
         for name in names:
-            worker = self._worker(name, "completions", port=port, model=model)
+            worker = self._worker(name, "http", port=port, model=model)
             self.contenders[name] = Contender(worker, servers)
 
     def _start_int8(self):
@@ -149,7 +149,7 @@ class Arena(contextlib.ExitStack):
         self._ready(server)
         self._note_start(name, began, server.log)
         server.pause()
-        worker = self._worker(name, "completions", port=server.port, model=MODEL_NAME)
+        worker = self._worker(name, "http", port=server.port, model=MODEL_NAME)
         self.contenders[name] = Contender(worker, {"api server": server.process}, server)
 
     def _note_start(self, name, began, log):
@@ -160,8 +160,7 @@ class Arena(contextlib.ExitStack):
 
     def _worker(self, name, client, **options):
         options |= _ONE_TOKEN_A_PIECE if name.endswith("-1") else {}
-        python = self.server_class.command("python") if client == "sdk" else sys.executable
-        return self._ready(Worker(f"{name}'s load generator", python, client, options))
+        return self._ready(Worker(f"{name}'s load generator", sys.executable, client, options))
 
     def _ready(self, child):
         self.enter_context(child).wait_until_ready()

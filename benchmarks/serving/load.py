@@ -19,7 +19,7 @@ class Cell:
     requests: int
     max_tokens: int
     adapters: tuple[str, ...] = ()  # requests take these in turn
-    chat: bool = False  # on the HTTP routes
+    route: str = "completions"  # of `clients.http.ROUTES`
     prompt_words: int = 0  # if so many, it is the reading of the prompts that counts
     round: int = 0  # long prompts change with it, or a prefix cache would answer
 
@@ -70,7 +70,7 @@ class LoadGenerator:
         await asyncio.gather(*(call_in_turn() for _ in range(cell.streams)))
         seconds = time.perf_counter() - began
         await self.finish()
-        return _summary(seconds, answers)
+        return _summary(seconds, list(map(self._text_and_times, answers)))
 
     async def _timed(self, prompt, adapter):
         pieces, times = [], [time.perf_counter()]
@@ -80,6 +80,11 @@ class LoadGenerator:
             times.append(time.perf_counter())
 
         await self.ask(prompt, adapter, on_text)
+        return pieces, times
+
+    def _text_and_times(self, answer):
+        """The times are of its start and of each piece. By now the clock has stopped."""
+        pieces, times = answer
         return "".join(pieces), times
 
 

@@ -13,7 +13,7 @@ _HEADER = [
     "Between pieces, ms",
     "Pieces",
     "Same text",
-    "CPU, s",
+    "CPU a token, µs",
     "Peak memory, MiB",
 ]
 
@@ -47,6 +47,8 @@ def _row(name, contenders):
     runs = contenders[name]
     best = runs[0]
     same = f"{min(run['same_text'] for run in runs):.1%}" if "same_text" in best else ""
+    tokens = best["tokens_per_second"] * best["seconds"]
+    cpu = {process: 1e6 * seconds / tokens for process, seconds in best["cpu_seconds"].items()}
     return [
         CONTENDERS[name],
         _number(best["tokens_per_second"]),
@@ -56,7 +58,7 @@ def _row(name, contenders):
         " / ".join(map(_number, best.get("between_pieces_ms") or ())),
         _number(best["pieces_a_request"]) if "pieces_a_request" in best else "",
         f"**{same}, wrong**" if any(run.get("wrong_text") for run in runs) else same,
-        _per_process(best["cpu_seconds"], ".1f"),
+        _per_process(cpu, ".1f"),
         _per_process(best["peak_mib"], ",.0f"),
     ]
 

@@ -20,6 +20,7 @@ def by_cell(suite):
 
 def title(suite):
     names = {"tiny": "One-layer model", "smollm": "SmolLM2-135M", "smollm-360": "SmolLM2-360M"}
+    names["tiny-parsers"] = "One-layer model with a tool and a reasoning parser"
     model = names.get(suite["model"], suite["model"])
     tuning = {
         "matched": "the same engine settings",

@@ -25,8 +25,12 @@ CONTENDERS = {
 OURS = ("sdk", "llm-client", "plain-1", "plain", "gateway-1", "gateway")
 HEADLINE = Cell(streams=256, streamed=True, requests=512, max_tokens=128)
 
-MODES = ("streamed", "whole", "chat", "job", "reading")
+_ROUTES = ("chat", "responses", "messages")
+_PARSED = ("tools", "reasoning")
+MODES = ("streamed", "whole", *_ROUTES, *_PARSED, "job", "reading")
 
+TINY = {"tiny": [], "tiny-parsers": ["<think>", "</think>", "<tool_call>", "</tool_call>"]}
+"""The one-layer models, and the further tokens that each needs."""
 _SOURCES = {"smollm": weights.SMOLLM, "smollm-360": "HuggingFaceTB/SmolLM2-360M-Instruct"}
 _JOB = Cell(streams=256, streamed=True, requests=3072, max_tokens=128)
 _READING = Cell(streams=8, streamed=True, requests=8, max_tokens=1, prompt_words=400)
@@ -80,28 +84,31 @@ def plan(options, device):
     if options.attach:
         name = (options.models or ["tiny"])[0]
         return [Suite(name, "attached", _matches(name, "attached", options, device))]
-    usual_tunings = {"tiny": ["matched"], "smollm-360": ["untuned"]}
+    usual_tunings = {"tiny": ["matched"], "tiny-parsers": ["matched"], "smollm-360": ["untuned"]}
     suites = [
         build(name, tuning, _matches(name, tuning, options, device), device, options.engine_arg)
-        for name in options.models or ["tiny", *_SOURCES]
+        for name in options.models or [*TINY, *_SOURCES]
         for tuning in options.settings or usual_tunings.get(name, ["matched", "untuned"])
     ]
     return [suite for suite in suites if suite.matches]
 
 
 def build(name, tuning, matches, device, engine_args=()):
-    source = weights.tiny_weights() if name == "tiny" else _SOURCES.get(name, name)
+    source = weights.tiny_weights(markers=TINY[name]) if name in TINY else _SOURCES.get(name, name)
     if os.path.isdir(source):
         source = os.path.abspath(source)
     else:
         hub.download(source)
     suite = Suite(name, tuning, matches, {"model": source})
+    if name == "tiny-parsers":
+        suite.settings |= {"enable_auto_tool_choice": True, "tool_call_parser": "hermes"}
+        suite.settings["reasoning_parser"] = "qwen3"
     if device == "gpu":
         suite.settings["gpu_memory_utilization"] = 0.8 / _ENGINES_ON_A_GPU
     if tuning == "matched":
         suite.settings |= {"max_model_len": 2048, "max_num_seqs": 256}
         suite.settings["max_num_batched_tokens"] = 4096  # its default depends on the entry point
-        if name in ("tiny", "smollm") or device == "cpu":
+        if name in (*TINY, "smollm") or device == "cpu":
             suite.settings["dtype"] = "float32"
         if device == "cpu":
             _match_on_cpu(suite)
@@ -113,7 +120,7 @@ def build(name, tuning, matches, device, engine_args=()):
 
 
 def _match_on_cpu(suite):
-    is_tiny = suite.name == "tiny"
+    is_tiny = suite.name in TINY
     suite.settings |= {
         "distributed_executor_backend": "uni",
         "enforce_eager": True,
@@ -130,7 +137,9 @@ def _adapter_names(matches):
 def _matches(name, tuning, options, device):
     is_tiny, is_matched_smollm = name == "tiny", (name, tuning) == ("smollm", "matched")
     if is_tiny:
-        streams, modes = [HEADLINE.streams], ["streamed", "chat", "job"]
+        streams, modes = [HEADLINE.streams], ["streamed", *_ROUTES, "job"]
+    elif name == "tiny-parsers":
+        streams, modes = [HEADLINE.streams], _PARSED
     elif is_matched_smollm:
         streams, modes = [16], ["streamed"]
     else:
@@ -152,9 +161,9 @@ def _matches(name, tuning, options, device):
 def _cell(name, streams, mode, adapters, options):
     if mode in ("job", "reading"):
         return _JOB if mode == "job" else _READING
-    if name == "tiny" and streams <= HEADLINE.streams:
+    if name in TINY and streams <= HEADLINE.streams:
         requests, max_tokens = 2 * streams, HEADLINE.max_tokens
-    elif name == "tiny" or name in _SOURCES:
+    elif name in TINY or name in _SOURCES:
         requests, max_tokens = streams, 32 if streams > 1 else 64
     else:
         requests, max_tokens = 4 * streams, 128
@@ -164,7 +173,7 @@ def _cell(name, streams, mode, adapters, options):
         max(streams, options.requests or requests),
         options.max_tokens or max_tokens,
         ("alpha", "beta") if adapters == "with" else (),
-        chat=mode == "chat",
+        route=mode if mode in _ROUTES + _PARSED else "completions",
     )
 
 
@@ -183,8 +192,10 @@ def _contenders(name, tuning, cell, options, device):
         chosen &= set(OURS)
     if device != "cpu" or cell.adapters:
         chosen -= _FOR_CPUS
-    if cell.chat:
+    if cell.route != "completions":
         chosen &= _HTTP | _FOR_CPUS
+    if cell.route in ("responses", "messages"):
+        chosen -= _FOR_CPUS
     if not cell.streamed:
         chosen -= {"vllm-serve-8", "plain-1", "gateway-1"}  # whole answers have no pieces
     if cell.adapters:

@@ -3,6 +3,7 @@
 import dataclasses
 
 from benchmarks.common import say
+from benchmarks.serving.suites import TINY
 
 # A batch's make-up changes the rounding, so a rare near tie may go either way even in float32.
 LEAST_SAME_TEXT = 0.98
@@ -14,7 +15,7 @@ def play(arena):
     suite = arena.suite
     _warm_up(arena)
     # In lower precision near ties are common, and untuned servers choose their own precision.
-    is_exact = suite.name == "tiny" or set(arena.dtypes.values()) == {"float32"}
+    is_exact = suite.name in TINY or set(arena.dtypes.values()) == {"float32"}
     runs, first_answers = [], {}
     for repeat in range(max(match.repeats for match in suite.matches)):
         for match in suite.matches:
@@ -47,7 +48,7 @@ def play(arena):
 def describe(run):
     if run["prompt_words"]:
         return f"Reading {run['requests']} prompts of {run['prompt_words']} words"
-    mode = ("streamed" if run["streamed"] else "whole") + " chats" * run["chat"]
+    mode = f"{'streamed' if run['streamed'] else 'whole'} {run['route']}"
     size = f"{run['requests']:,} requests of {run['max_tokens']} tokens"
     streams = f"{run['streams']:,} stream{'s' * (run['streams'] > 1)}"
     return f"{streams}, {mode}, {size}{', two adapters' * bool(run['adapters'])}"

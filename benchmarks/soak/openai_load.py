@@ -6,6 +6,7 @@ from typing import NamedTuple
 
 from benchmarks.soak.ledger import ANSWERED, LEFT, MAX_TOKENS, UNAVAILABLE
 from benchmarks.soak.sdk_load import REFUSED, TOO_LONG
+from triton_vllm_client._policy import REBUILDING
 
 _CODES = {400: "INVALID_ARGUMENT", 404: "NOT_FOUND", 503: UNAVAILABLE}
 _BAD_FIELDS = ({"max_tokens": "many"}, {"temperature": -1}, {"prompt": TOO_LONG}, {"model": "none"})
@@ -78,7 +79,7 @@ async def _read_events(reply, entry, route, enough):
 def add_event(entry, route, event):
     if error := event.get("error"):
         entry.detail = json.dumps(error)
-        entry.endings.append(_CODES.get(error.get("code"), "an error event"))
+        entry.endings.append(UNAVAILABLE if error.get("code") in REBUILDING else "an error event")
         return
     answer_id, text, is_last = route.read(event)
     entry.ids |= {answer_id} - {None}

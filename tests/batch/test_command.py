@@ -2,12 +2,10 @@
 
 import json
 import os
-import signal
 import subprocess
 
 from tests.batch.support import FAIL, PASS, SEPARATOR, Folder
 from tests.support.endpoints import free_port
-from tests.support.release import released
 from tests.support.scripted_engine import answer
 
 JSONL = ("--input-prompts", "in.jsonl", "--results-file", "out.jsonl")
@@ -131,15 +129,3 @@ def test_closed_standard_streams_do_not_leak_into_the_results(job):
 
 def test_a_model_that_the_server_lacks_is_named(job):
     assert "no model 'nope'" in job.run("--prompt=a", "-m", "nope", status=1).stderr
-
-
-def test_the_last_release_resumes_a_job_that_was_killed(job):
-    prompts = job.prompts([f"{n} !delay=0.01" for n in range(400)])
-    flags = ("--results-file=out.csv", "--max-tokens=2", "--resume", "-l", "gamma")
-    with job.start(*flags, "--concurrency=1") as process:
-        job.wait_for_rows(5, "out.csv")
-    assert process.returncode == -signal.SIGKILL
-    line = [released("llm-client"), *job.line(*flags)[1:]]
-    done = subprocess.run(line, cwd=job.path, capture_output=True, text=True)
-    assert done.stdout == PASS and "has 0 rows to keep" not in done.stderr, done.stderr
-    assert [row["text"] for row in job.rows("out.csv")] == [answer(p, 2, "gamma") for p in prompts]

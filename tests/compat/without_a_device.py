@@ -8,17 +8,19 @@ import typing
 from pathlib import Path
 from unittest import TestCase, mock
 
+from triton_vllm_protocol.requests import Chat, Generate
 from triton_vllm_server.config.placement import Placement
 from triton_vllm_server.config.settings import Settings, SettingsError
 
 runpy.run_module("triton_vllm_server.engine.check", run_name="__main__")
 
-from triton_vllm_server.engine.http.app import HttpApp  # noqa: E402
 from vllm.engine.arg_utils import AsyncEngineArgs  # noqa: E402
 from vllm.platforms import current_platform  # noqa: E402
 from vllm.v1.engine import async_llm  # noqa: E402
 
 from triton_vllm_server.engine import arguments  # noqa: E402
+from triton_vllm_server.engine.offload.work import working_for  # noqa: E402
+from triton_vllm_server.engine.prompts.rendering import Renderer  # noqa: E402
 from triton_vllm_server.engine.stats import Stats  # noqa: E402
 from triton_vllm_server.engine.vllm_engine import VllmEngine  # noqa: E402
 
@@ -73,7 +75,11 @@ async def build_all_but_the_engine_core():
     with mock.patch.object(async_llm.EngineCoreClient, "make_async_mp_client", return_value=core):
         llm = async_llm.AsyncLLM.from_vllm_config(config)
     llm.output_handler.cancel()
-    await HttpApp.create(llm, args, settings(), engine._carried)
+    renderer = Renderer(llm, args, settings())
+    chat = Chat([{"role": "user", "content": "Hello"}], parse=True)
+    with working_for("caller", 0):
+        (prompt,) = await renderer.render(Generate([chat], echo=True), None)
+    expect.assertIn("Hello", prompt.text)
 
 
 check_every_list_argument()

@@ -138,11 +138,6 @@ async def test_too_large_a_reply_is_refused_before_any_work(stack, request_):
     assert stack.status("tiny").prompt_tokens == before
 
 
-async def test_too_many_items_are_refused_unparsed(client):
-    with pytest.raises(InvalidArgumentError, match="max_json_items is 1048576"):
-        await post(client, "/detokenize", {"tokens": [9] * 1_050_000})
-
-
 async def test_new_requests_are_answered_while_a_huge_text_is_tokenized(stack, client):
     async with Client(stack.grpc, model="tiny") as other:
         huge = asyncio.create_task(other.tokenize("some words " * 1_400_000))

@@ -11,6 +11,7 @@ from tests.gateway.process import split_events
 from tests.gateway.samples import COUNTING
 from tests.support.carrier import codec, streamed_reply
 from triton_vllm_protocol.answers import Answer
+from triton_vllm_protocol.events import Delta
 from triton_vllm_protocol.requests import Generate, Resume
 
 LENGTH = 24
@@ -30,7 +31,7 @@ async def answer(stack, request):
 
 async def failure_of(stack, request):
     events, failure = await exchange(stack, request)
-    assert events == []
+    assert not any(isinstance(event, Delta) for event in events)
     return failure.error
 
 

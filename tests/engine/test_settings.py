@@ -1,12 +1,11 @@
 """Settings are honoured or refused by name, alike on every way in."""
 
-import json
-
 import pytest
 
 from tests.engine.streams import CHAT, COMPLETIONS, MESSAGES, RESPONSES, exchange
 from tests.gateway.samples import QUESTION, WEATHER
 from tests.support.carrier import codec, whole_reply
+from triton_vllm_client import InvalidArgumentError
 from triton_vllm_protocol.errors import Reason
 from triton_vllm_protocol.requests import Chat, Embed, Generate
 
@@ -35,12 +34,12 @@ async def reply(stack, way, fields, model="vllm_model"):
 
 
 async def refusal(stack, way, fields, model="vllm_model"):
-    events, failure = await exchange(stack, request_for(way, fields), model)
-    if failure:
-        assert failure.error.startswith("INVALID_ARGUMENT")
-        return failure.error
-    assert way != TENSORS and events[0].status == 400, events
-    return json.loads(events[1].data)["error"]["message"]
+    try:
+        _, failure = await exchange(stack, request_for(way, fields), model)
+    except InvalidArgumentError as error:  # by its codec
+        return error.message
+    assert failure.error.startswith("INVALID_ARGUMENT")
+    return failure.error
 
 
 @pytest.mark.parametrize("way", WAYS_IN)
@@ -56,9 +55,9 @@ async def test_an_embeddings_priority_needs_no_setting(stack):
     ("way", "fields", "expected"),
     [
         (MESSAGES, {"n": 2}, "n is not supported on /v1/messages"),
-        (MESSAGES, {"logit_bias": {"5": 1}}, "logit_bias is not supported on /v1/messages"),
+        (MESSAGES, {"logprobs": 1}, "logprobs is not supported on /v1/messages"),
         (RESPONSES, {"max_tokens": 5}, "max_tokens is not supported on /v1/responses"),
-        (RESPONSES, {"bad_words": ["a"]}, "bad_words is not supported on /v1/responses"),
+        (RESPONSES, {"use_beam_search": True}, "use_beam_search is not supported on /v1/responses"),
         *[
             (way, fields, expected)
             for way in (TENSORS, COMPLETIONS, CHAT)

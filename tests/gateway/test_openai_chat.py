@@ -126,7 +126,8 @@ def test_remote_and_local_pictures_are_never_read(gateway, picture_host, tmp_pat
             ("/v1/messages", "messages", anthropic),
             ("/v1/responses", "input", responses),
         ):
-            body = {field: [{"role": "user", "content": [part]}], "max_tokens": 1}
+            body = {field: [{"role": "user", "content": [part]}]}
+            body["max_output_tokens" if field == "input" else "max_tokens"] = 1
             reply = gateway.post(path, model="vision", **body)
             why = "allowed_media_domains" if "type" in part else "each part of"
             assert (reply.status_code, why in reply.text) == (400, True)

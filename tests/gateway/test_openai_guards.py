@@ -147,3 +147,8 @@ def test_odd_values_are_served_or_refused(gateway, path, fields):
     reply = gateway.post(path, **BODIES[path] | fields)
     assert reply.status_code in (200, 400), reply.text
     assert '"error":{' not in reply.text or reply.status_code == 400
+
+
+def test_too_many_items_are_refused_unparsed(gateway):
+    reply = gateway.post("/detokenize", tokens=[9] * 1_050_000)
+    assert reply.status_code == 400 and "max_json_items is 1048576" in reply.text

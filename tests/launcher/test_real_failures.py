@@ -98,7 +98,7 @@ def test_no_answer_or_job_is_spliced_from_other_weights(server, gateway, folder,
         server.kill_engine("awake")
         received += b"".join(pieces)
     last = split_events(received)[-1]
-    assert last != "[DONE]" and last["error"]["code"] == 503
+    assert last != "[DONE]" and last["error"]["code"] == "engine_stopped"
     assert "other weights" in last["error"]["message"]
 
     resumed = run_client(server, tmp_path, *flags)

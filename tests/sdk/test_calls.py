@@ -150,7 +150,7 @@ async def test_one_turns_requests_leave_in_bounded_batches(client, batches):
         ({"prompt": ["two", "prompts"]}, r"prompt\[0\] must be a token id"),
         ({"prompt": [1, 2**70]}, r"prompt\[1\] must be a token id"),
         ({"prompt": [{"role": "user", "content": {1, 2}}]}, "messages holds"),
-        ({"prompt": [{"role": "user", "content": 2**70}]}, "messages cannot be sent"),
+        ({"prompt": [{"role": "user", "content": 2**70}]}, "the prompt cannot be sent"),
         ({"images": b"one picture"}, "images must be a list"),
         ({"stop": "\ud83d"}, "stop cannot be sent"),
         ({"max_tokens": 5.5}, "max_tokens must be an integer"),

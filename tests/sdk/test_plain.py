@@ -150,7 +150,7 @@ async def test_a_model_with_only_text_in_and_text_out(client):
         (lambda client: client.generate([{"role": "user"}]), "cannot take chat messages"),
         (lambda client: client.generate("p", prompt_logprobs=0), "cannot return prompt_logprobs"),
         (lambda client: client.tokenize("p"), "cannot tokenize"),
-        (lambda client: client.relay("/v1/completions", b"{}").__aenter__(), "cannot relay"),
+        (lambda client: client.rerank("query", ["document"]), "cannot rerank"),
         (lambda client: client.generate("p", model="bare", images=[b"x"]), "take pictures"),
         (lambda client: client.generate("p", model="no_text"), "not a language model"),
     ],

@@ -29,13 +29,14 @@ _ADAPTERS = {
 }
 
 
-def tiny_weights(seed=0):
+def tiny_weights(seed=0, markers=()):
     """The folder of a random one-layer Llama: 512 tokens, hidden size 64, context 2048.
 
     Its tokenizer adds BOS, and its chat template writes one too. Its text is printable, with
     characters that span two tokens. It runs to `max_tokens` unless `logit_bias` favours EOS.
+    Its tokenizer also knows the `markers`, which it never says.
     """
-    return made("tiny", _SCRIPT, seed=seed)
+    return made("tiny", _SCRIPT, seed=seed, markers=list(markers))
 
 
 def classifier_weights():

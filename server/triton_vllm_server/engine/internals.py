@@ -143,8 +143,10 @@ INTERNALS: Listing = {
         "Scheduler._preempt_request(request, timestamp)",
         "Scheduler: max_num_running_reqs max_num_scheduled_tokens requests running schedule",
         "Scheduler: need_mamba_block_aligned_split num_spec_tokens scheduler_config",
-        "Scheduler: vllm_config waiting",
+        "Scheduler: add_request kv_cache_config num_lookahead_tokens vllm_config waiting",
     ],
+    "v1.core.kv_cache_manager": ["KVCacheManager: allocate_slots empty_kv_cache_blocks"],  # patched
+    "v1.kv_cache_interface": ["FullAttentionSpec: block_size"],
     "v1.core.sched.async_scheduler": ["AsyncScheduler"],
     "v1.core.sched.output": [
         "GrammarOutput(structured_output_request_ids, grammar_bitmask)",
@@ -154,7 +156,7 @@ INTERNALS: Listing = {
     "v1.request": [
         "Request: is_prefill_chunk num_computed_tokens num_prompt_tokens sampling_params",
         "Request: arrival_time is_finished num_tokens priority status __lt__",
-        "RequestStatus: PREEMPTED WAITING",
+        "RequestStatus: PREEMPTED RUNNING WAITING",
     ],
     # Prompts
     "renderers": [

@@ -9,7 +9,8 @@ from vllm.model_executor.layers import utils
 from vllm.platforms import current_platform
 from vllm.v1.sample.ops.topk_topp_sampler import apply_top_k_top_p_pytorch
 
-from triton_vllm_server.engine.cpu import int8, lora, nucleus, weights
+from triton_vllm_server.engine.cpu import int8
+from triton_vllm_server.engine.patches import cpu_lora, cpu_nucleus, cpu_weights
 
 
 def error(found, exact):
@@ -18,7 +19,7 @@ def error(found, exact):
 
 
 def packed_in_16_bits():
-    weights.pack_on_load(weights.pack_float16)
+    cpu_weights.pack_on_load(cpu_weights.pack_float16)
     values = torch.randn(96, 64) * 0.02
     matrices = {
         "bfloat16": values.bfloat16(),
@@ -37,7 +38,7 @@ def packed_in_16_bits():
             bias = matrix[:, 0].float().contiguous() if has_bias else None
             exact = inputs.double() @ matrix.double().T + (bias if has_bias else 0)
             errors.append(error(layer.cpu_linear(inputs, layer.weight, bias), exact))
-        is_packed = weights.pack_float16(matrix.float()) is not None
+        is_packed = cpu_weights.pack_float16(matrix.float()) is not None
         yield name, {"packed": is_packed, "error": max(errors)}
 
 
@@ -70,7 +71,7 @@ def nuclei():
         p = pick(0.01, 0.5, 0.9, 0.95, 1).double()
         expected = apply_top_k_top_p_pytorch(logits.clone(), k, p)
         differing += int(
-            (nucleus.keep_likeliest(logits, k, p, by_sorting) != expected).any(1).sum()
+            (cpu_nucleus.keep_likeliest(logits, k, p, by_sorting) != expected).any(1).sum()
         )
     return {"rows": 200, "differing": differing, "sorted": sum(sorted_rows)}
 
@@ -87,8 +88,8 @@ def adapters():
         for row, slot in enumerate(slots):
             parts = [b[slot, 0] @ a[slot, 0] @ inputs[row] for a, b in zip(downs, ups, strict=True)]
             exact[row] += 0.5 * torch.cat(parts) * (slot >= 0)
-        punica = SimpleNamespace(groups=lora._group(torch.tensor(slots)))
-        lora._add_lora_linear(punica, output, inputs, downs, ups, 0.5, sizes)
+        punica = SimpleNamespace(groups=cpu_lora._group(torch.tensor(slots)))
+        cpu_lora._add_lora_linear(punica, output, inputs, downs, ups, 0.5, sizes)
         yield error(output, exact)
 
 

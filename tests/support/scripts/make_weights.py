@@ -39,13 +39,14 @@ def choose_merges():
     return merges[: VOCABULARY - len(SPECIALS) - 256]
 
 
-def write_tokenizer(folder):
+def write_tokenizer(folder, markers):
     """Returns each token's bytes, by id; special tokens have none."""
     merges = choose_merges()
     tokens = [bytes([byte]) for byte in range(256)] + [left + right for left, right in merges]
     vocabulary = {name: id for id, name in enumerate([*SPECIALS, *map(spell, tokens)])}
     tokenizer = Tokenizer(models.BPE(vocabulary, [(spell(a), spell(b)) for a, b in merges]))
     tokenizer.add_special_tokens(SPECIALS)
+    tokenizer.add_tokens(markers)
     tokenizer.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
     tokenizer.decoder = decoders.ByteLevel()
     tokenizer.post_processor = processors.TemplateProcessing("<s> $A", special_tokens=[("<s>", 0)])
@@ -76,14 +77,14 @@ def steer(tokens, embedding, head):
             head[id, :2] = -16, -16
 
 
-def write_model(folder, seed):
+def write_model(folder, seed, markers):
     random = np.random.RandomState(seed)
 
     def matrix(rows, columns, gain):
         return random.standard_normal((rows, columns)) * gain / columns**0.5
 
     embedding, head = matrix(VOCABULARY, HIDDEN, HIDDEN**0.5), matrix(VOCABULARY, HIDDEN, 3)
-    steer(write_tokenizer(folder), embedding, head)
+    steer(write_tokenizer(folder, markers), embedding, head)
     # Sharp, loud attention (and a low rope_theta) keeps the text varied and tied to its prompt.
     layer = {
         "self_attn.q_proj": matrix(HIDDEN, HIDDEN, 2.1),

@@ -59,7 +59,7 @@ def test_differing_texts_are_wrong_in_float32_and_only_counted_below_it():
 def test_each_row_is_held_against_the_peer_with_like_pieces():
     def run(contender, speed):
         cell = {"streams": 256, "streamed": True, "adapters": [], "requests": 1, "max_tokens": 1}
-        cell |= {"prompt_words": 0, "chat": False}
+        cell |= {"prompt_words": 0, "route": "completions"}
         figures = {"seconds": 1 / speed, "tokens_per_second": speed, "same_text": 1}
         rest = {"wrong_text": False, "cpu_seconds": {}, "peak_mib": {}}
         return {"contender": contender, **cell, **figures, **rest}
@@ -83,7 +83,7 @@ def chunk(text, finish_reason=None, id="one"):
         (chunk(" three, four", "length"), ["kind: wrong text"]),
         (chunk("", "length"), ["kind: wrong text"]),
         (chunk(" four", "length", id="two"), ["kind: several ids"]),
-        ({"error": {"code": 503}}, ["kind: ended as UNAVAILABLE"]),
+        ({"error": {"code": "engine_stopped"}}, ["kind: ended as UNAVAILABLE"]),
     ],
 )
 def test_no_outage_excuses_an_openai_stream(after_the_kill, violations):

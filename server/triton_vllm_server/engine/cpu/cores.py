@@ -6,7 +6,7 @@ spend most of their time waiting for a thread that is not running, and are ten t
 
 import contextlib
 import fcntl
-import itertools
+import mmap
 import os
 import struct
 import time
@@ -15,7 +15,9 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Final
 
-_BUSY_UNTIL: Final = struct.Struct("d")
+import numpy as np
+
+_SLOT_BYTES: Final = 8
 _LONGEST_STEP: Final = 10.0  # for so long, an engine that was killed in a step counts as busy
 _BETWEEN_STEPS: Final = 0.25
 _MAX_ENGINES: Final = 256
@@ -30,25 +32,24 @@ class CoreShare:
         allowed = zlib.crc32(repr(sorted(os.sched_getaffinity(0))).encode())
         file = folder / f"triton-vllm-cores-{os.getuid()}-{allowed:x}"
         self._file = os.open(file, os.O_RDWR | os.O_CREAT | os.O_NOFOLLOW, 0o600)
-        self._offset = next(filter(self._lock, itertools.count(0, _BUSY_UNTIL.size)))
+        os.ftruncate(self._file, _MAX_ENGINES * _SLOT_BYTES)
+        self._busy_until = np.frombuffer(mmap.mmap(self._file, 0), np.float64)
+        self._slot = next(filter(self._lock, range(_MAX_ENGINES)), 0)
 
     @contextlib.contextmanager
     def step(self) -> Iterator[int]:
         """Gives the number of cores that are this engine's for one step."""
-        self._busy_for(_LONGEST_STEP)
-        slots, now = os.pread(self._file, _MAX_ENGINES * _BUSY_UNTIL.size, 0), time.time()
-        ends = (end for (end,) in _BUSY_UNTIL.iter_unpack(slots))
-        busy = sum(0 < end - now <= _LONGEST_STEP for end in ends)
+        self._busy_until[self._slot] = (now := time.time()) + _LONGEST_STEP
+        left = self._busy_until - now
         try:
-            yield max(self._cores // max(busy, 1), 1)
+            yield max(self._cores // max(int(((left > 0) & (left <= _LONGEST_STEP)).sum()), 1), 1)
         finally:
-            self._busy_for(_BETWEEN_STEPS)
+            self._busy_until[self._slot] = time.time() + _BETWEEN_STEPS
 
-    def _busy_for(self, seconds: float) -> None:
-        os.pwrite(self._file, _BUSY_UNTIL.pack(time.time() + seconds), self._offset)
-
-    def _lock(self, offset: int) -> bool:
-        wanted = struct.pack("hhqqi", fcntl.F_WRLCK, os.SEEK_SET, offset, _BUSY_UNTIL.size, 0)
+    def _lock(self, slot: int) -> bool:
+        wanted = struct.pack(
+            "hhqqi", fcntl.F_WRLCK, os.SEEK_SET, slot * _SLOT_BYTES, _SLOT_BYTES, 0
+        )
         try:
             fcntl.fcntl(self._file, fcntl.F_OFD_SETLK, wanted + bytes(4))
         except BlockingIOError:

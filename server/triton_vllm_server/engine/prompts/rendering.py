@@ -136,8 +136,6 @@ class Renderer:
             params = self._renderer.default_chat_tok_params
             options.setdefault("add_special_tokens", False)  # the template writes the BOS
         if isinstance(request, Generate):
-            if "truncate_prompt_tokens" in options:
-                options.setdefault("truncation_side", "left")
             if request.must_fit and (length := sampling.get("max_tokens")):
                 options |= {"max_output_tokens": length, "max_output_tokens_param": "max_tokens"}
             elif options.get("truncate_prompt_tokens") == -1:

@@ -4,6 +4,7 @@ A request may bring tokens that its answer must begin with. They are forced thro
 bitmask, which every model runner on every device applies, unlike a custom logits processor.
 """
 
+import itertools
 import time
 from collections import Counter
 from collections.abc import Callable
@@ -19,6 +20,7 @@ from vllm.v1.request import RequestStatus
 
 from triton_vllm_server.config.machine import usable_cores
 from triton_vllm_server.engine.offload.turns import ThreadTurns
+from triton_vllm_server.engine.patches.decode_slots import skip_needless_allocation
 from triton_vllm_server.engine.scheduling.fair_queue import FairQueue, is_background, lane_of
 
 FORCED_TOKENS: Final = "triton_vllm_forced_tokens"
@@ -30,6 +32,7 @@ _GPU_PREFILL: Final = 1024
 _WHOLE_PROMPTS: Final = 1024  # for encoders, whose small layers would waste a shorter step
 _LONGEST_LEAD: Final = 8192
 _OTHER_CALLERS_GRAMMARS: Final = 8
+_QUIET_STEPS_A_CHARGE: Final = 8
 _READY: Final = (RequestStatus.WAITING, RequestStatus.PREEMPTED)  # and not awaiting its grammar
 
 
@@ -47,12 +50,24 @@ class _GrammarTurns:
 
 
 class Scheduler(scheduler.Scheduler):  # type: ignore[misc]
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        super().__init__(*args, **kwargs)
+        skip_needless_allocation(self)
+        self._forcing: set[str] = set()  # so that a step need not look at every request
+
+    def add_request(self, request: Any) -> None:
+        super().add_request(request)
+        if FORCED_TOKENS in (getattr(request.sampling_params, "extra_args", None) or ()):
+            self._forcing.add(request.request_id)
+
     def get_grammar_bitmask(self, scheduler_output: Any) -> Any:
         grammars = super().get_grammar_bitmask(scheduler_output)
+        self._forcing = set(filter(self.requests.__contains__, self._forcing))
         forced = {
-            request_id: token
-            for request_id in scheduler_output.num_scheduled_tokens
-            if (token := _forced_token(self.requests.get(request_id))) is not None
+            id: token
+            for id in self._forcing
+            if id in scheduler_output.num_scheduled_tokens
+            and (token := _forced_token(self.requests[id])) is not None
         }
         if not forced:
             return grammars
@@ -85,26 +100,39 @@ class FairScheduler(Scheduler):
         )
         chunk = _CPU_PREFILL if self._is_cpu else max(_GPU_PREFILL, self._whole_step // 8)
         self._shared_prefill: int = chunk if self._can_chunk else max(context, _WHOLE_PROMPTS)
-        self._admitted_none = self._was_full_of_tokens = False
+        self._admitted_none = self._was_full = self._only_decoded = False  # of the last step
+        self._quiet_steps = itertools.count(1)
 
     def schedule(self, *args: Any, **kwargs: Any) -> Any:
-        preempted = self._make_room() if self.waiting else []
-        self._size_step()
+        if self._only_decoded and not self.waiting:  # then there is nothing to decide
+            output = super().schedule(*args, **kwargs)
+            if next(self._quiet_steps) % _QUIET_STEPS_A_CHARGE == 0:
+                self._charge(output, _QUIET_STEPS_A_CHARGE)
+        else:
+            output = self._schedule_in_turns(*args, **kwargs)
+            self._charge(output, 1)
+        self._only_decoded = output.total_num_scheduled_tokens == len(self.running)
+        return output
+
+    def _schedule_in_turns(self, *args: Any, **kwargs: Any) -> Any:
+        lanes = self.waiting.lanes(self.running)
+        preempted = self._make_room() if self.waiting and len(lanes) > 1 else []
+        self._size_step(lanes)
         waiting = len(self.waiting)
         output = super().schedule(*args, **kwargs)
         self._admitted_none = 0 < waiting <= len(self.waiting)
-        self._was_full_of_tokens = (
-            output.total_num_scheduled_tokens >= self.max_num_scheduled_tokens
-        )
+        self._was_full = output.total_num_scheduled_tokens >= self.max_num_scheduled_tokens
         if preempted:  # only now, since a runner cannot drop and resume a request in one step
             self.waiting.prepend_requests(preempted)
             ids = {each.request_id for each in preempted}
             output.preempted_req_ids = ids.union(output.preempted_req_ids or ())
+        return output
+
+    def _charge(self, output: Any, steps: int) -> None:
         tokens = Counter[int]()
         for request_id, count in output.num_scheduled_tokens.items():
-            tokens[lane_of(self.requests[request_id])] += count
+            tokens[lane_of(self.requests[request_id])] += count * steps
         self.waiting.charge(tokens)
-        return output
 
     def _make_room(self) -> list[Any]:
         """vLLM itself preempts only for a running request, never for one that waits."""
@@ -112,14 +140,10 @@ class FairScheduler(Scheduler):
         free = self.max_num_running_reqs - len(running)
         shortfall = max(queue.interactive_count(), 1) - free
         is_stuck = shortfall > 0 or self._admitted_none  # for slots, or else memory or tokens
-        if (
-            not is_stuck
-            or len(queue.lanes(running)) < 2
-            or queue.peek_request().status not in _READY
-        ):
+        if not is_stuck or queue.peek_request().status not in _READY:
             return []
         candidates = list(filter(_can_resume, running))
-        if shortfall <= 0 and self._was_full_of_tokens:
+        if shortfall <= 0 and self._was_full:
             candidates = [e for e in candidates if e.is_prefill_chunk and is_background(lane_of(e))]
         preempted: list[Any] = queue.must_yield(running, candidates, max(shortfall, 1), time.time())
         for request in preempted:
@@ -128,9 +152,8 @@ class FairScheduler(Scheduler):
         queue.remove_requests(preempted)
         return preempted
 
-    def _size_step(self) -> None:
+    def _size_step(self, lanes: set[int]) -> None:
         """A step that reads long prompts holds up every stream, so a shared one reads less."""
-        lanes = self.waiting.lanes(self.running)
         # On a CPU a whole step takes seconds, which whoever comes next would have to wait.
         is_shared = len(lanes) > 1 or (self._is_cpu and any(map(is_background, lanes)))
         tokens, chunk = self._whole_step, self._own_chunk
@@ -187,13 +210,12 @@ def _can_resume(request: Any) -> bool:
 
 
 def _forced_token(request: Any) -> int | None:
-    params = request and request.sampling_params
-    if not (params and params.extra_args) or request.is_prefill_chunk:
-        return None
-    tokens = params.extra_args.get(FORCED_TOKENS, ())
+    tokens = request.sampling_params.extra_args[FORCED_TOKENS]
     # This count includes the step being scheduled, and steps whose tokens are still in flight.
     position = request.num_computed_tokens - request.num_prompt_tokens
-    return tokens[position] if 0 <= position < len(tokens) else None
+    return (
+        tokens[position] if 0 <= position < len(tokens) and not request.is_prefill_chunk else None
+    )
 
 
 def _mask_of(token: int, words: int) -> Any:
