@@ -16,7 +16,7 @@ _WEIGHTS: Final = 1 << 7  # a lane's lowest bits
 BACKGROUND_SHARE: Final = 0.1
 """Of the tokens, about what background work gets while interactive work would take them all."""
 _CREDIT_FOR_A_TURN: Final = 64
-PATIENCE: Final = 0.25
+PATIENCE: Final = 0.1
 """Seconds until a caller takes a slot from one that has more. Most are freed sooner, at no cost."""
 
 
