@@ -69,7 +69,7 @@ services:
       - --allowed-host=gateway # so that without keys, it answers to no other name
     environment: [TRITON_VLLM_API_KEYS, TRITON_VLLM_DATABASE]
     ports: ["127.0.0.1:9000:9000"]
-    volumes: ["gateway-data:/data"]
+    volumes: ["gateway-data:/data", /tmp] # an upload waits in /tmp until it is whole
     read_only: true
     stop_grace_period: 140s
     healthcheck:

@@ -165,10 +165,8 @@ class Client:
         if not isinstance(query, str):
             raise refusal("query", "a string", query)
         most = None if top_n is None else FIELDS["max_tokens"]("top_n", top_n)
-        texts, sampling = (
-            check_texts("documents", documents),
-            _pooling(truncate_prompt_tokens, priority),
-        )
+        texts = check_texts("documents", documents)
+        sampling = _pooling(truncate_prompt_tokens, priority)
         answer = await self._run(Rerank([*texts], sampling, queries=[str.__str__(query)]), options)
         results = tuple(ScoredDocument(index, score) for score, index in ranked(answer)[:most])
         return Ranking(results, answer.prompt_tokens)
@@ -182,9 +180,8 @@ class Client:
         **options: Unpack[Options],
     ) -> Classification:
         """Label one text, or one list of token ids. Concurrent calls are batched."""
-        request = Classify(
-            [read_prompt("input", input)], _pooling(truncate_prompt_tokens, priority)
-        )
+        sampling = _pooling(truncate_prompt_tokens, priority)
+        request = Classify([read_prompt("input", input)], sampling)
         chances = (vector := _only_vector(await self._run(request, options))).values
         label = vector.label or str(chances.index(max(chances)))
         return Classification(label, max(chances), chances, vector.prompt_tokens)
@@ -318,16 +315,11 @@ class Client:
         from triton_vllm_client.batch.mapping import MapCall  # it builds on this class
 
         self._open_pool()  # refuses a closed client
-        settings = {
-            "template": template,
-            "chat": chat,
-            "system": system,
-            "json_schema": json_schema,
-            "image_column": image_column,
-            "model": self._name(model),
-            "lora_name": None if lora is None else [lora],
-            "sampling_parameters": {**(sampling or {}), **fields},
-        }
+        settings: dict[str, Any] = {"template": template, "chat": chat, "system": system}
+        settings["json_schema"] = json_schema
+        settings |= {"image_column": image_column, "lora_name": None if lora is None else [lora]}
+        settings["model"] = self._name(model)
+        settings["sampling_parameters"] = {**(sampling or {}), **fields}
         options = (results_file, retry_failed, concurrency, background, progress)
         call = MapCall(task, settings, *options, self._retry.max_wait)
         return await call.run(rows, self._for_a_job)

@@ -7,10 +7,12 @@ import math
 import random
 from collections import Counter
 from collections.abc import Callable, Container
+from dataclasses import dataclass
 from typing import Final, NamedTuple, Protocol, TypeVar
 
 from triton_vllm_client._results import RetryReport
 from triton_vllm_client._settings import Retry
+from triton_vllm_protocol.backoff import backoff
 from triton_vllm_protocol.errors import Reason, TritonVLLMError, UnavailableError
 
 MAX_CRASHES: Final = 4
@@ -59,20 +61,16 @@ class _AllBut(NamedTuple):
         return replica is not self.spared
 
 
+@dataclass
 class FailurePolicy:
     """What all the calls of a client share. `on_vacancy` says that the quarantine has changed."""
 
-    def __init__(
-        self,
-        retry: Retry,
-        clock: Callable[[], float],
-        on_vacancy: Callable[[], object],
-        on_retry: Callable[[RetryReport], object],
-    ) -> None:
-        self.retry = retry
-        self.clock = clock
-        self.on_vacancy = on_vacancy
-        self.on_retry = on_retry
+    retry: Retry
+    clock: Callable[[], float]
+    on_vacancy: Callable[[], object]
+    on_retry: Callable[[RetryReport], object]
+
+    def __post_init__(self) -> None:
         self.has_reached_a_server = False
         self.running: Counter[int] = Counter()  # attempts, by their call's crashes
         self.isolated: set[Attempts] = set()  # calls of a batch job that must run with no other
@@ -110,7 +108,7 @@ class Attempts:
         self._tried: set[Destination] = set()
         self._unloadable: set[Destination] = set()
         self._stalled: Destination | None = None
-        self._backoff = _MIN_BACKOFF
+        self._rounds = 1  # of tries at all replicas
         self._backoff_until = self._stalled_at = 0.0
         self._waited = 0.0
         self._waiting_since = policy.clock()
@@ -145,10 +143,10 @@ class Attempts:
             self._stalled, self._stalled_at = replica, self._policy.clock()
         verdict = self._count_crashes()
         if progressed:
-            self._backoff = _MIN_BACKOFF
+            self._rounds = 1
         left = self._wait_left()
-        pause = min(self._backoff * random.uniform(0.5, 1.5), left)
-        self._backoff_until = self._policy.clock() + pause
+        pause = backoff(self._rounds, _MIN_BACKOFF, _MAX_BACKOFF) * random.uniform(0.5, 1.5)
+        self._backoff_until = self._policy.clock() + min(pause, left)
         return verdict or (None if left > 0 else error)
 
     def may_start_over(self) -> bool:
@@ -168,7 +166,7 @@ class Attempts:
         now = self._policy.clock()
         if self._tried and now >= self._backoff_until:
             self._tried.clear()
-            self._backoff = min(2 * self._backoff, _MAX_BACKOFF)
+            self._rounds += 1
         if not self._policy.admits(self._crashes):
             if self.error is None:  # it is only making way for an isolated call
                 return Wait(math.inf)

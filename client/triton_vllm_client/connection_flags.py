@@ -13,24 +13,14 @@ class ConnectionOptions(TypedDict):
 
 
 def add_connection_flags(parser: argparse.ArgumentParser) -> None:
-    group = parser.add_argument_group("connection to Triton")
-    group.add_argument("--tls", action="store_true", help="use TLS (any --tls-* flag implies it)")
-    group.add_argument("--tls-ca", metavar="FILE", help="the authorities to trust, as PEM")
-    group.add_argument("--tls-cert", metavar="FILE", help="a client certificate, for mutual TLS")
-    group.add_argument("--tls-key", metavar="FILE", help="the key of --tls-cert")
-    group.add_argument(
-        "--tls-server-name",
-        metavar="NAME",
-        help="the name in the server's certificate, if not the URL's host",
-    )
-    group.add_argument(
-        "--metadata",
-        metavar="KEY=VALUE",
-        action="append",
-        type=_metadata_pair,
-        default=[],
-        help="a gRPC header for an authenticating proxy; may be repeated",
-    )
+    add = parser.add_argument_group("connection to Triton").add_argument
+    add("--tls", action="store_true", help="use TLS (any --tls-* flag implies it)")
+    add("--tls-ca", metavar="FILE", help="the authorities to trust, as PEM")
+    add("--tls-cert", metavar="FILE", help="a client certificate, for mutual TLS")
+    add("--tls-key", metavar="FILE", help="the key of --tls-cert")
+    add("--tls-server-name", metavar="NAME", help="the name in the server's certificate")
+    about = "a gRPC header for an authenticating proxy; may be repeated"
+    add("--metadata", metavar="KEY=VALUE", action="append", type=_pair, default=[], help=about)
 
 
 def connection_options(args: argparse.Namespace) -> ConnectionOptions:
@@ -40,7 +30,7 @@ def connection_options(args: argparse.Namespace) -> ConnectionOptions:
     return {"tls": TLS(*settings) if wanted else None, "metadata": dict(args.metadata)}
 
 
-def _metadata_pair(text: str) -> tuple[str, str]:
+def _pair(text: str) -> tuple[str, str]:
     key, equals, value = text.partition("=")
     if not equals:
         raise argparse.ArgumentTypeError("expected KEY=VALUE")

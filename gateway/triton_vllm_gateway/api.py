@@ -4,12 +4,12 @@ from collections.abc import Callable
 from dataclasses import dataclass
 
 from triton_vllm_client import Caller, Client
-from triton_vllm_gateway.access.accounts import Accounts, Tab
-from triton_vllm_gateway.access.demand import Demand
 from triton_vllm_gateway.catalog import Catalog
 from triton_vllm_gateway.http.request import ApiRequest
+from triton_vllm_gateway.keys.accounts import Accounts, UsageMeter
+from triton_vllm_gateway.keys.demand import Demand
+from triton_vllm_gateway.keys.store import ANONYMOUS, Key
 from triton_vllm_gateway.settings import GatewaySettings
-from triton_vllm_gateway.store.keys import ANONYMOUS, Key
 from triton_vllm_protocol.dialects.errors import HttpRefusal
 from triton_vllm_protocol.errors import NotFoundError
 from triton_vllm_protocol.model_names import Target
@@ -33,9 +33,13 @@ class Api:
             if key.tokens_per_minute:
                 wanted = estimate()
             request.reply_headers |= self.accounts.limits.admit(key, wanted)
-        request.tab = tab = Tab(self.accounts, key, model, not request.in_batch, wanted)
+        request.meter = meter = UsageMeter(self.accounts, key, model, not request.in_batch, wanted)
         request.caller = Caller(
-            request.caller_name, key.weight, self._scope(key), tab.add_tokens, request.fingerprints
+            request.caller_name,
+            key.weight,
+            self._scope(key),
+            meter.add_tokens,
+            request.fingerprints,
         )
 
     async def find(self, request: ApiRequest, name: object, task: str = "generate") -> Target:

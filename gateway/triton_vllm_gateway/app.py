@@ -11,28 +11,30 @@ from starlette.middleware.cors import CORSMiddleware
 from starlette.types import ASGIApp
 
 from triton_vllm_client import Client
-from triton_vllm_gateway.access.accounts import Accounts
-from triton_vllm_gateway.access.ring import KeyRing
-from triton_vllm_gateway.access.usage_api import UsageApi
+from triton_vllm_gateway.batches import files
+from triton_vllm_gateway.batches import store as batches
+from triton_vllm_gateway.batches.dispatcher import BatchDispatcher
+from triton_vllm_gateway.batches.file_routes import FilesApi
+from triton_vllm_gateway.batches.lines import LineAnswerer
+from triton_vllm_gateway.batches.routes import BatchesApi
 from triton_vllm_gateway.catalog import Catalog
-from triton_vllm_gateway.deployment import Deployment
-from triton_vllm_gateway.dialects.fastchat.worker import FastChatWorker
+from triton_vllm_gateway.dialects.fastchat.routes import FastChatApi
 from triton_vllm_gateway.dialects.inference import InferenceApi
 from triton_vllm_gateway.dialects.models import ModelsApi
 from triton_vllm_gateway.dialects.triton.routes import TritonApi
-from triton_vllm_gateway.http.routing import Operation, create_router
+from triton_vllm_gateway.http.routing import Guards, Operation, create_router
+from triton_vllm_gateway.keys.accounts import Accounts
+from triton_vllm_gateway.keys.ring import KeyRing
+from triton_vllm_gateway.keys.usage_routes import UsageApi
 from triton_vllm_gateway.metrics import GatewayMetrics
 from triton_vllm_gateway.monitoring import MonitoringApi
-from triton_vllm_gateway.openapi import describe
+from triton_vllm_gateway.responses import store as responses
+from triton_vllm_gateway.responses.keeper import ResponseKeeper
+from triton_vllm_gateway.responses.routes import ResponsesApi
 from triton_vllm_gateway.settings import GatewaySettings
-from triton_vllm_gateway.stateful.batch_routes import BatchRoutes
-from triton_vllm_gateway.stateful.batch_runner import BatchRunner
-from triton_vllm_gateway.stateful.batches import BatchesApi
-from triton_vllm_gateway.stateful.files import FilesApi
-from triton_vllm_gateway.stateful.response_keeper import ResponseKeeper
-from triton_vllm_gateway.stateful.responses import ResponsesApi
-from triton_vllm_gateway.store import batches, files, responses
 from triton_vllm_gateway.store.database import Database, DatabaseAwayError
+from triton_vllm_gateway.store.deployment import Deployment
+from triton_vllm_gateway.web.openapi import describe
 from triton_vllm_gateway.web.page import page_operations
 from triton_vllm_protocol.budget import Budget
 from triton_vllm_protocol.dialects.routes import SECTIONS
@@ -68,31 +70,33 @@ class GatewayApp:
         self._accounts = Accounts(database, deployment, metrics)
         buffers = Budget(settings.max_buffered_bytes)
         self._keeper = ResponseKeeper(database, settings)
-        routes = BatchRoutes(_flatten(self._dialects(batch_client)[0]), buffers)
-        self._runner = BatchRunner(database, deployment, self._keys, routes, settings)
+        routes = LineAnswerer(_flatten(self._dialects(batch_client)[0]), buffers)
+        self._dispatcher = BatchDispatcher(database, deployment, self._keys, routes, settings)
         self._metrics = metrics
 
-        sections, self.worker = self._dialects(client)
+        sections, self.fastchat = self._dialects(client)
         monitoring = MonitoringApi(client, self._catalog, settings, self._accounts, metrics)
         usage = UsageApi(database, deployment, self._accounts)
         sections |= {
             "Files": FilesApi(database, deployment, settings).operations(),
-            "Batches": BatchesApi(database, deployment, settings, self._runner).operations(),
+            "Batches": BatchesApi(database, deployment, settings, self._dispatcher).operations(),
             "Monitoring": monitoring.operations() + usage.operations(),
         }
         operations = _flatten(sections) + describe(sections, lambda: self._keys.are_required)
         operations += page_operations()
-        self.asgi: ASGIApp = create_router(operations, self._keys, metrics, buffers, settings)
+        self.asgi: ASGIApp = create_router(
+            operations, Guards(self._keys, metrics, buffers, settings)
+        )
         if origins := settings.cors_origins:
             methods = ("GET", "POST", "DELETE")
             self.asgi = CORSMiddleware(
                 self.asgi, origins, methods, ["*"], expose_headers=_EXPOSED_HEADERS
             )
 
-    def _dialects(self, client: Client) -> tuple[Sections, FastChatWorker]:
+    def _dialects(self, client: Client) -> tuple[Sections, FastChatApi]:
         """The routes that reach a model. A batch may be for any of them that takes JSON."""
         parts = (client, self._catalog, self._settings, self._accounts)
-        worker, stored = FastChatWorker(*parts), (self._database, self._deployment, self._keeper)
+        fastchat, stored = FastChatApi(*parts), (self._database, self._deployment, self._keeper)
         api = InferenceApi(*parts)
         sections = {
             title: [api.operation(*route) for route in routes.items()]
@@ -102,9 +106,9 @@ class GatewayApp:
         sections["Responses"] = ResponsesApi(*parts, *stored).operations()
         sections |= {
             "Triton": TritonApi(*parts).operations(),
-            "FastChat worker": worker.operations(),
+            "FastChat worker": fastchat.operations(),
         }
-        return sections, worker
+        return sections, fastchat
 
     @asynccontextmanager
     async def running(self) -> AsyncIterator[None]:
@@ -115,7 +119,7 @@ class GatewayApp:
             _repeat(self._accounts.save, CHORE_SECONDS),
             _repeat(self._update_gauges, CHORE_SECONDS / 4),
             self._meet_the_server(),
-            _repeat(self._runner.take_work, CHORE_SECONDS, self._runner.due),
+            _repeat(self._dispatcher.take_work, CHORE_SECONDS, self._dispatcher.due),
             _repeat(self._sweep, SWEEP_SECONDS),
         ]
         tasks = list(map(asyncio.create_task, chores))
@@ -128,7 +132,7 @@ class GatewayApp:
 
     async def _update_gauges(self) -> None:
         self._metrics.database_up.set(self._database.is_up)
-        self._metrics.running_batches.set(len(self._runner.running))
+        self._metrics.running_batches.set(len(self._dispatcher.running))
 
     async def _meet_the_server(self) -> None:
         """Its first answer shows which flags name a missing model, and whose data is here."""
@@ -142,7 +146,7 @@ class GatewayApp:
         """Raises if usage is lost. A batch's unsaved answers are not: their lines run again."""
         with suppress(TimeoutError):
             async with asyncio.timeout(LAST_WRITES_SECONDS):
-                await self._runner.stop()
+                await self._dispatcher.stop()
                 while True:
                     with suppress(DatabaseAwayError):
                         return await self._accounts.save()

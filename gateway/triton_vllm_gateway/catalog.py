@@ -10,8 +10,8 @@ from triton_vllm_client import Client
 from triton_vllm_gateway.settings import GatewaySettings
 from triton_vllm_protocol.control import ModelStatus
 from triton_vllm_protocol.errors import NotFoundError, Reason, TritonVLLMError, UnavailableError
-from triton_vllm_protocol.json_size import MAX_JSON_ITEMS
 from triton_vllm_protocol.model_names import Target, name_targets
+from triton_vllm_protocol.sizes import MAX_JSON_ITEMS
 from triton_vllm_protocol.values import brief, refusal, suggest
 
 logger: Final = logging.getLogger(__name__)

@@ -9,21 +9,22 @@ from pathlib import Path
 from urllib.parse import urlsplit
 
 from triton_vllm_client.connection_flags import add_connection_flags
-from triton_vllm_gateway.access.listed_keys import KEYS_VARIABLE, keys_in_file, keys_in_variable
-from triton_vllm_gateway.flags import add_database_flag, number
+from triton_vllm_gateway.flags import add_database_flag
+from triton_vllm_gateway.keys.ring import KEYS_VARIABLE, keys_in_file, keys_in_variable
 from triton_vllm_gateway.settings import GatewaySettings
 from triton_vllm_protocol.errors import TritonVLLMError
+from triton_vllm_protocol.flags import from_flags, real, whole
 from triton_vllm_protocol.http_heads import host_name
 
 
 def main(argv: Sequence[str] | None = None) -> None:
     argv = sys.argv[1:] if argv is None else argv
     if argv and argv[0] == "keys":
-        from triton_vllm_gateway.access import command
+        from triton_vllm_gateway.keys import command
 
         return command.main(argv[1:])
     if argv and argv[0] == "backup":
-        from triton_vllm_gateway import backup
+        from triton_vllm_gateway.store import backup
 
         return backup.main(argv[1:])
     parser = build_parser()
@@ -63,17 +64,17 @@ def _add_flags(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument_group("Triton").add_argument
     add("-u", "--url", default="localhost:8001", metavar="HOST:PORT",
         help="Triton's gRPC address, or several replicas with commas (%(default)s)")
-    add("--max-wait", type=number(float, 0, 3600), default=1, metavar="SECONDS",
+    add("--max-wait", type=real(0, 3600), default=1, metavar="SECONDS",
         help="how long a request waits out overload or an outage (%(default)s)")
-    add("--resume-wait", type=number(float, 0, 3600), default=120, metavar="SECONDS",
+    add("--resume-wait", type=real(0, 3600), default=120, metavar="SECONDS",
         help="how long a request waits for an engine that is being rebuilt (%(default)s)")
     add_connection_flags(parser)
 
     add = parser.add_argument_group("HTTP").add_argument
     add("--host", default="127.0.0.1", help="the address to listen on (%(default)s)")
-    add("--port", type=number(int, 0, 65535), default=9000,
+    add("--port", type=whole(0, 65535), default=9000,
         help="the port to listen on; 0 takes a free one (%(default)s)")
-    add("--workers", type=number(int, 1, 256), default=1, metavar="N",
+    add("--workers", type=whole(1, 256), default=1, metavar="N",
         help="processes that answer requests, to use more cores (%(default)s)")
     add("--https-cert", type=Path, metavar="FILE", help="serve HTTPS with this PEM certificate")
     add("--https-key", type=Path, metavar="FILE", help="its private key, unless in the same file")
@@ -81,11 +82,11 @@ def _add_flags(parser: argparse.ArgumentParser) -> None:
         help="a proxy's name, under which a gateway without keys answers; * for any")
     add("--cors-origin", action="append", default=[], metavar="ORIGIN",
         help="let web pages from this origin call; * for any; repeatable")
-    add("--max-body-bytes", type=number(int, 1, 1 << 30), default=32 << 20, metavar="N",
+    add("--max-body-bytes", type=whole(1, 1 << 30), default=32 << 20, metavar="N",
         help="the largest request body (%(default)s)")
-    add("--max-buffered-bytes", type=number(int, 1, 1 << 50), default=128 << 20, metavar="N",
+    add("--max-buffered-bytes", type=whole(1, 1 << 50), default=128 << 20, metavar="N",
         help="the large bodies of all open requests together; more wait (%(default)s)")
-    add("--shutdown-timeout", type=number(int, 0, 86_400), default=30, metavar="SECONDS",
+    add("--shutdown-timeout", type=whole(0, 86_400), default=30, metavar="SECONDS",
         help="how long open requests may run on after SIGTERM (%(default)s)")
     add("--access-log", action="store_true", help="log each request, with its key's name")
 
@@ -97,9 +98,9 @@ def _add_flags(parser: argparse.ArgumentParser) -> None:
     add("--api-key-file", type=Path, metavar="FILE",
         help=f"further keys, one a line; ${KEYS_VARIABLE} adds more, with commas")
     add("--share-prefix-cache", action="store_true", help="let all keys share cached prefixes")
-    add("--keep-days", type=number(float, 0.00001, 36_500), default=30, metavar="DAYS",
+    add("--keep-days", type=real(0.00001, 36_500), default=30, metavar="DAYS",
         help="how long files, batches and responses are kept (%(default)s)")
-    add("--max-stored-bytes", type=number(int, 0, 1 << 60), default=10 << 30, metavar="N",
+    add("--max-stored-bytes", type=whole(0, 1 << 60), default=10 << 30, metavar="N",
         help="what each key may store of files, and again of responses (%(default)s)")
     add("--no-stored-responses", action="store_true", help="keep nothing of /v1/responses")
 
@@ -109,7 +110,7 @@ def _add_flags(parser: argparse.ArgumentParser) -> None:
     add("--alias", type=_alias, action="append", default=[], metavar="NAME=MODEL",
         help="a further name for a model or adapter; repeatable")
     add("--fallback-model", metavar="NAME", help="answers for every unknown name, instead of 404")
-    add("--default-max-tokens", type=number(int, 1, 2**31 - 1), metavar="N",
+    add("--default-max-tokens", type=whole(1, 2**31 - 1), metavar="N",
         help="the output length of requests that set none")
 
     add = parser.add_argument_group("FastChat").add_argument
@@ -118,9 +119,9 @@ def _add_flags(parser: argparse.ArgumentParser) -> None:
     add("--worker-address", type=_http_url, metavar="URL",
         help="how FastChat reaches this gateway (from --host and --port)")
     add("--no-register", action="store_true", help="do not register, even with a controller")
-    add("--limit-worker-concurrency", type=number(int, 1, 1 << 20), default=1024, metavar="N",
+    add("--limit-worker-concurrency", type=whole(1, 1 << 20), default=1024, metavar="N",
         help="worker requests at once, over all models; the rest wait (%(default)s)")
-    add("--stream-interval", type=number(int, 1, 1 << 20), default=2, metavar="N",
+    add("--stream-interval", type=whole(1, 1 << 20), default=2, metavar="N",
         help="tokens between frames (%(default)s)")
     add("--conv-template", action="append", default=[], metavar="[MODEL=]TEMPLATE",
         help="a JSON file or FastChat's name for a template, in place of the model's; repeatable")
@@ -150,27 +151,19 @@ def read_settings(args: argparse.Namespace) -> GatewaySettings:
         model: load_template(source)
         for model, _, source in (flag.rpartition("=") for flag in args.conv_template)
     }
-    return GatewaySettings(
+    return from_flags(
+        GatewaySettings,
+        args,
         default_model=args.model,
-        fallback_model=args.fallback_model,
         aliases=aliases,
-        worker_concurrency=-(-args.limit_worker_concurrency // args.workers),
-        stream_interval=args.stream_interval,
         conv_templates=templates,
         api_keys=tuple(from_variable),
-        api_key_file=args.api_key_file,
-        share_prefix_cache=args.share_prefix_cache,
-        deployment=args.deployment,
         keep_seconds=args.keep_days * 86_400,
-        max_stored_bytes=args.max_stored_bytes,
         store_responses=not args.no_stored_responses,
-        host=args.host,
         allowed_hosts=tuple(map(host_name, args.allowed_host)),
-        access_log=args.access_log,
         cors_origins=tuple(origin.rstrip("/") for origin in args.cors_origin),
-        max_body_bytes=args.max_body_bytes,
+        fastchat_concurrency=-(-args.limit_worker_concurrency // args.workers),
         max_buffered_bytes=-(-args.max_buffered_bytes // args.workers),
-        default_max_tokens=args.default_max_tokens,
     )
 
 

@@ -19,15 +19,6 @@ def add_database_flag(add: Callable[..., object]) -> None:
     )
 
 
-def number(kind: type[int] | type[float], low: float, high: int) -> Callable[[str], float]:
-    def number(text: str) -> float:
-        if not low <= (value := kind(text)) <= high:
-            raise argparse.ArgumentTypeError(f"must be from {low} to {high}, not {text}")
-        return value
-
-    return number
-
-
 def _location(text: str) -> str:
     """An unset shell variable must not pick the default database, which may need no key."""
     if not text:

@@ -66,7 +66,7 @@ def _work(args: Namespace, settings: GatewaySettings, listener: socket.socket, n
         async with client, batch_client, app.running(), AsyncExitStack() as stack:
             if args.controller_address and not args.no_register and number == 0:
                 name = args.worker_address or address
-                registration = stay_registered(args.controller_address, name, app.worker.status)
+                registration = stay_registered(args.controller_address, name, app.fastchat.status)
                 stack.callback(asyncio.create_task(registration).cancel)
             # uvicorn raises a signal again after stopping for it, which must not end the process.
             for stop in (signal.SIGINT, signal.SIGTERM):

@@ -25,6 +25,6 @@ class GatewaySettings:
     cors_origins: tuple[str, ...]
     max_body_bytes: int
     max_buffered_bytes: int
-    worker_concurrency: int
+    fastchat_concurrency: int
     stream_interval: int
     conv_templates: Mapping[str, dict[str, Any]]  # by model name; "" is for every model

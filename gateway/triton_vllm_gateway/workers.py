@@ -48,9 +48,7 @@ def run_workers(count: int, work: Callable[[int], None]) -> None:
             wait([worker.sentinel for worker in workers.values()], timeout=_RESTART_SECONDS)
             for number, worker in list(workers.items()):
                 if not (worker.is_alive() or is_stopping):
-                    logger.warning(
-                        "a worker ended with status %s; starting another", worker.exitcode
-                    )
+                    logger.warning("a worker ended with status %s; replacing it", worker.exitcode)
                     for gauges in Path(folder).glob(f"gauge_live*_{workers.pop(number).pid}.db"):
                         gauges.unlink()
                     time.sleep(_RESTART_SECONDS)

@@ -4,7 +4,7 @@ from typing import Final
 
 from msgspec import Struct
 
-from triton_vllm_protocol.json_size import MAX_JSON_ITEMS
+from triton_vllm_protocol.sizes import MAX_JSON_ITEMS, MAX_PROMPT_BYTES
 
 DRAIN_FILE_VARIABLE: Final = "TRITON_VLLM_DRAIN_FILE"
 """Names a path in Triton's environment. Once that file exists, models take no new work.
@@ -57,6 +57,7 @@ class ModelStatus(Struct, frozen=True, kw_only=True):
     engine_restarts: int = 0
     memory_bytes: int = 0  # that its engine holds, on each of its GPUs or in main memory
     max_json_items: int = MAX_JSON_ITEMS  # so that a gateway need not parse what would be refused
+    max_prompt_bytes: int = MAX_PROMPT_BYTES  # nor send it
     protocol: int = 0  # the server's `carrier.VERSION`
 
     @property

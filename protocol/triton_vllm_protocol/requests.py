@@ -2,7 +2,7 @@
 
 from typing import Any, ClassVar, Final, Literal
 
-from msgspec import Struct
+from msgspec import Struct, json
 
 Message = dict[str, Any]
 """A chat message in OpenAI's form."""
@@ -58,6 +58,9 @@ class _Request(Struct, tag_field="kind", tag=str.lower, omit_defaults=True):
     def adapter(self) -> str | None:
         """None is the model's default adapter, and "" the base model."""
         return self.sampling.get("lora_name")
+
+    def text_bytes(self) -> int:
+        return sum(map(text_bytes, self.prompts))
 
     @property
     def sequences(self) -> int:
@@ -131,3 +134,15 @@ class Transcribe(_Request):
 
 
 Request = Generate | Pool | Embed | Classify | Rerank | Tokenize | Transcribe
+
+
+def text_bytes(prompt: Prompt) -> int:
+    """Its size without its pictures. A token id counts as four bytes."""
+    if not isinstance(prompt, Chat):
+        return len(prompt.encode()) if isinstance(prompt, str) else 4 * len(prompt)
+    texts = [message.get("content") for message in prompt.messages]
+    parts = [part for each in texts if type(each) is list for part in each if type(part) is dict]
+    texts += (part.get(key) for part in parts for key in ("text", "refusal", "thinking", "name"))
+    more = [prompt.tools, prompt.chat_template_kwargs]
+    size = len(json.encode(more)) if any(more) else 0
+    return size + sum(len(text.encode()) for text in texts if type(text) is str)

@@ -163,5 +163,17 @@ def check_sampling(raw: Mapping[str, Any], name: str = "sampling_parameters") ->
         fields.setdefault("max_tokens", None)
     choices = fields.get("n", 1)
     if fields.pop("best_of", choices) != choices:
-        raise InvalidArgumentError("best_of must equal n: vLLM does not rank choices")
+        raise InvalidArgumentError("best_of must equal n, except in /v1/completions")
     return fields
+
+
+def for_one_text(fields: dict[str, Any]) -> dict[str, Any]:
+    """Check the fields of a reply that holds one text. Any width then means that of a beam."""
+    widths = {name: fields.pop(name, 1) for name in ("n", "best_of", "beam_width")}
+    widest = max(widths, key=widths.__getitem__)
+    if fields.get("use_beam_search") or widths["beam_width"] > 1:
+        fields |= {"use_beam_search": True, "n": widths[widest]}
+    elif widths[widest] > 1:
+        remedy = "since the reply holds one text; use /v1/completions for several"
+        raise InvalidArgumentError(f"{widest} above 1 needs use_beam_search, {remedy}")
+    return check_sampling(fields, "the body")

@@ -6,16 +6,12 @@ from typing import Final, NamedTuple
 from triton_vllm_protocol.errors import InvalidArgumentError
 
 COMPLETIONS: Final = "/v1/completions"
-CHAT: Final = "/v1/chat/completions"
 RESPONSES: Final = "/v1/responses"
 COUNT_RESPONSE: Final = "/v1/responses/input_tokens"
-MESSAGES: Final = "/v1/messages"
-COUNT_MESSAGES: Final = "/v1/messages/count_tokens"
 EMBEDDINGS: Final = "/v1/embeddings"
 RERANK: Final = "/rerank"
 JINA_RERANK: Final = "/v1/rerank"
 COHERE_RERANK: Final = "/v2/rerank"
-SCORE: Final = "/score"
 CLASSIFY: Final = "/classify"
 POOLING: Final = "/pooling"
 TRANSCRIPTIONS: Final = "/v1/audio/transcriptions"

@@ -26,7 +26,7 @@ import triton_python_backend_utils as pb_utils
 
 from triton_vllm_protocol import tensors
 from triton_vllm_protocol.carrier import VERSION
-from triton_vllm_protocol.control import DRAIN_FILE_VARIABLE, Abort, Control, ModelStatus
+from triton_vllm_protocol.control import Abort, Control, ModelStatus
 from triton_vllm_protocol.errors import (
     InternalError,
     InvalidArgumentError,
@@ -41,7 +41,7 @@ from triton_vllm_server.backend.triton.log import log_to_triton
 from triton_vllm_server.backend.wire.intake import Inference
 from triton_vllm_server.backend.wire.outbox import Outbox, Tensors
 from triton_vllm_server.backend.wire.steps import call_step, connect_step
-from triton_vllm_server.config.server_folder import ServerFolder
+from triton_vllm_server.config.server_folder import ServerFolder, is_draining
 from triton_vllm_server.config.settings import Settings
 from triton_vllm_server.engine.offload.turns import ThreadTurns
 
@@ -198,17 +198,9 @@ class Pipeline:
                 if not tokens.isdisjoint(call.inputs.get(tensors.ABORT_TOKEN, ())):
                     call.abort()
             return {}
-        return ModelStatus(
-            name=self._name,
-            state="draining"
-            if os.path.exists(os.environ.get(DRAIN_FILE_VARIABLE, ""))
-            else "serving",
-            task="generate",
-            source="",
-            context_length=0,
-            open_requests=len(self._open),
-            protocol=VERSION,
-        )
+        state = "draining" if is_draining() else "serving"
+        model: Any = {"name": self._name, "task": "generate", "source": "", "context_length": 0}
+        return ModelStatus(**model, state=state, open_requests=len(self._open), protocol=VERSION)
 
     def _respond(self, key: int, call: PipelineCall) -> None:
         try:

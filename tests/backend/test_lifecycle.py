@@ -122,7 +122,6 @@ async def test_it_serves_as_an_ensemble_step_and_from_bls(client, reference):
     assert scripted.text == expected
 
 
-@pytest.mark.extended
 async def test_adapters_come_change_and_go_live(server, client, reference):
     gamma, delta = (reference.text(P, 24, model="tiny", lora=each) for each in ("gamma", "delta"))
     folder = server.version_folder() / "tuned"

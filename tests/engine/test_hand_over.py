@@ -22,7 +22,7 @@ from tests.support.server import Server
 from tests.support.waiting import eventually
 from triton_vllm_client import Client
 
-pytestmark = [pytest.mark.extended, pytest.mark.timeout(1800)]
+pytestmark = pytest.mark.timeout(1800)
 
 LENGTH = 64
 CASES = http_cases(LENGTH, stop="twenty, twenty")  # late, so that the stream meets a kill

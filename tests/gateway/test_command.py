@@ -6,6 +6,7 @@ import subprocess
 import sys
 
 import httpx
+import psutil
 import pytest
 import trustme
 
@@ -104,3 +105,35 @@ def test_it_registers_under_its_own_address_unless_told_not_to(scripted_server):
         with Gateway(*line, "--no-register"), Gateway(*line) as gateway:
             wait_until(lambda: controller.posts, "a registration")
     assert {body["worker_name"] for _, body in controller.posts} == {gateway.url}
+
+
+def test_workers_share_a_port_their_usage_and_their_metrics_and_are_replaced(
+    scripted_server, tmp_path
+):
+    flags = ("--workers", 2, "--database", tmp_path / "gateway.db")
+    with Gateway(scripted_server.grpc, *flags) as gateway:
+        parent = psutil.Process(gateway.process.pid)
+
+        def answer_with_only(worker, others):
+            for other in others:
+                other.suspend()
+            reply = httpx.post(f"{gateway.url}/generate", json=BODY, trust_env=False, timeout=60)
+            assert reply.json() == {"text": answer("a", 2)} and worker.is_running()
+            for other in others:
+                other.resume()
+
+        first, second = wait_until(
+            lambda: len(parent.children()) == 2 and parent.children(), "both"
+        )
+        answer_with_only(first, [second])
+        answer_with_only(second, [first])
+        counted = 'requests_total{method="POST",route="/generate",status="200"} 2.0'
+        wait_until(lambda: counted in gateway.http.get("/metrics").text, "one count for both")
+        wait_until(
+            lambda: "vllm_model,2," in gateway.http.get("/usage?format=csv").text,
+            "the usage of both",
+        )
+        first.kill()
+        (third,) = wait_until(lambda: set(parent.children()) - {first, second}, "a new worker")
+        answer_with_only(third, [second])
+    assert not (second.is_running() or third.is_running())

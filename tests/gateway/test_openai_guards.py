@@ -152,3 +152,9 @@ def test_odd_values_are_served_or_refused(gateway, path, fields):
 def test_too_many_items_are_refused_unparsed(gateway):
     reply = gateway.post("/detokenize", tokens=[9] * 1_050_000)
     assert reply.status_code == 400 and "max_json_items is 1048576" in reply.text
+
+
+def test_a_prompt_beyond_its_limit_is_refused_by_name(gateway):
+    reply = gateway.post("/v1/completions", model="tiny", prompt="a " * (9 << 20)).json()["error"]
+    assert "max_prompt_bytes is 16777216" in reply["message"]
+    assert reply["code"] == "context_length_exceeded"

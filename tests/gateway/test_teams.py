@@ -167,7 +167,6 @@ def test_a_second_turn_sees_the_first(team, reference, streams):
         client.responses.retrieve(first.id)
 
 
-@pytest.mark.extended
 def test_a_batch_goes_on_after_its_gateway_is_killed(stack, database, reference):
     key, line = add_key(database, "ann"), (stack.grpc, "--database", database)
     prompts = [f"Story {number % 3}:" for number in range(1500)]

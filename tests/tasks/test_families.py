@@ -9,8 +9,6 @@ from tests.support.models import parrot
 from tests.support.server import Server
 from triton_vllm_client import Client, InvalidArgumentError
 
-pytestmark = pytest.mark.extended
-
 QUESTION = [{"role": "user", "content": "How is Oslo?"}]
 
 

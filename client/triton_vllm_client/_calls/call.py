@@ -134,11 +134,8 @@ class Call:
         ):
             return self._end(verdict)
         may_go_on = self.delivered and link.has_carrier and self._pool.policy.retry.continue_streams
-        if (
-            may_go_on
-            and isinstance(request, Generate)
-            and not request.sampling.get("use_beam_search")
-        ):
+        is_one_text = isinstance(request, Generate) and not request.sampling.get("use_beam_search")
+        if may_go_on and is_one_text:
             points = [answer.choices[index].resume_point() for index in range(request.sequences)]
             self.request.resume_from(points, error)
             self._handed_over = (answer.prompt_tokens, answer.completion_tokens)
@@ -198,10 +195,8 @@ class Call:
     def _report_usage(self) -> None:
         if on_usage := self.request.caller.on_usage:
             seen = (self.answer.prompt_tokens, self.answer.completion_tokens)
-            before, (prompt, completion) = (
-                self._reported,
-                map(max, seen, self._used, self._reported),
-            )
+            before = self._reported
+            prompt, completion = map(max, seen, self._used, before)
             self._reported = (prompt, completion)
             if self._reported != before:
                 on_usage(prompt - before[0], completion - before[1])

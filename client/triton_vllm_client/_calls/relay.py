@@ -3,6 +3,7 @@
 import asyncio
 from collections.abc import AsyncGenerator, AsyncIterator, Awaitable, Callable
 from contextlib import AsyncExitStack, aclosing, asynccontextmanager
+from functools import partial
 from typing import Final, Self
 
 from triton_vllm_client._calls.call import Call
@@ -31,11 +32,8 @@ class Reply:
     async def whole(self) -> bytes:
         answer = await self._call.run()
         is_large = self._call.size > _PIECE_BYTES
-        body = (
-            await asyncio.to_thread(self.codec.whole, answer)
-            if is_large
-            else self.codec.whole(answer)
-        )
+        write = partial(self.codec.whole, answer)
+        body = await asyncio.to_thread(write) if is_large else write()
         if self.before_end is None:
             return body
         await self.before_end()
@@ -64,9 +62,8 @@ class Reply:
 
     def _take_now(self, event: Output) -> bool:
         assert self.write_now
-        return (
-            type(event) is Delta and not event.logprobs and self.write_now(self.codec.take, event)
-        )
+        is_small = type(event) is Delta and not event.logprobs
+        return is_small and self.write_now(self.codec.take, event)
 
     async def _next_piece(self) -> bytes:
         events, size, waiting = [], 0, self._call.events

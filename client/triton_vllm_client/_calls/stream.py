@@ -47,17 +47,11 @@ class Stream:
     async def __aiter__(self) -> AsyncIterator[Chunk]:
         # A generator that only the loop holds, so that `break` reaches the `finally`.
         call = self._started_call()
-        events, add = call.events, self._read
         try:
-            while events or not call.ended:
-                if not events:
-                    await call.next_event()
-                elif (chunk := add(events.popleft())) is not None:
-                    call.delivered = True
-                    yield chunk
+            while (chunk := await anext(self, None)) is not None:
+                yield chunk
         finally:
             call.abort()
-        call.raise_if_failed()
 
     async def __anext__(self) -> Chunk:
         """Read one chunk. Cancelling this, as `asyncio.wait_for` does, loses nothing."""

@@ -10,6 +10,7 @@ from triton_vllm_client._replicas.merge import rank_state
 from triton_vllm_client._request import PreparedRequest
 from triton_vllm_client._transport.addresses import Endpoint
 from triton_vllm_client._transport.base import Link, Receiver, Transport
+from triton_vllm_protocol.backoff import backoff
 from triton_vllm_protocol.control import ModelStatus
 from triton_vllm_protocol.errors import (
     InternalError,
@@ -139,7 +140,7 @@ class Replica:
         self._answer(self._status_waiters, error)
 
     async def _watch(self) -> None:
-        reconnect = _FIRST_RECONNECT
+        failures = 0
         try:
             while not self._retired or self.own_requests:
                 self._probe_now.clear()
@@ -147,13 +148,10 @@ class Replica:
                 self._answer(waiters, await self._probe())
                 del self._status_waiters[: len(waiters)]
                 self._on_probe()
-                if self.serving:
-                    pause, reconnect = PROBE_INTERVAL, _FIRST_RECONNECT
-                else:
-                    pause = reconnect * random.uniform(0.5, 1)
-                    reconnect = min(2 * reconnect, PROBE_INTERVAL)
+                failures = 0 if self.serving else failures + 1
+                soon = backoff(failures, _FIRST_RECONNECT, PROBE_INTERVAL) * random.uniform(0.5, 1)
                 with contextlib.suppress(TimeoutError):
-                    async with asyncio.timeout(pause):
+                    async with asyncio.timeout(soon or PROBE_INTERVAL):
                         await self._probe_now.wait()
         except asyncio.CancelledError:
             self._disconnect(RequestCancelledError("the client is shutting down"))

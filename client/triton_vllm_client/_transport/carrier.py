@@ -9,6 +9,7 @@ import msgspec
 from triton_vllm_client._transport.base import Receiver
 from triton_vllm_client._transport.errors import ModelNotReadyError
 from triton_vllm_client._transport.grpc_link import GrpcLink
+from triton_vllm_client._transport.messages import one_string
 from triton_vllm_protocol import tensors
 from triton_vllm_protocol.carrier import (
     RENEW_AFTER_BYTES,
@@ -86,7 +87,7 @@ class CarrierLink(GrpcLink):
         if batch.submit:
             self._last_sent = batch.submit[-1].id
         id = f"{first}-{self._last_sent}"
-        return self._wrap(id, tensors.CARRIER, _encode(batch), tensors.FRAME)
+        return one_string(self._model, id, tensors.CARRIER, _encode(batch), tensors.FRAME)
 
     def _take_submissions(self) -> list[Submission]:
         submissions: list[Submission] = []
@@ -100,14 +101,8 @@ class CarrierLink(GrpcLink):
             if metered := request.caller.on_usage is not None:
                 self._metered[number] = call
             caller = request.caller
-            labels = (
-                request.label,
-                request.trace,
-                caller.name,
-                request.background,
-                caller.weight,
-                caller.cache_scope,
-            )
+            turn = (caller.name, request.background, caller.weight, caller.cache_scope)
+            labels = (request.label, request.trace, *turn)
             submissions.append(Submission(number, encoded, timeout, *labels, metered))
         for submission in submissions:
             del self._unsent[submission.id]

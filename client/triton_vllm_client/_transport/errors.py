@@ -22,6 +22,7 @@ _CODED: Final = re.compile(rf"(?:in ensemble '[^']*', )*((?:{'|'.join(ERRORS_BY_
 _NOT_LOADED: Final = re.compile(
     r"unknown model|no available versions|not at ready state|Server (is )?(not ready|stopping)"
 )
+_MISSING: Final = re.compile(r"unknown model: .* (is not found|has no available versions)", re.S)
 _TOO_LONG: Final = re.compile(r"INVALID_ARGUMENT: .*maximum (context|model) length")
 _STUB_LOST: Final = re.compile(r"[Ss]tub process|shared memory pool")
 _WRONG_TENSORS: Final = re.compile(r"unexpected (inference|shape)|expected \d+ inputs|data-type")
@@ -68,13 +69,7 @@ def comes_from_triton(error: grpc.aio.AioRpcError) -> bool:
 
 
 def names_missing_model(error: grpc.aio.AioRpcError) -> bool:
-    return bool(
-        re.search(
-            r"unknown model: .* (is not found|has no available versions)",
-            error.details() or "",
-            re.S,
-        )
-    )
+    return bool(_MISSING.search(error.details() or ""))
 
 
 def from_rpc(error: grpc.aio.AioRpcError, server: object, *, connected: bool) -> TritonVLLMError:

@@ -12,13 +12,12 @@ from typing import Any, Final
 
 import grpc
 import msgspec
-from tritonclient.grpc import service_pb2
 
 from triton_vllm_client._transport import errors
 from triton_vllm_client._transport.base import OnFailure, Receiver, Spawn
 from triton_vllm_client._transport.channel import Channel
-from triton_vllm_protocol import tensors
-from triton_vllm_protocol.control import Control, GetStatus, ModelStatus
+from triton_vllm_client._transport.messages import control_request
+from triton_vllm_protocol.control import GetStatus, ModelStatus
 from triton_vllm_protocol.errors import (
     InternalError,
     PermissionDeniedError,
@@ -30,7 +29,7 @@ CLOSE_TIMEOUT: Final = 5.0
 WRITE_ERRORS: Final = (grpc.RpcError, grpc.aio.InternalError, asyncio.InvalidStateError)
 _TICK: Final = 0.5
 _PROBE: Final = "status"
-_ABORT: Final = "abort"
+ABORT_ID: Final = "abort"
 
 _decode_status: Final = msgspec.json.Decoder(ModelStatus).decode
 
@@ -154,18 +153,6 @@ class GrpcLink(ABC):
     def _time_left(self, call: Receiver) -> float | None:
         return None if call.deadline is None else max(call.deadline - self._loop.time(), 0.001)
 
-    def _control_request(self, control: Control) -> Any:
-        id = _PROBE if isinstance(control, GetStatus) else _ABORT
-        return self._wrap(id, tensors.CONTROL, msgspec.json.encode(control), tensors.CONTROL_REPLY)
-
-    def _wrap(self, id: str, tensor: str, payload: bytes, output: str) -> Any:
-        """A Triton request with one string, which travels behind its length."""
-        request = service_pb2.ModelInferRequest(model_name=self._model, id=id)
-        request.inputs.add(name=tensor, datatype="BYTES", shape=[1])
-        request.raw_input_contents.append(len(payload).to_bytes(4, "little") + payload)
-        request.outputs.add(name=output)
-        return request
-
     @staticmethod
     def _unwrap(response: Any) -> memoryview:
         return memoryview(response.raw_output_contents[0])[4:]
@@ -176,7 +163,7 @@ class GrpcLink(ABC):
             while True:
                 if self._probe_due and self.error is None:
                     self._probe_due = False
-                    await self._stream.write(self._control_request(GetStatus()))
+                    await self._stream.write(control_request(self._model, _PROBE, GetStatus()))
                 elif not self._not_ready and (request := self._next_request()) is not None:
                     await self._stream.write(request)
                     del request
@@ -203,7 +190,7 @@ class GrpcLink(ABC):
             if message.error_message:
                 failure = errors.from_response(message.error_message, self._channel.endpoint)
                 self._route_error(response.id, failure)
-            elif response.id not in (_PROBE, _ABORT):
+            elif response.id not in (_PROBE, ABORT_ID):
                 self.silent_for = 0.0
                 self._take_response(response)
             elif response.id == _PROBE and response.raw_output_contents:
@@ -221,7 +208,7 @@ class GrpcLink(ABC):
             self._end_probe(error)
         elif request_id in (_PROBE, ""):
             self.close(errors.lost(error.message))
-        elif request_id != _ABORT:
+        elif request_id != ABORT_ID:
             self._take_error(request_id, error)
 
     def _end_probe(self, result: ModelStatus | TritonVLLMError) -> None:

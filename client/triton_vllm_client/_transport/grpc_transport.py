@@ -16,7 +16,7 @@ from triton_vllm_client._transport.channel import Channel
 from triton_vllm_client._transport.plain.infer import infer
 from triton_vllm_client._transport.plain.link import PlainLink
 from triton_vllm_client._transport.plain.request import Signature
-from triton_vllm_client._transport.plain.steps import find_reach
+from triton_vllm_client._transport.plain.steps import find_backend_steps
 from triton_vllm_protocol import tensors
 from triton_vllm_protocol.errors import NotFoundError, TritonVLLMError
 
@@ -52,7 +52,7 @@ class GrpcTransport:
         channel = Channel(endpoint, self._tls, self._metadata)
         try:
             metadata = await channel.describe(model)
-            signature = Signature(model, metadata, await find_reach(channel, metadata))
+            signature = Signature(model, metadata, await find_backend_steps(channel, metadata))
         except BaseException:
             await channel.close()
             raise

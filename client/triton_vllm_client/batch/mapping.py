@@ -12,16 +12,22 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Final, TypeVar
 
+from triton_vllm_client.batch import CONCURRENCY_PER_ADDRESS
 from triton_vllm_client.batch.errors import JobError
-from triton_vllm_client.batch.flags import CONCURRENCY_PER_ADDRESS
 from triton_vllm_client.batch.frames import MapRows, rows_of
-from triton_vllm_client.batch.job import BatchJob, open_job
-from triton_vllm_client.batch.notebook import NotebookScreen, in_a_notebook
-from triton_vllm_client.batch.options import Connect, JobInput, JobOptions
-from triton_vllm_client.batch.schema import check_schema, read_schema
+from triton_vllm_client.batch.running.job import BatchJob, open_job
+from triton_vllm_client.batch.running.options import Connect, JobInput, JobOptions
+from triton_vllm_client.batch.running.schema import check_schema, read_schema
+from triton_vllm_client.batch.screens import (
+    LiveScreen,
+    NotebookScreen,
+    Screen,
+    in_a_notebook,
+    is_interactive,
+    printable,
+)
 from triton_vllm_client.batch.settings import JobSettings, read_settings
 from triton_vllm_client.batch.tasks import TASKS
-from triton_vllm_client.batch.terminal import LiveScreen, Screen, is_interactive, printable
 from triton_vllm_client.batch.writing.columns import Columns
 from triton_vllm_protocol.errors import (
     FailedPreconditionError,
@@ -154,6 +160,5 @@ def _as_sdk_error(error: JobError) -> TritonVLLMError:
         return cause.copy(message)
     if isinstance(cause, TimeoutError):
         return UnavailableError(message)
-    return (FailedPreconditionError if isinstance(cause, OSError) else InvalidArgumentError)(
-        message
-    )
+    kind = FailedPreconditionError if isinstance(cause, OSError) else InvalidArgumentError
+    return kind(message)

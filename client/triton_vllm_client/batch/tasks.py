@@ -6,7 +6,7 @@ from typing import Any, Final
 
 import msgspec
 
-from triton_vllm_client import Client, InvalidArgumentError, Usage
+from triton_vllm_client import Client, Usage
 from triton_vllm_client.batch.errors import RowError
 from triton_vllm_protocol.requests import Message
 from triton_vllm_protocol.sampling import FIELDS, check_sampling
@@ -82,21 +82,11 @@ class _ReplySummary(msgspec.Struct):
     error: dict[str, Any] | None = None
 
 
-async def _post(client: Client, **options: Any) -> tuple[int, bytes]:
-    """A status and a JSON body, also where the request was refused before it reached its route."""
-    try:
-        async with client.relay(**options) as reply:
-            body = b"".join([piece async for piece in reply])
-    except InvalidArgumentError as error:
-        refusal = {"message": error.message, "type": "invalid_request_error"}
-        return 400, msgspec.json.encode({"error": refusal | {"param": None, "code": None}})
+async def _relay(client: Client, request: RowRequest, **options: Any) -> Outcome:
+    async with client.relay(**options) as reply:
+        status, body = reply.status, b"".join([piece async for piece in reply])
     if not reply.content_type.startswith("application/json"):  # a transcript as text or subtitles
         body = msgspec.json.encode({"text": body.decode()})
-    return reply.status, body
-
-
-async def _relay(client: Client, request: RowRequest, **options: Any) -> Outcome:
-    status, body = await _post(client, **options)
     outputs = {"body": msgspec.Raw(body), "status": status}
     summary = msgspec.json.decode(body, type=_ReplySummary)
     if status >= 400:

@@ -84,6 +84,7 @@ spec:
             readOnlyRootFilesystem: true
             capabilities: { drop: [ALL] }
           volumeMounts:
+            - { name: tmp, mountPath: /tmp }
             {{- if $tls.serverSecret }}
             - { name: server-ca, mountPath: /etc/server-ca, readOnly: true }
             {{- end }}
@@ -94,6 +95,7 @@ spec:
             - { name: https, mountPath: /etc/https, readOnly: true }
             {{- end }}
       volumes:
+        - { name: tmp, emptyDir: { sizeLimit: 2Gi } } # an upload waits here until it is whole
         {{- with $tls.serverSecret }}
         - name: server-ca
           secret:

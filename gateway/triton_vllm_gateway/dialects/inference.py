@@ -7,18 +7,19 @@ from typing import Any, Final
 
 from starlette.responses import Response
 
-from triton_vllm_gateway.access import demand
 from triton_vllm_gateway.api import Api
 from triton_vllm_gateway.dialects.pipelines import fit_to_pipeline
 from triton_vllm_gateway.http.body import read_form
 from triton_vllm_gateway.http.request import SMALL_BYTES, ApiRequest
 from triton_vllm_gateway.http.responses import HeldStream
 from triton_vllm_gateway.http.routing import Operation
+from triton_vllm_gateway.keys import demand
 from triton_vllm_protocol.dialects.codec import Codec, Origin
 from triton_vllm_protocol.dialects.errors import HttpRefusal
 from triton_vllm_protocol.dialects.speech import Speech
 from triton_vllm_protocol.errors import InvalidArgumentError
 from triton_vllm_protocol.model_names import Target
+from triton_vllm_protocol.sizes import check_size
 from triton_vllm_protocol.tasks import TASKS, require_task
 from triton_vllm_protocol.values import Fields
 
@@ -56,6 +57,9 @@ class InferenceApi(Api):
             raise InvalidArgumentError("lora_name cannot be used when model names an adapter")
         if "lora_name" in codec.request.sampling and request.key.models:
             raise HttpRefusal(403, "this key must name an adapter in model, not in lora_name")
+        if len(request.content) > (most := target.status.max_prompt_bytes):
+            size = await asyncio.to_thread(codec.request.text_bytes)
+            check_size("the prompt", size, "max_prompt_bytes", most)  # before it fills the way
         if target.status.pipeline_inputs:
             fit_to_pipeline(codec.request, target, body)
         context = target.status.context_length

@@ -13,10 +13,10 @@ from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
 
 from triton_vllm_client import Caller
-from triton_vllm_gateway.access.accounts import Tab
-from triton_vllm_gateway.store.keys import ANONYMOUS
+from triton_vllm_gateway.keys.accounts import UsageMeter
+from triton_vllm_gateway.keys.store import ANONYMOUS
 from triton_vllm_protocol.budget import Budget, Claim
-from triton_vllm_protocol.json_size import MAX_JSON_ITEMS, check_json_items
+from triton_vllm_protocol.sizes import MAX_JSON_ITEMS, check_json_items
 from triton_vllm_protocol.values import parse_json, refusal
 
 _REQUEST_ID: Final = re.compile(r"[ -~]{1,200}")
@@ -32,7 +32,7 @@ class ApiRequest(Request):
     background = False
     in_batch = False
     caller: Caller  # from `Api.start_metering`
-    tab: Tab | None = None  # likewise
+    meter: UsageMeter | None = None  # likewise
     fingerprints: dict[str, str] | None = None  # its batch's
     _room: Claim | None = None
 
@@ -54,8 +54,8 @@ class ApiRequest(Request):
     def end(self, *, failed: bool) -> None:
         if self._room:
             self._room.release()
-        if self.tab:
-            self.tab.close(failed=failed)
+        if self.meter:
+            self.meter.close(failed=failed)
 
     @cached_property
     def id(self) -> str:

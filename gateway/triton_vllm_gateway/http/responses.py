@@ -41,11 +41,8 @@ class HeldStream(StreamingResponse):
 
     def write_now(self, encode: Callable[[_T], bytes], event: _T) -> bool:
         """Straight to the socket, while `pieces` waits, unless the reader is behind."""
-        if (
-            not (self.started and self._flow)
-            or self._flow.write_paused
-            or self._socket.is_closing()
-        ):
+        is_open = self.started and self._flow and not self._socket.is_closing()
+        if not is_open or self._flow.write_paused:
             return False
         if piece := encode(event):
             self._socket.write(b"%x\r\n%b\r\n" % (len(piece), piece))

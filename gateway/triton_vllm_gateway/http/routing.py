@@ -6,18 +6,18 @@ import time
 from collections.abc import Awaitable, Callable, Mapping, Sequence
 from contextlib import nullcontext
 from dataclasses import dataclass
-from typing import Any, Final
+from typing import Any, Final, NamedTuple
 
 from starlette.requests import ClientDisconnect
 from starlette.responses import Response
 from starlette.routing import Route, Router
 from starlette.types import Receive, Scope, Send
 
-from triton_vllm_gateway.access.ring import KeyRing
 from triton_vllm_gateway.http.body import read_body
 from triton_vllm_gateway.http.browsers import check_host, check_origin
 from triton_vllm_gateway.http.request import ApiRequest
 from triton_vllm_gateway.http.responses import HeldStream
+from triton_vllm_gateway.keys.ring import KeyRing
 from triton_vllm_gateway.metrics import GatewayMetrics
 from triton_vllm_gateway.settings import GatewaySettings
 from triton_vllm_protocol.budget import Budget
@@ -44,13 +44,16 @@ class Operation:
     uploads: bool = False  # its handler reads the body, as that comes
 
 
-def create_router(
-    operations: Sequence[Operation],
-    keys: KeyRing,
-    metrics: GatewayMetrics,
-    buffers: Budget,
-    settings: GatewaySettings,
-) -> Router:
+class Guards(NamedTuple):
+    """What every route needs to admit a request and account for it."""
+
+    keys: KeyRing
+    metrics: GatewayMetrics
+    buffers: Budget
+    settings: GatewaySettings
+
+
+def create_router(operations: Sequence[Operation], guards: Guards) -> Router:
     """Not a `Starlette` app, whose error middleware would wrap every streamed piece twice and
     still could not end a stream with an error."""
 
@@ -61,29 +64,18 @@ def create_router(
 
     def route(operation: Operation) -> _GuardedRoute:
         methods = ", ".join(each.method for each in operations if each.path == operation.path)
-        return _GuardedRoute(operation, methods, keys, metrics, buffers, settings)
+        return _GuardedRoute(operation, methods, guards)
 
     rest = route(Operation("", "/{other}", not_found, "Any other method and path"))
     return Router(list(map(route, operations)), redirect_slashes=False, default=rest.handle)
 
 
 class _GuardedRoute(Route):
-    def __init__(
-        self,
-        operation: Operation,
-        allowed: str,
-        keys: KeyRing,
-        metrics: GatewayMetrics,
-        buffers: Budget,
-        settings: GatewaySettings,
-    ) -> None:
+    def __init__(self, operation: Operation, allowed: str, guards: Guards) -> None:
+        """`allowed` has the methods of its path."""
         super().__init__(operation.path, operation.handler, methods=operation.method.split())
-        self._operation = operation
-        self._allowed = allowed  # the methods of its path
-        self._keys = keys
-        self._metrics = metrics
-        self._buffers = buffers
-        self._settings = settings
+        self._operation, self._allowed = operation, allowed
+        self._keys, self._metrics, self._buffers, self._settings = guards
 
     async def handle(self, scope: Scope, receive: Receive, send: Send) -> None:
         request = ApiRequest(scope, self._buffers, receive)
@@ -148,6 +140,8 @@ def _log_request(request: ApiRequest, status: int, seconds: float) -> None:
     words = [f"{request.peer} {line!r} {status} {seconds:.3f}s id={request.id!r}"]
     if request.key.owner:
         words.append(f"key={request.key.name}")
-    if tab := request.tab:
-        words.append(f"model={tab.model!r} tokens={tab.prompt_tokens}+{tab.completion_tokens}")
+    if meter := request.meter:
+        words.append(
+            f"model={meter.model!r} tokens={meter.prompt_tokens}+{meter.completion_tokens}"
+        )
     logger.info("%s", " ".join(words))

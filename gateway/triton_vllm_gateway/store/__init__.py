@@ -1,1 +1,1 @@
-"""The gateway's database. Each module here is SQL: functions that take a connection."""
+"""The database, and what all that is stored there has in common."""

@@ -1,160 +1,78 @@
-"""The tables as they are today. A change here needs a migration.
+"""What stored things have in common: their columns, owners, ids and pages.
 
-Times are seconds since 1970. An `owner` is a `Key.owner`. A row with an empty `deployment` is
-common to all the gateways of its database.
+A change to a table needs a migration. Times are seconds since 1970. An `owner` is a `Key.owner`.
+A row with an empty `deployment` is common to all the gateways of its database.
 """
 
+import secrets
+import time
+from collections.abc import Sequence
 from functools import partial
-from typing import Final
+from typing import Any, Final, NamedTuple
 
 from sqlalchemy import (
-    JSON,
-    BigInteger,
-    Boolean,
     Column,
+    ColumnElement,
     Connection,
-    Date,
-    Double,
-    ForeignKey,
-    ForeignKeyConstraint,
-    Index,
-    Integer,
-    LargeBinary,
     MetaData,
+    Row,
     Table,
     Text,
+    select,
 )
 from sqlalchemy.dialects import postgresql, sqlite
 
 METADATA: Final = MetaData()
 
-_required = partial(Column, nullable=False)
-_primary = partial(Column, primary_key=True)
-_deployment = partial(_required, "deployment", Text, server_default="")
-
-keys: Final = Table(
-    "api_keys",
-    METADATA,
-    _primary("name", Text),
-    _required("digest", LargeBinary),
-    _required("owner", Text),
-    _required("admin", Boolean),
-    _required("models", JSON),
-    _required("weight", Integer),
-    Column("cache_group", Text),
-    Column("requests_per_minute", BigInteger),
-    Column("tokens_per_minute", BigInteger),
-    _required("requests_full_at", Double),
-    _required("tokens_full_at", Double),
-    _required("created_at", Double),
-    Column("revoked_at", Double),
-)
-
-# Each run of a gateway writes its own totals, so a write that is repeated counts nothing twice.
-usage: Final = Table(
-    "usage",
-    METADATA,
-    _primary("day", Date),
-    _primary("key", Text),
-    _primary("model", Text),
-    _primary("gateway", Text),
-    _deployment(),
-    _required("requests", BigInteger),
-    _required("prompt_tokens", BigInteger),
-    _required("completion_tokens", BigInteger),
-)
-
-files: Final = Table(
-    "files",
-    METADATA,
-    _primary("id", Text),
-    _required("owner", Text, index=True),
-    _deployment(),
-    _required("filename", Text),
-    _required("purpose", Text),
-    _required("bytes", BigInteger),
-    _required("is_whole", Boolean),
-    _required("created_at", Double),
-    _required("expires_at", Double, index=True),
-)
-
-file_chunks: Final = Table(
-    "file_chunks",
-    METADATA,
-    _primary("file_id", Text, ForeignKey("files.id", ondelete="CASCADE")),
-    _primary("number", Integer),
-    _required("data", LargeBinary),
-)
-
-batches: Final = Table(
-    "batches",
-    METADATA,
-    _primary("id", Text),
-    _required("owner", Text, index=True),
-    _deployment(),
-    Column("fingerprints", JSON),  # of the weights that may answer it, as in `Caller`
-    _required("endpoint", Text),
-    _required("input_file_id", Text),
-    Column("metadata", JSON),
-    _required("output_seconds", Double),
-    _required("created_at", Double),
-    _required("expires_at", Double),
-    Column("in_progress_at", Double),
-    Column("cancelling_at", Double),
-    Column("finalizing_at", Double),
-    Column("ended_at", Double, index=True),
-    Column("outcome", Text),  # the status that it ends with, chosen before its files are written
-    Column("errors", JSON),
-    Column("model", Text),
-    _required("total", Integer),
-    _required("completed", Integer),
-    _required("failed", Integer),
-    _required("prompt_tokens", BigInteger),
-    _required("completion_tokens", BigInteger),
-    _required("bytes", BigInteger),  # of its results, until they are files
-    Column("output_file_id", Text),
-    Column("error_file_id", Text),
-    Column("lease", Text),
-    _required("leased_until", Double),
-)
-
-batch_results: Final = Table(
-    "batch_results",
-    METADATA,
-    _primary("batch_id", Text, ForeignKey("batches.id", ondelete="CASCADE")),
-    _primary("line", Integer),
-    _required("failed", Boolean),
-    _required("data", LargeBinary),
-)
-
-responses: Final = Table(
-    "responses",
-    METADATA,
-    _primary("owner", Text),
-    _primary("id", Text),
-    _required("bytes", BigInteger),
-    _required("expires_at", Double, index=True),
-    _deployment(),
-    Column("previous_id", Text),  # the response whose conversation comes before `input`
-    _required("successors", Integer, server_default="0"),  # those that name it so
-    _required("conversation_bytes", BigInteger, server_default="0"),  # unpacked, up to its end
-    _required("input", LargeBinary),
-    _required("response", LargeBinary),
-    Index("ix_responses_by_age", "owner", "expires_at", "bytes"),
-)
+required = partial(Column, nullable=False)
+primary = partial(Column, primary_key=True)
+deployment_column = partial(required, "deployment", Text, server_default="")
+ROW_BYTES: Final = 1024
+"""What a file, a batch or a response counts for beside its content, so that none is free."""
 
 
-response_items: Final = Table(
-    "response_items",
-    METADATA,
-    _primary("owner", Text),
-    _primary("id", Text),
-    _required("response_id", Text),  # whose output has it
-    ForeignKeyConstraint(
-        ["owner", "response_id"], ["responses.owner", "responses.id"], ondelete="CASCADE"
-    ),
-    Index("ix_response_items_by_response", "owner", "response_id"),
-)
+class Owner(NamedTuple):
+    """One key in one deployment."""
+
+    key: str  # a `Key.owner`
+    deployment: str  # that its new rows get
+    deployments: frozenset[str]  # those whose rows are its own
+
+    @property
+    def columns(self) -> dict[str, str]:
+        return {"owner": self.key, "deployment": self.deployment}
+
+    def owns(self, table: Table) -> ColumnElement[bool]:
+        return (table.c.owner == self.key) & table.c.deployment.in_(self.deployments)
+
+
+class Page(NamedTuple):
+    limit: int
+    after: str | None
+    ascending: bool
+
+
+def new_id(prefix: str) -> str:
+    """Ids sort by age."""
+    return f"{prefix}{time.time_ns():016x}{secrets.token_hex(6)}"
+
+
+def read_page(
+    db: Connection, table: Table, page: Page, *wanted: ColumnElement[bool]
+) -> Sequence[Row[Any]]:
+    """With one row beyond the page's limit, if there is one."""
+    id = table.c.id
+    query = select(table).where(*wanted).order_by(id if page.ascending else id.desc())
+    if page.after:
+        query = query.where(id > page.after if page.ascending else id < page.after)
+    return db.execute(query.limit(page.limit + 1)).all()
+
+
+def deployments(db: Connection) -> set[str]:
+    """Those that have stored something."""
+    owned = (t for t in METADATA.tables.values() if "id" in t.c and "deployment" in t.c)
+    names = (select(table.c.deployment).distinct() for table in owned)
+    return {name for query in names for name in db.scalars(query)}
 
 
 def insert_new(db: Connection, table: Table) -> sqlite.Insert | postgresql.Insert:

@@ -76,9 +76,8 @@ def _turn(role: str, blocks: list[Fields]) -> list[Message]:
             case "image":
                 parts.append(_picture(block))
             case "thinking":
-                message["reasoning"] = message.get("reasoning", "") + block.require(
-                    "thinking", text
-                )
+                thought = block.require("thinking", text)
+                message["reasoning"] = message.get("reasoning", "") + thought
             case "tool_use":
                 arguments = json.dumps(block.inner("input").given)
                 function = {"name": block.require("name", text), "arguments": arguments}
@@ -109,10 +108,8 @@ def _picture(block: Fields) -> dict[str, Any]:
     source = block.require("source", Fields)
     if source.given.get("type") == "url":
         return {"type": "image_url", "image_url": {"url": source.require("url", text)}}
-    return {
-        "type": "image_url",
-        "image_url": {"url": f"data:;base64,{source.require('data', text)}"},
-    }
+    url = f"data:;base64,{source.require('data', text)}"
+    return {"type": "image_url", "image_url": {"url": url}}
 
 
 class Messages(BlockCodec):

@@ -1,6 +1,6 @@
 """FastChat's worker protocol: its bodies, its frames, and its errors, which have status 200."""
 
-from typing import Any, Final, Literal, TypeVar
+from typing import Annotated, Any, Final, Literal, TypeVar
 
 import msgspec
 from msgspec import Raw
@@ -14,14 +14,14 @@ from triton_vllm_protocol.dialects.logprobs import LogprobForm
 from triton_vllm_protocol.errors import InvalidArgumentError, Reason, TritonVLLMError
 from triton_vllm_protocol.events import Delta
 from triton_vllm_protocol.requests import Embed, Generate, Tokenize
-from triton_vllm_protocol.sampling import check_sampling
+from triton_vllm_protocol.sampling import for_one_text
 from triton_vllm_protocol.values import Fields, integer
 
 DEFAULT_MAX_NEW_TOKENS: Final = 256
 _GREEDY_BELOW: Final = 1e-5
 _SAME_NAME: Final = (
     *("temperature", "top_p", "top_k", "repetition_penalty"),
-    *("presence_penalty", "frequency_penalty"),
+    *("presence_penalty", "frequency_penalty", "logprobs", "seed", "priority", "best_of"),
 )
 _new_tokens = integer(0, 2**31 - 1)
 
@@ -93,7 +93,7 @@ class GenerationBody(ModelBody):
     echo: bool = True
     seed: int | None = None
     priority: int | None = None
-    best_of: int = 1
+    best_of: Annotated[int, msgspec.Meta(ge=1)] = 1
     use_beam_search: bool = False
     images: list[Any] = []
 
@@ -104,25 +104,19 @@ class GenerationBody(ModelBody):
     def sampling(self, default_max_tokens: int) -> dict[str, Any]:
         if self.images:
             raise InvalidArgumentError("images is not supported; use /v1/chat/completions")
-        if self.best_of != 1 and not self.use_beam_search:
-            raise InvalidArgumentError("best_of needs use_beam_search, where it is the beam width")
         length = default_max_tokens if self.max_new_tokens is None else self.max_new_tokens
         fields: dict[str, Any] = {name: getattr(self, name) for name in _SAME_NAME}
         fields |= {
             "max_tokens": _new_tokens("max_new_tokens", length) or 1,  # vLLM cannot make none
             "stop": self.stops or None,
             "stop_token_ids": self.stop_token_ids or None,
-            "logprobs": self.logprobs,
             "prompt_logprobs": self.logprobs if self.echo else None,
-            "seed": self.seed,
-            "priority": self.priority,
+            "use_beam_search": self.use_beam_search or None,
         }
         is_cold = self.temperature is not None and 0 <= self.temperature < _GREEDY_BELOW
         if self.top_p == 0 or is_cold:
             fields |= {"temperature": 0.0, "top_p": self.top_p or None}
-        if self.use_beam_search:
-            fields = {"n": self.best_of, "use_beam_search": True} | fields
-        return check_sampling({name: value for name, value in fields.items() if value is not None})
+        return for_one_text({name: value for name, value in fields.items() if value is not None})
 
 
 _Body = TypeVar("_Body", bound=ModelBody)

@@ -21,9 +21,8 @@ class LogprobForm(NamedTuple):
 
         written = []
         for token, position in zip(delta.token_ids, delta.logprobs or (), strict=False):
-            rivals = [
-                entry(*each) for each in itertools.islice(position.items(), self.alternatives)
-            ]
+            top = itertools.islice(position.items(), self.alternatives)
+            rivals = [entry(*each) for each in top]
             written.append(Raw(encode(entry(token, position[token]) | {"top_logprobs": rivals})))
         return written
 
@@ -41,11 +40,8 @@ class LogprobForm(NamedTuple):
             tokens.append(self._text(token, found))
             chosen.append(found.logprob if position else None)
             top = itertools.islice((position or {}).items(), most)
-            rivals.append(
-                Raw(encode({self._text(*each): each[1].logprob for each in top}))
-                if position
-                else None
-            )
+            by_text = {self._text(*each): each[1].logprob for each in top}
+            rivals.append(Raw(encode(by_text)) if position else None)
         offsets = list(itertools.accumulate(map(len, tokens), initial=offset))[:-1]
         return {
             "text_offset": offsets,

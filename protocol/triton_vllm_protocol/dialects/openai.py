@@ -109,9 +109,8 @@ class _Choices(Codec):
     def _total(self, answer: Answer) -> dict[str, Any] | None:
         """None from a pipeline that reports no counts."""
         counts = (answer.prompt_tokens, answer.completion_tokens)
-        return (
-            _usage(*counts, answer.cached_tokens, answer.reasoning_tokens) if any(counts) else None
-        )
+        details = (answer.cached_tokens, answer.reasoning_tokens)
+        return _usage(*counts, *details) if any(counts) else None
 
     def end(self) -> bytes:
         usage = self._ends_with_usage and self._total(self.answer)
@@ -217,8 +216,6 @@ class ChatCompletions(_Choices):
             sampling["logprobs"] = alternatives
         elif alternatives:
             raise fault_in("top_logprobs", "needs logprobs")
-        if sampling.pop("best_of", None) not in (None, sampling.get("n", 1)):
-            raise fault_in("best_of", "above n works only in /v1/completions")
         match chat.messages:
             case [*_, {"role": "assistant", "content": str(said)}] if body.flag("echo"):
                 self._echo = said

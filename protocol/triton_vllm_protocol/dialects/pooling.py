@@ -152,9 +152,8 @@ class Reranking(PairScores):
         if path == COHERE_RERANK:
             request.sampling.setdefault("truncate_prompt_tokens", -1)
         # Cohere and Jina define their scores from 0 to 1, and a model's own may be logits.
-        self._squashes = (
-            path in (COHERE_RERANK, JINA_RERANK) and request.use_activation is not False
-        )
+        is_bounded = path in (COHERE_RERANK, JINA_RERANK)
+        self._squashes = is_bounded and request.use_activation is not False
         if self._squashes:
             request.use_activation = False
         return request

@@ -60,19 +60,16 @@ class ResponseInput:
         match kind := item.read("type", _item_kind):
             case "reasoning":
                 parts = item.read("content", objects) or item.read("summary", objects) or ()
-                self._turn("reasoning")["reasoning"] = "".join(
-                    p.require("text", text) for p in parts
-                )
+                thought = "".join(part.require("text", text) for part in parts)
+                self._turn("reasoning")["reasoning"] = thought
             case "function_call" | "custom_tool_call":
-                name = "__".join(
-                    filter(None, (item.read("namespace", text), item.require("name", text)))
-                )
+                names = (item.read("namespace", text), item.require("name", text))
+                name = "__".join(filter(None, names))
                 if kind == "function_call":
                     arguments = item.require("arguments", text)
                 else:
-                    arguments = json.dumps(
-                        {"input": item.require("input", text)}, ensure_ascii=False
-                    )
+                    free_text = {"input": item.require("input", text)}
+                    arguments = json.dumps(free_text, ensure_ascii=False)
                 call = {"id": item.require("call_id", text), "type": "function"}
                 calls = self._turn("").setdefault("tool_calls", [])
                 calls.append(call | {"function": {"name": name, "arguments": arguments}})

@@ -133,13 +133,10 @@ class Responses(BlockCodec):
     def _item(self, block: Block, status: str) -> dict[str, Any]:
         item, kind = {"id": self._id(block), "status": status}, self._kind(block)
         if block.kind != "call":
-            own = {"type": "message", "role": "assistant"}
+            own: dict[str, Any] = {"type": "message", "role": "assistant"}
             content = [self._part(block)] if block.pieces else []
-            return {
-                **item,
-                **(own if kind == "text" else {"type": "reasoning", "summary": []}),
-                "content": content,
-            }
+            own = own if kind == "text" else {"type": "reasoning", "summary": []}
+            return {**item, **own, "content": content}
         item |= {"call_id": block.call.id, "name": block.call.name}
         if kind == "custom":
             return item | {"type": "custom_tool_call", "input": _free_text(block.text)}

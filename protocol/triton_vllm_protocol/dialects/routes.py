@@ -13,7 +13,7 @@ from triton_vllm_protocol.values import brief
 SECTIONS: Final[Mapping[str, Mapping[str, type[Codec]]]] = {
     "OpenAI": {
         tasks.COMPLETIONS: openai.Completions,
-        tasks.CHAT: openai.ChatCompletions,
+        "/v1/chat/completions": openai.ChatCompletions,
         tasks.EMBEDDINGS: pooling.Embeddings,
         "/tokenize": tokens.Tokenization,
         "/detokenize": tokens.Detokenization,
@@ -23,12 +23,12 @@ SECTIONS: Final[Mapping[str, Mapping[str, type[Codec]]]] = {
         tasks.COUNT_RESPONSE: responses.CountResponse,
     },
     "Anthropic": {
-        tasks.MESSAGES: anthropic.Messages,
-        tasks.COUNT_MESSAGES: anthropic.CountMessages,
+        "/v1/messages": anthropic.Messages,
+        "/v1/messages/count_tokens": anthropic.CountMessages,
     },
     "Reranking and classifying": {
         **dict.fromkeys((tasks.RERANK, tasks.JINA_RERANK, tasks.COHERE_RERANK), pooling.Reranking),
-        **dict.fromkeys((tasks.SCORE, "/v1/score"), pooling.PairScores),
+        **dict.fromkeys(("/score", "/v1/score"), pooling.PairScores),
         tasks.CLASSIFY: pooling.Labels,
         tasks.POOLING: pooling.RawOutputs,
     },

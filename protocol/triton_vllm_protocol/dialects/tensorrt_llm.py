@@ -11,7 +11,7 @@ from triton_vllm_protocol.dialects.errors import PLAIN_ERRORS
 from triton_vllm_protocol.errors import InvalidArgumentError
 from triton_vllm_protocol.events import Delta
 from triton_vllm_protocol.requests import Generate
-from triton_vllm_protocol.sampling import FIELDS, check_sampling
+from triton_vllm_protocol.sampling import FIELDS, for_one_text
 from triton_vllm_protocol.values import Fields, Reader, boolean, brief, refusal, suggest
 
 DEFAULT_MAX_TOKENS: Final = 16  # as in /v1/completions and in plain Triton requests
@@ -78,20 +78,4 @@ def _read_options(body: Mapping[str, Any]) -> tuple[bool, dict[str, Any]]:
             raise InvalidArgumentError(f"{name} is given twice, under two names")
     if "end_id" in fields:
         fields["stop_token_ids"] = fields.get("stop_token_ids", []) + fields.pop("end_id")
-    _settle_width(fields)
-    return fields.pop("stream", False), check_sampling(fields, "the body")
-
-
-def _settle_width(fields: dict[str, Any]) -> None:
-    """The reply holds one text, so several sequences make sense only as beams."""
-    if fields.get("beam_width", 1) > 1:
-        fields["use_beam_search"] = True
-    widths = {name: fields.pop(name, 1) for name in ("n", "best_of", "beam_width")}
-    widest = max(widths, key=widths.__getitem__)
-    if fields.get("use_beam_search"):
-        fields["n"] = widths[widest]
-    elif widths[widest] > 1:
-        raise InvalidArgumentError(
-            f"{widest} above 1 needs use_beam_search, since the reply holds one text; "
-            "use /v1/completions for several"
-        )
+    return fields.pop("stream", False), for_one_text(fields)

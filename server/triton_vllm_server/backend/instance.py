@@ -7,7 +7,6 @@ from collections.abc import Awaitable, Callable
 from dataclasses import dataclass
 from pathlib import Path
 
-from triton_vllm_protocol.control import DRAIN_FILE_VARIABLE
 from triton_vllm_server.backend.lifecycle.service import Service
 from triton_vllm_server.backend.wire.intake import Intake
 from triton_vllm_server.backend.wire.outbox import Outbox
@@ -15,7 +14,7 @@ from triton_vllm_server.backend.wire.siblings import Siblings
 from triton_vllm_server.backend.wire.steps import StepListener
 from triton_vllm_server.config.placement import place
 from triton_vllm_server.config.repository import TritonConfig, may_be_a_step, origin_of
-from triton_vllm_server.config.server_folder import ServerFolder
+from triton_vllm_server.config.server_folder import ServerFolder, is_draining
 from triton_vllm_server.config.settings import FOLLOW_FILES_VARIABLE, Settings, read_settings
 from triton_vllm_server.engine.interface import EngineFactory, EngineSpec
 
@@ -73,9 +72,8 @@ class Instance:
         return EngineSpec(spec.name, settings, place(settings, spec.config, spec.gpu))
 
     async def _keep_house(self) -> None:
-        if os.path.exists(os.environ.get(DRAIN_FILE_VARIABLE, "")):
+        if is_draining():
             self.service.draining = True
-        self.service.update_gauges()
         self._siblings.publish(self.service.status())
         if self.service.revisions.is_removed:
             self._steps.close()

@@ -20,8 +20,8 @@ from triton_vllm_server.backend.instance import Instance, InstanceSpec
 from triton_vllm_server.backend.lifecycle.supervisor import explain
 from triton_vllm_server.backend.lifecycle.watchdog import EngineFailure
 from triton_vllm_server.backend.triton import model_config, threads
+from triton_vllm_server.backend.triton.abandoned_load import exit_if_load_abandoned
 from triton_vllm_server.backend.triton.exchange import TritonSender, read_inference
-from triton_vllm_server.backend.triton.given_up import exit_if_given_up_on
 from triton_vllm_server.backend.triton.log import log_to_triton
 from triton_vllm_server.backend.triton.metrics import Metrics
 from triton_vllm_server.config.repository import TritonConfig
@@ -44,7 +44,7 @@ class TritonPythonModel:
     @staticmethod
     def auto_complete_config(config: pb_utils.ModelConfig) -> pb_utils.ModelConfig:
         model_config.complete(config)
-        exit_if_given_up_on()
+        exit_if_load_abandoned()
         return config
 
     def initialize(self, args: dict[str, str]) -> None:
@@ -57,13 +57,13 @@ class TritonPythonModel:
         threading.Thread(target=self._loop.run_forever, name="loop", daemon=True).start()
         try:
             asyncio.run_coroutine_threadsafe(self._start(args), self._loop).result()
-            return exit_if_given_up_on()
+            return exit_if_load_abandoned()
         except Exception as error:
             if not isinstance(error, SettingsError | TritonVLLMError | EngineFailure):
                 _log.info("the load failed", exc_info=error)
             cause = explain(error)
         self.finalize()
-        exit_if_given_up_on()
+        exit_if_load_abandoned()
         raise pb_utils.TritonModelException(" ".join(cause.split()))
 
     def execute(self, requests: list[pb_utils.InferenceRequest]) -> None:

@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from triton_vllm_protocol.values import brief
+from triton_vllm_server.config.files import FileState, states_of
 from triton_vllm_server.config.fingerprints import fingerprint_of
 from triton_vllm_server.config.peft_config import check_features, rank_of, scaling_of
 from triton_vllm_server.config.settings import Settings, SettingsError, read_json_object
@@ -18,18 +19,11 @@ _WEIGHTS = (SAFETENSORS, "adapter_model.bin", "adapter_model.pt")
 _TEMPLATES = ("chat_template.jinja", "chat_template.json", "tokenizer_config.json")  # best first
 
 
-class FileState(NamedTuple):
-    name: str
-    size: int
-    inode: int
-    changed: int
-
-
 class Source(NamedTuple):
     """An adapter's folder as it is now. Two are equal while nothing in it has changed."""
 
     folder: Path | None  # None where the table's entry is no path
-    files: tuple[FileState, ...]
+    files: tuple[tuple[Path, FileState], ...]
 
 
 class AdapterCopy(NamedTuple):
@@ -50,15 +44,9 @@ def _look_at(settings: Settings, path: object) -> Source:
         return Source(None, ())
     try:
         folder = settings.locate(path)
-        stats = {name: (folder / name).stat() for name in _present(folder)}
+        return Source(folder, tuple(states_of(folder, (CONFIG, *_WEIGHTS, *_TEMPLATES)).items()))
     except (OSError, ValueError, RuntimeError):  # unreadable, a NUL, or an unknown ~user
         return Source(None, ())
-    files = (FileState(name, s.st_size, s.st_ino, s.st_ctime_ns) for name, s in stats.items())
-    return Source(folder, tuple(files))
-
-
-def _present(folder: Path) -> list[str]:
-    return [name for name in (CONFIG, *_WEIGHTS, *_TEMPLATES) if (folder / name).is_file()]
 
 
 def copy_adapter(source: Source, target: Path, max_bytes: int) -> AdapterCopy:
@@ -69,13 +57,13 @@ def copy_adapter(source: Source, target: Path, max_bytes: int) -> AdapterCopy:
     """
     if source.folder is None:
         raise SettingsError(f"its entry in {TABLE} is not the path of a readable folder")
-    names = [file.name for file in source.files]
+    names = [file.name for file, _ in source.files]
     if not source.folder.is_dir():
         raise SettingsError(f"its folder {brief(source.folder.name)} does not exist")
     weights = next((name for name in _WEIGHTS if name in names), None)
     if CONFIG not in names or weights is None:
         raise SettingsError(f"its folder has no {SAFETENSORS if CONFIG in names else CONFIG}")
-    size = sum(file.size for file in source.files)
+    size = sum(state.size for _, state in source.files)
     if size > max_bytes:
         raise SettingsError(f"it has {size} bytes, where max_lora_bytes is {max_bytes}")
     try:

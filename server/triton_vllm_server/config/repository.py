@@ -1,6 +1,5 @@
 """What the `config.pbtxt` files of a model repository say about a model and those beside it."""
 
-import contextlib
 import functools
 import hashlib
 import os
@@ -89,15 +88,6 @@ def settings_folders(model: Path) -> list[Path]:
     """Those of a model's version folders that have a `model.json`, or else its own if it has."""
     files = list(model.glob("*/model.json")) or list(model.glob("model.json"))
     return [file.parent for file in files]
-
-
-def files_in(folder: Path) -> object:
-    """A value that changes when any of them does."""
-    files = set()
-    for file in folder.rglob("*"):
-        with contextlib.suppress(OSError):
-            files.add((file, (status := file.stat()).st_size, status.st_mtime_ns))
-    return files
 
 
 def deployment_name(identity: object) -> str:

@@ -13,6 +13,8 @@ from typing import Generic, Self, TypeVar
 import msgspec
 import psutil
 
+from triton_vllm_protocol.control import DRAIN_FILE_VARIABLE
+from triton_vllm_server.config.files import write_whole
 from triton_vllm_server.config.settings import SettingsError
 
 _T = TypeVar("_T")
@@ -64,9 +66,7 @@ class Records(Generic[_T]):
         if record is None:
             file.unlink(missing_ok=True)
         elif record != self._own or not file.exists():
-            draft = file.with_suffix(".draft")
-            draft.write_bytes(msgspec.json.encode(record))
-            draft.replace(file)
+            write_whole(file, msgspec.json.encode(record))
         self._own = record
 
     def others(self) -> dict[str, _T]:
@@ -84,3 +84,7 @@ class Records(Generic[_T]):
         with (self._folder.make() / f"{self._topic}.lock").open("a") as lock:
             fcntl.flock(lock, fcntl.LOCK_EX)
             yield
+
+
+def is_draining() -> bool:
+    return os.path.exists(os.environ.get(DRAIN_FILE_VARIABLE, ""))

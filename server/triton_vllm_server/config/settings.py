@@ -8,8 +8,13 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from triton_vllm_protocol.errors import InvalidArgumentError, Reason
-from triton_vllm_protocol.json_size import MAX_JSON_ITEMS, check_json_items
+from triton_vllm_protocol.errors import InvalidArgumentError
+from triton_vllm_protocol.sizes import (
+    MAX_JSON_ITEMS,
+    MAX_PROMPT_BYTES,
+    check_json_items,
+    check_size,
+)
 from triton_vllm_protocol.values import Reader, boolean, integer, number, one_of, string
 
 ON_DEMAND_VARIABLE = "TRITON_VLLM_ON_DEMAND"
@@ -43,7 +48,7 @@ class Settings:
     least_lora_rank: int = 0  # of the adapters that serve on, though their files have changed
     max_num_queued_reqs: int = _setting(10_000, integer(0, 1 << 31))  # 0 is no limit
     max_queued_bytes: int = _setting(1024 * _MIB, _size)
-    max_prompt_bytes: int = _setting(16 * _MIB, _size)
+    max_prompt_bytes: int = _setting(MAX_PROMPT_BYTES, _size)
     max_json_bytes: int = _setting(32 * _MIB, _size)
     max_json_items: int = _setting(MAX_JSON_ITEMS, _size)
     max_n: int = _setting(128, integer(1, 16_384))
@@ -78,12 +83,8 @@ class Settings:
         is_flat = not self.folder.name.isdecimal()
         return self.folder if is_flat else self.folder.parent
 
-    def check_size(self, name: str, size: int, limit_name: str) -> None:
-        if size > (limit := getattr(self, limit_name)):
-            raise InvalidArgumentError(
-                f"{name} is too large: {size}, where {limit_name} is {limit}",
-                Reason.CONTEXT_LENGTH if limit_name == "max_prompt_bytes" else "",
-            )
+    def check_size(self, name: str, size: int, setting: str) -> None:
+        check_size(name, size, setting, getattr(self, setting))
 
     def check_json_size(self, name: str, text: bytes) -> None:
         self.check_size(name, len(text), "max_json_bytes")

@@ -81,9 +81,8 @@ class Core:
         check_prompt(self._llm, prompt.get("prompt_token_ids"))
         if scope := job.cache_scope:
             # The length comes first, so that no `cache_salt` of a caller's leads into another.
-            prompt = prompt | {
-                "cache_salt": f"{len(scope)}:{scope}{prompt.get('cache_salt') or ''}"
-            }
+            salt = f"{len(scope)}:{scope}{prompt.get('cache_salt') or ''}"
+            prompt = prompt | {"cache_salt": salt}
         if is_fair(config := self._llm.vllm_config):
             priority = ticket(job.caller, priority, background=job.background, weight=job.weight)
         elif priority and config.scheduler_config.policy != "priority":
@@ -178,12 +177,8 @@ class Core:
         add(("request_prompt_tokens", len(request.prompt_token_ids)))
         add(("request_generation_tokens", sequence.made))
         if sequence.made > 1:
-            add(
-                (
-                    "time_per_output_token_seconds",
-                    (now - sequence.first_output) / (sequence.made - 1),
-                )
-            )
+            seconds = now - sequence.first_output
+            add(("time_per_output_token_seconds", seconds / (sequence.made - 1)))
         if self._is_traced:
             self._trace(sequence, output, now)
         del self._sequences[request.request_id]
@@ -203,9 +198,7 @@ class Core:
             first_token_latency=seconds - request.arrival_time - (now - sequence.first_output),
             num_generation_tokens=sequence.made,
         )
-        shown = {
-            name: getattr(request.params, name, None) for name in ("top_p", "temperature", "n")
-        }
+        shown = {n: getattr(request.params, n, None) for n in ("top_p", "temperature", "n")}
         shown |= {name: getattr(request, name) for name in ("prompt_token_ids", "prompt_embeds")}
         shown["max_tokens_param"] = getattr(request.params, "max_tokens", None)
         state = SimpleNamespace(stats=stats, external_req_id=request.request_id, **shown)
@@ -225,10 +218,7 @@ class Core:
             levels = (scheduler.num_running_reqs, waiting, scheduler.kv_cache_usage)
             self._queues[step.engine_index] = levels
             running, queued, usage = zip(*self._queues.values(), strict=True)
-            stats.running, stats.waiting, stats.kv_cache_usage = (
-                sum(running),
-                sum(queued),
-                max(usage),
-            )
+            stats.running, stats.waiting = sum(running), sum(queued)
+            stats.kv_cache_usage = max(usage)
             stats.prefix_cache_queries += scheduler.prefix_cache_stats.queries
             stats.prefix_cache_hits += scheduler.prefix_cache_stats.hits

@@ -55,15 +55,10 @@ class Pooler:
                     request.prompts, request.prompt_name, request.input_type
                 )
             config = self._model.pooler_config
-            limits = (
-                {"max_total_tokens": config.max_embed_len}
-                if config.enable_chunked_processing
-                else {}
-            )
-            inputs = [
-                (each.input, params)
-                for each in await self._renderer.render(request, template, **limits)
-            ]
+            is_chunked = config.enable_chunked_processing
+            limits = {"max_total_tokens": config.max_embed_len} if is_chunked else {}
+            rendered = await self._renderer.render(request, template, **limits)
+            inputs = [(each.input, params) for each in rendered]
         priority, sequences = request.sampling.get("priority", 0), list[Sequence]()
         for index, (prompt, own) in enumerate(inputs):
             if index and "mm_hashes" not in prompt:
@@ -102,9 +97,8 @@ class Pooler:
         if count > 1:
             tokens = sum(weight for _, weight in parts)
             mean = sum(each * weight for each, weight in parts) / tokens
-            data = (
-                torch.nn.functional.normalize(mean, dim=-1) if abs(data.norm() - 1) < 0.01 else mean
-            )
+            is_unit = abs(data.norm() - 1) < 0.01
+            data = torch.nn.functional.normalize(mean, dim=-1) if is_unit else mean
         vector = Vector(job.id, index, data[..., :width].numpy().tobytes(), tokens)
         if data.ndim > 1:
             vector.row_length = data.shape[-1]
@@ -126,11 +120,8 @@ class Pooler:
     async def _pairs(self, request: Rerank, params: Any) -> list[tuple[Any, Any]]:
         from vllm.entrypoints.pooling.scoring.protocol import ScoreDataRequest
 
-        sampling, context, media = (
-            request.sampling,
-            self._model.max_model_len,
-            self._renderer.media(),
-        )
+        sampling, context = request.sampling, self._model.max_model_len
+        media = self._renderer.media()
         tokenizer = self._llm.renderer.get_tokenizer()
         encode = functools.partial(tokenizer.encode, add_special_tokens=False)
         keep_end = sampling.get("truncation_side", tokenizer.truncation_side) == "left"
@@ -140,27 +131,18 @@ class Pooler:
                 return {"content": media.rebuilt(prompt.messages, [])[0]["content"]}
             if not isinstance(prompt, str):
                 raise InvalidArgumentError("a query or document cannot be token ids")
-            return long_texts.cut(
-                encode, prompt, context, keep_end=keep_end
-            )  # vLLM would tokenize all
+            # vLLM would tokenize all of it.
+            return long_texts.cut(encode, prompt, context, keep_end=keep_end)
 
         def render(queries: list[Any], documents: list[Any]) -> list[tuple[Any, Any]]:
-            cuts = {
-                name: getattr(request, name)
-                for name in ("max_tokens_per_query", "max_tokens_per_doc")
-            }
+            cuts = {n: getattr(request, n) for n in ("max_tokens_per_query", "max_tokens_per_doc")}
             options = {name: cut if cut < context else 0 for name, cut in cuts.items()}
-            options |= {
-                name: sampling.get(name) for name in ("truncate_prompt_tokens", "truncation_side")
-            }
-            extras = {
-                "chat_template_kwargs": request.chat_template_kwargs,
-                "cache_salt": sampling.get("cache_salt"),
-            }
+            options |= {n: sampling.get(n) for n in ("truncate_prompt_tokens", "truncation_side")}
+            extras: dict[str, Any] = {"chat_template_kwargs": request.chat_template_kwargs}
+            extras["cache_salt"] = sampling.get("cache_salt")
+            body = ScoreDataRequest.model_construct(data_1=queries, data_2=documents, **options)
             asked = SimpleNamespace(
-                request=ScoreDataRequest.model_construct(
-                    data_1=queries, data_2=documents, **options
-                ),
+                request=body,
                 pooling_params=params,
                 prompt_extras=extras,
                 lora_request=None,

@@ -4,17 +4,17 @@ import argparse
 import os
 import re
 import shlex
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
-from typing import NoReturn, TypeVar
+from typing import Any, NoReturn
 
-from triton_vllm_protocol.errors import InvalidArgumentError
-from triton_vllm_protocol.values import Reader, integer, number
+from triton_vllm_protocol.flags import real, whole
 from triton_vllm_server.launcher.runtime.locks import DEVICES, Device
 
-_T = TypeVar("_T")
 _DAY = 86_400
+_PORT = whole(0, 65535)
 
 
 @dataclass(frozen=True)
@@ -112,93 +112,57 @@ def _build_parser() -> argparse.ArgumentParser:
     )
     parser.add_argument("-v", "--verbose", action="store_true", help="show the whole log")
     parser.add_argument("--stop-on-stdin-eof", action="store_true", help=argparse.SUPPRESS)
-    for add_flags in (_models, _memory, _network, _tls, _supervision, _runtime, _health):
-        add_flags(parser)
+    _add_flags(parser)
     return parser
 
 
-def _models(parser: argparse.ArgumentParser) -> None:
+# fmt: off
+def _add_flags(parser: argparse.ArgumentParser) -> None:
+    many: Any = {"action": "append", "default": []}
     add = parser.add_argument_group("models (with none of these, the default model)").add_argument
-    add(
-        "--model-repository",
-        type=_repository,
-        metavar="DIR_OR_URL",
-        help="serve a Triton model repository: a folder, s3://, gs:// or as://",
-    )
-    for flag, shape, meaning in (
-        ("--model", "[NAME=]ID_OR_FOLDER", "serve a Hugging Face model"),
-        ("--lora", "[MODEL:]NAME=PATH", "add a LoRA adapter"),
-        ("--engine-arg", "[MODEL:]KEY=VALUE", "set a key of model.json to JSON or plain text"),
-    ):
-        add(flag, action="append", default=[], metavar=shape, help=f"{meaning} (repeatable)")
+    add("--model-repository", type=_repository, metavar="DIR_OR_URL",
+        help="serve a Triton model repository: a folder, s3://, gs:// or as://")
+    add("--model", **many, metavar="[NAME=]ID_OR_FOLDER",
+        help="serve a Hugging Face model (repeatable)")
+    add("--lora", **many, metavar="[MODEL:]NAME=PATH", help="add a LoRA adapter (repeatable)")
+    add("--engine-arg", **many, metavar="[MODEL:]KEY=VALUE",
+        help="set a key of model.json to JSON or plain text (repeatable)")
 
-
-def _memory(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument_group("memory").add_argument
     add("--on-demand", action="store_true", help="let each model sleep until a request needs it")
-    add(
-        "--idle-timeout",
-        type=_typed(number(0, 1e9)),
-        metavar="SECONDS",
-        help="put a model on demand to sleep when it has been unused for this long",
-    )
-    add(
-        "--max-memory",
-        type=_typed(number(0, 1 << 20, above_low=True)),
-        metavar="GIB",
-        help="one budget for all engines, on each GPU or in main memory",
-    )
+    add("--idle-timeout", type=real(0, 1e9), metavar="SECONDS",
+        help="put a model on demand to sleep when it has been unused for this long")
+    add("--max-memory", type=real(0, 1 << 20, above_low=True), metavar="GIB",
+        help="one budget for all engines, on each GPU or in main memory")
 
-
-def _network(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument_group("network (port 0 is any free port)").add_argument
     add("--host", default="127.0.0.1", help="the address to bind (%(default)s)")
     add("--grpc-port", type=_PORT, default=8001, metavar="PORT", help="(%(default)s)")
     for flag, default in (("--http-port", 8000), ("--metrics-port", 8002)):
         add(flag, type=_port_or_off, default=default, metavar="PORT", help="or off (%(default)s)")
     add("--allow-admin", action="store_true", help="open Triton's administrative APIs")
-    add(
-        "--allowed-host",
-        action="append",
-        default=[],
-        metavar="NAME",
-        help="a proxy's or a web page's name, for the HTTP ports on loopback; * for any",
-    )
+    add("--allowed-host", **many, metavar="NAME",
+        help="a proxy's or a web page's name, for the HTTP ports on loopback; * for any")
     add("--gateway-port", type=_port_or_off, metavar="PORT", help="also run llm-gateway")
     add("--gateway-host", metavar="HOST", help="its address, if not --host")
-    add(
-        "--gateway-args",
-        type=shlex.split,
-        action="extend",
-        default=[],
-        metavar="FLAGS",
-        help="more flags for it, as in --gateway-args='--alias gpt=vllm_model'",
-    )
+    add("--gateway-args", type=shlex.split, action="extend", default=[], metavar="FLAGS",
+        help="more flags for it, as in --gateway-args='--alias gpt=vllm_model'")
 
+    group = parser.add_argument_group("TLS for gRPC (PEM files)")
+    add = partial(group.add_argument, type=_path, metavar="FILE")
+    add("--tls-cert", help="the server's certificate chain; with --check, the client's")
+    add("--tls-key", help="its private key")
+    add("--tls-client-ca", help="require client certificates from this authority")
+    add("--tls-ca", help="the authority behind the server's certificate")
 
-def _tls(parser: argparse.ArgumentParser) -> None:
-    add = parser.add_argument_group("TLS for gRPC (PEM files)").add_argument
-    for flag, meaning in (
-        ("--tls-cert", "the server's certificate chain; with --check, the client's"),
-        ("--tls-key", "its private key"),
-        ("--tls-client-ca", "require client certificates from this authority"),
-        ("--tls-ca", "the authority behind the server's certificate"),
-    ):
-        add(flag, type=_path, metavar="FILE", help=meaning)
-
-
-def _supervision(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument_group("supervision").add_argument
-    for flag, low, default, unit, meaning in (
-        ("--drain-timeout", 0, 30, "SECONDS", "time for open requests to finish at a stop"),
-        ("--probe-timeout", 1, 90, "SECONDS", "restart a Triton that is silent for this long"),
-        ("--max-triton-growth", 0, 4, "GIB", "restart a Triton that grows by this much; 0: never"),
-    ):
-        kind = _typed(number(low, _DAY))
-        add(flag, type=kind, default=default, metavar=unit, help=f"{meaning} (%(default)s)")
+    add("--drain-timeout", type=real(0, _DAY), default=30, metavar="SECONDS",
+        help="time for open requests to finish at a stop (%(default)s)")
+    add("--probe-timeout", type=real(1, _DAY), default=90, metavar="SECONDS",
+        help="restart a Triton that is silent for this long (%(default)s)")
+    add("--max-triton-growth", type=real(0, _DAY), default=4, metavar="GIB",
+        help="restart a Triton that grows by this much; 0: never (%(default)s)")
 
-
-def _runtime(parser: argparse.ArgumentParser) -> None:
     group = parser.add_argument_group("runtime")
     group.add_argument("--setup", action="store_true", help="only get it ready; print its Python")
     group.add_argument("--device", choices=DEVICES, help="the build to use (a GPU if it will do)")
@@ -206,42 +170,17 @@ def _runtime(parser: argparse.ArgumentParser) -> None:
     add("--runtime", type=_path, metavar="PATH", help="your own environment (TRITON_VLLM_RUNTIME)")
     add("--vllm-wheel", type=_path, metavar="FILE", help="build it with this vLLM wheel")
 
-
-def _health(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument_group("health").add_argument
     add("--check", action="store_true", help="exit 0 if a running server's models serve, else 1")
     add("--live", action="store_true", help="pass also while they recover or drain")
     add("--url", metavar="HOST:PORT", help="the server to check (--host and --grpc-port)")
     add("--tls", action="store_true", help="use TLS, trusting the system's authorities")
     add("--tls-server-name", metavar="NAME", help="the name on the server's certificate")
-    add(
-        "--metadata",
-        type=_metadata,
-        action="append",
-        default=[],
-        metavar="KEY=VALUE",
-        help="send this to an authenticating proxy (repeatable)",
-    )
-    add(
-        "--check-timeout",
-        type=_typed(number(0, _DAY, above_low=True)),
-        default=10,
-        metavar="SECONDS",
-        help="time to wait for its answer (%(default)s)",
-    )
-
-
-def _typed(read: Reader[_T]) -> Callable[[str], _T]:
-    def convert(text: str) -> _T:
-        try:
-            return read("it", text)
-        except InvalidArgumentError as error:
-            raise argparse.ArgumentTypeError(error.message) from None
-
-    return convert
-
-
-_PORT = _typed(integer(0, 65535))
+    add("--metadata", **many, type=_metadata, metavar="KEY=VALUE",
+        help="send this to an authenticating proxy (repeatable)")
+    add("--check-timeout", type=real(0, _DAY, above_low=True), default=10, metavar="SECONDS",
+        help="time to wait for its answer (%(default)s)")
+# fmt: on
 
 
 def _port_or_off(text: str) -> int | None:

@@ -6,7 +6,7 @@ from tests.unit.batch.support import InProcess, MockClient
 @pytest.fixture
 def client(monkeypatch):
     mock = MockClient()
-    monkeypatch.setattr("triton_vllm_client.batch.server.Client", mock)
+    monkeypatch.setattr("triton_vllm_client.batch.running.server.Client", mock)
     return mock
 
 

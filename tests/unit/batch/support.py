@@ -14,7 +14,7 @@ from types import SimpleNamespace
 from tests.batch.support import Folder
 from tests.support.scripted_engine import answer
 from triton_vllm_client import Choice, Chunk, Completion, Embedding, ModelStatus, Tokenized, Usage
-from triton_vllm_client.batch.cli import main
+from triton_vllm_client.batch.command.cli import main
 
 TASKS = {"embedder": "embed", "reranker": "rerank", "classifier": "classify"}
 TASKS["whisper"] = "transcribe"

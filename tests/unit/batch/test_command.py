@@ -109,7 +109,7 @@ def test_it_never_writes_over_its_input(job):
 
 
 def test_help_imports_nothing_heavy():
-    code = "from triton_vllm_client.batch.cli import main; main(['--help'])"
+    code = "from triton_vllm_client.batch.command.cli import main; main(['--help'])"
     done = subprocess.run(
         [sys.executable, "-X", "importtime", "-c", code], capture_output=True, text=True
     )

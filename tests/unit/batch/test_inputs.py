@@ -13,7 +13,7 @@ from tests.batch.shapes import ROWS, SHAPES, lines, workbook, write_shapes, zstd
 from triton_vllm_client.batch.errors import JobError, RowError
 from triton_vllm_client.batch.reading.json_rows import read_json
 from triton_vllm_client.batch.reading.number_formats import as_shown
-from triton_vllm_client.batch.template import PromptTemplate
+from triton_vllm_client.batch.reading.template import PromptTemplate
 
 OUT = "--results-file=out.jsonl"
 

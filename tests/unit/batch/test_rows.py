@@ -13,13 +13,13 @@ from hypothesis import strategies as st
 from triton_vllm_client import Choice
 from triton_vllm_client.batch.errors import JobError, RowError
 from triton_vllm_client.batch.reading.records import Record
-from triton_vllm_client.batch.requests import RequestBuilder
+from triton_vllm_client.batch.reading.template import PromptTemplate
 from triton_vllm_client.batch.rows import Row, RowResult
-from triton_vllm_client.batch.schema import AnswerValidator, read_schema
+from triton_vllm_client.batch.running.requests import RequestBuilder
+from triton_vllm_client.batch.running.schema import AnswerValidator, read_schema
+from triton_vllm_client.batch.running.stats import Latencies
+from triton_vllm_client.batch.screens import printable
 from triton_vllm_client.batch.settings import JobSettings
-from triton_vllm_client.batch.stats import Latencies
-from triton_vllm_client.batch.template import PromptTemplate
-from triton_vllm_client.batch.terminal import printable
 from triton_vllm_client.batch.writing.formats import FORMATS, safe_cell
 
 

@@ -6,8 +6,6 @@ import sys
 import threading
 from concurrent.futures import ThreadPoolExecutor
 
-import pytest
-
 from triton_vllm_protocol.errors import RequestCancelledError
 from triton_vllm_server.engine.offload import work
 from triton_vllm_server.engine.offload.turns import STEPS_A_ROUND, LoopTurns, ThreadTurns
@@ -17,9 +15,7 @@ PATIENCE = 60
 
 def start(caller, function, *, heavy=False):
     async def run():
-        with work.working_for(caller):
-            if heavy:
-                work.mark_heavy()
+        with work.working_for(caller, work.HEAVY_BYTES + heavy):
             return await function()
 
     return asyncio.create_task(run())
@@ -57,16 +53,16 @@ def test_a_flood_of_calls_lets_a_late_caller_pass_and_cancelled_ones_never_run()
 
 
 async def test_heavy_work_holds_neither_a_shared_executor_nor_another_callers_heavy_work():
-    gate, loop = threading.Event(), asyncio.get_running_loop()
+    gate = threading.Event()
     with ThreadPoolExecutor(1) as pool:
-        work.share(pool, 1, is_thread_safe=True)
+        threads = work.RenderThreads(pool.submit, 1, only=False)
 
         def block():
-            return loop.run_in_executor(pool, gate.wait, PATIENCE)
+            return threads.run(gate.wait, PATIENCE)
 
         stuck = [start("a", block, heavy=True) for _ in range(8)]
-        await start("a", lambda: loop.run_in_executor(pool, int))
-        await start("b", lambda: loop.run_in_executor(pool, int), heavy=True)
+        await start("a", lambda: threads.run(int))
+        await start("b", lambda: threads.run(int), heavy=True)
         gate.set()
         assert all(await asyncio.gather(*stuck))
 
@@ -79,57 +75,26 @@ async def test_a_heavy_coroutine_that_never_pauses_leaves_the_engines_loop_runni
         blocked.set()
         return gate.wait(PATIENCE)
 
-    building = start("a", lambda: work.aside(build()), heavy=True)
-    await asyncio.to_thread(blocked.wait)
+    building = start("a", lambda: work.with_own_loop(build), heavy=True)
+    await asyncio.to_thread(blocked.wait, PATIENCE)
     gate.set()
     assert await building
     assert (sys.getswitchinterval(), gc.get_threshold()) == before
 
 
 async def test_a_hang_up_stops_a_long_function():
-    begun, errors = threading.Event(), []
+    begun, stopped = threading.Event(), threading.Event()
 
     async def long():
         begun.set()
         try:
             while True:
                 work.stop_if_unwanted()
-        except RequestCancelledError as error:
-            errors.append(error)
+        except RequestCancelledError:
+            stopped.set()
 
-    task = start("a", lambda: work.aside(long()), heavy=True)
-    await asyncio.to_thread(begun.wait)
+    task = start("a", lambda: work.with_own_loop(long), heavy=True)
+    await asyncio.to_thread(begun.wait, PATIENCE)
     task.cancel()
     await asyncio.wait([task])
-    assert task.cancelled() and errors
-
-
-@pytest.mark.parametrize("ending", ["end", "error", "hang-up"])
-async def test_outputs_are_made_on_the_engines_loop_and_read_aside(ending):
-    engine, read, closed = asyncio.get_running_loop(), [], asyncio.Event()
-
-    async def outputs():
-        try:
-            for number in range(3):
-                yield number, asyncio.get_running_loop() is engine
-            if ending == "error":
-                raise KeyError
-            if ending == "hang-up":
-                task.cancel()
-                await asyncio.Event().wait()
-        finally:
-            closed.set()
-
-    async def reader():
-        assert asyncio.get_running_loop() is not engine
-        async for output in work.from_the_engine(outputs()):
-            read.append(output)
-
-    task = start("a", lambda: work.aside(reader()), heavy=True)
-    (result,) = await asyncio.gather(task, return_exceptions=True)
-    await closed.wait()
-    if ending == "hang-up":
-        assert task.cancelled()
-    else:
-        assert read == [(0, True), (1, True), (2, True)]
-        assert isinstance(result, KeyError if ending == "error" else type(None))
+    assert task.cancelled() and await asyncio.to_thread(stopped.wait, PATIENCE)

@@ -5,7 +5,8 @@ import pytest
 from tests.support.keys import add_key, bearer
 from tests.unit.gateway.fakes import InProcess
 from triton_vllm_gateway import app
-from triton_vllm_gateway.stateful import batch_routes, batch_run
+from triton_vllm_gateway.batches import lines as batch_routes
+from triton_vllm_gateway.batches import run as batch_run
 
 
 @pytest.fixture

@@ -138,7 +138,7 @@ class InProcess(httpx.AsyncClient):
         args = build_parser().parse_args(list(map(str, flags)))
         self.database = Database(args.database)
         self.gateway = GatewayApp(self.sdk, self.sdk, self.database, read_settings(args))
-        self.worker = self.gateway.worker
+        self.fastchat = self.gateway.fastchat
         super().__init__(transport=httpx.ASGITransport(self.app), base_url="http://localhost")
 
     async def app(self, scope, receive, send):

@@ -12,8 +12,9 @@ from sqlalchemy import update
 
 from tests.support.keys import keys
 from tests.unit.gateway.fakes import FakeClient, forever, model, until
-from triton_vllm_gateway.stateful import batch_input, batch_run
-from triton_vllm_gateway.store.tables import batches
+from triton_vllm_gateway.batches import input_file as batch_input
+from triton_vllm_gateway.batches import run as batch_run
+from triton_vllm_gateway.batches.tables import batches
 from triton_vllm_protocol.errors import UnavailableError
 
 ENDED = ("completed", "failed", "cancelled", "expired")

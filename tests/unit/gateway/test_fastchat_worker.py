@@ -25,7 +25,7 @@ async def test_it_registers_again_when_forgotten_and_when_a_name_is_added(contro
     status = (await gateway.post("/worker_get_status")).json()
     registered = ("/register_worker", name | {"check_heart_beat": True, "worker_status": status})
     heartbeat = ("/receive_heart_beat", name | {"queue_length": 0})
-    staying = registration.stay_registered(controller.url, "http://worker", gateway.worker.status)
+    staying = registration.stay_registered(controller.url, "http://worker", gateway.fastchat.status)
     task = asyncio.create_task(staying)
 
     await until(lambda: len(controller.posts) >= 3)
@@ -59,11 +59,11 @@ async def test_requests_beyond_the_limit_wait_and_are_counted():
     _, caller = gateway.call("/worker_generate_stream")
     await until(lambda: gateway.sdk.open_calls)
     waiting = asyncio.create_task(gateway.ask("/worker_generate"))
-    while (await gateway.worker.status())["queue_length"] < 2:
+    while (await gateway.fastchat.status())["queue_length"] < 2:
         assert not waiting.done()
     assert gateway.sdk.open_calls == 1
 
     gateway.sdk.script = ["done"]
     caller.put_nowait({"type": "http.disconnect"})
     assert (await waiting).json()["text"] == "done"
-    assert (await gateway.worker.status())["queue_length"] == 0
+    assert (await gateway.fastchat.status())["queue_length"] == 0

@@ -8,9 +8,9 @@ from openai.types import FileObject
 from sqlalchemy import func, select
 
 from tests.support.keys import keys
-from triton_vllm_gateway.stateful import files
-from triton_vllm_gateway.store.files import CHUNK_BYTES
-from triton_vllm_gateway.store.tables import file_chunks
+from triton_vllm_gateway.batches import file_routes as files
+from triton_vllm_gateway.batches.files import CHUNK_BYTES
+from triton_vllm_gateway.batches.tables import file_chunks
 
 
 async def stored_chunks(gateway):

@@ -70,7 +70,7 @@ def test_an_error_that_is_not_utf8_still_reaches_its_request(text, id):
         ("Stub process 'a' is not healthy", Reason.CONNECTION_LOST),
     ],
 )
-def test_a_reason_is_read_from_old_words_and_survives_merging(text, reason):
+def test_a_reason_is_read_from_a_plain_error_and_survives_merging(text, reason):
     error = from_response(text, "a server")
     assert error.reason == merge_errors([error, error]).copy().reason == reason
 

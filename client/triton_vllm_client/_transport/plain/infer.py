@@ -10,7 +10,6 @@ from collections.abc import AsyncIterator
 from typing import Any, Final
 
 import grpc
-import msgspec
 import numpy
 from tritonclient.grpc import InferResult, service_pb2
 
@@ -19,21 +18,15 @@ from triton_vllm_client._transport import errors
 from triton_vllm_client._transport.base import Spawn
 from triton_vllm_client._transport.channel import Channel
 from triton_vllm_client._transport.grpc_link import CLOSE_TIMEOUT, WRITE_ERRORS
-from triton_vllm_client._transport.plain.arrays import add_input
-from triton_vllm_client._transport.plain.steps import find_reach, name_the_caller
+from triton_vllm_client._transport.messages import add_input, control_request, set_parameters
+from triton_vllm_client._transport.plain.steps import find_backend_steps, name_the_caller
 from triton_vllm_protocol import tensors
 from triton_vllm_protocol.control import Abort
 from triton_vllm_protocol.errors import InvalidArgumentError, RequestCancelledError
-from triton_vllm_protocol.values import brief, refusal, suggest
+from triton_vllm_protocol.values import brief, suggest
 
 _ABORT: Final = secrets.token_hex(8)  # an id that no caller has
 _COUNTS: Final = (tensors.NUM_INPUT_TOKENS, tensors.NUM_OUTPUT_TOKENS)
-_PARAMETER_FIELDS: Final = {
-    bool: "bool_param",
-    int: "int64_param",
-    float: "double_param",
-    str: "string_param",
-}
 
 
 @contextlib.asynccontextmanager
@@ -96,12 +89,13 @@ class _Exchange:
         if raw.caller.on_usage:
             self._hidden = _ask_for_counts(metadata, inputs, outputs)
         request = _build(metadata, raw, inputs, outputs)
-        if not (reach := await find_reach(self._channel, metadata)).models:
+        if not (steps := await find_backend_steps(self._channel, metadata)).models:
             return request, []
         name_the_caller(request, raw.caller, raw.background)
         token = request.parameters[tensors.ABORT_TOKEN]
         token.string_param = token.string_param or secrets.token_hex(16)
-        return request, [_abort(model, token.string_param) for model in reach.models]
+        order = Abort([token.string_param])
+        return request, [control_request(model, _ABORT, order) for model in steps.models]
 
     async def _read(self, stream: Any) -> None:
         server = self._channel.endpoint
@@ -135,10 +129,9 @@ class _Exchange:
             self._ended = True
             self._arrived.put_nowait(error)
             self.leave()
-            if (on_usage := self._raw.caller.on_usage) and (
-                self._prompt_tokens or self._output_tokens
-            ):
-                on_usage(self._prompt_tokens, self._output_tokens)
+            counts = (self._prompt_tokens, self._output_tokens)
+            if (on_usage := self._raw.caller.on_usage) and any(counts):
+                on_usage(*counts)
 
 
 def _ask_for_counts(metadata: Any, inputs: dict[str, Any], outputs: list[str]) -> set[str]:
@@ -167,19 +160,5 @@ def _build(metadata: Any, raw: RawRequest, inputs: dict[str, Any], outputs: list
         add_input(request, name, declared[name].datatype, len(declared[name].shape), values)
     for name in outputs:
         request.outputs.add(name=name)
-    for name, value in raw.parameters.items():
-        try:
-            setattr(request.parameters[name], _PARAMETER_FIELDS[type(value)], value)
-        except (KeyError, TypeError, ValueError):
-            raise refusal(
-                f"the parameter {brief(name)}", "text, a number or a flag", value
-            ) from None
-    request.parameters["triton_enable_empty_final_response"].bool_param = True
-    return request
-
-
-def _abort(model: str, token: str) -> Any:
-    request = service_pb2.ModelInferRequest(model_name=model, id=_ABORT)
-    add_input(request, tensors.CONTROL, "BYTES", 1, msgspec.json.encode(Abort([token])))
-    request.outputs.add(name=tensors.CONTROL_REPLY)
+    set_parameters(request, raw.parameters)
     return request

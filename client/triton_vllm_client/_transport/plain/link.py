@@ -6,7 +6,8 @@ from typing import Any
 from msgspec.structs import replace
 
 from triton_vllm_client._transport.base import Receiver
-from triton_vllm_client._transport.grpc_link import GrpcLink
+from triton_vllm_client._transport.grpc_link import ABORT_ID, GrpcLink
+from triton_vllm_client._transport.messages import control_request
 from triton_vllm_client._transport.plain.reply import PlainReply
 from triton_vllm_client._transport.plain.request import Signature
 from triton_vllm_client._transport.plain.steps import name_the_caller
@@ -22,7 +23,7 @@ class PlainLink(GrpcLink):
         super().__init__(*link)
         self._signature, inputs = signature, signature.inputs
         self._has_control = tensors.CONTROL in inputs
-        self._abort_at = signature.reach.models or (self._model,) * self._has_control
+        self._abort_at = signature.steps.models or (self._model,) * self._has_control
         self._can_abort = bool(self._abort_at) and tensors.ABORT_TOKEN in inputs
         self._aborts: list[Any] = []
         self._secret = secrets.token_hex(16)
@@ -56,10 +57,8 @@ class PlainLink(GrpcLink):
     def _next_request(self) -> Any | None:
         aborted, self._aborted = self._aborted, []
         if aborted and self._can_abort:
-            for model in self._abort_at:
-                order = self._control_request(Abort([f"{self._secret}{each}" for each in aborted]))
-                order.model_name = model
-                self._aborts.append(order)
+            order = Abort([f"{self._secret}{each}" for each in aborted])
+            self._aborts += (control_request(model, ABORT_ID, order) for model in self._abort_at)
         if self._aborts:
             return self._aborts.pop()
         if not self._unsent:
@@ -74,7 +73,7 @@ class PlainLink(GrpcLink):
         id = f"{number}-{secrets.token_hex(4)}-{call.request.label}"
         request = self._signature.build(id, inputs)
         # Any other model would take these for sampling fields.
-        if self._signature.reach.models:
+        if self._signature.steps.models:
             name_the_caller(request, call.request.caller, call.request.background)
         return request
 

@@ -6,8 +6,8 @@ from typing import Any, Final
 import msgspec
 from tritonclient.grpc import service_pb2
 
-from triton_vllm_client._transport.plain.arrays import add_input
-from triton_vllm_client._transport.plain.steps import Reach
+from triton_vllm_client._transport.messages import add_input, set_parameters
+from triton_vllm_client._transport.plain.steps import BackendSteps
 from triton_vllm_protocol import tensors
 from triton_vllm_protocol.errors import FailedPreconditionError, Reason
 from triton_vllm_protocol.requests import Embed, Generate, Request
@@ -23,9 +23,9 @@ Inputs = dict[str, list[Any]]
 class Signature:
     """The tensors that a model's metadata lists."""
 
-    def __init__(self, model: str, metadata: Any, reach: Reach = Reach()) -> None:  # noqa: B008
+    def __init__(self, model: str, metadata: Any, steps: BackendSteps = BackendSteps()) -> None:  # noqa: B008
         self.model = model
-        self.reach = reach
+        self.steps = steps
         self.is_ensemble = metadata.platform == "ensemble"
         self.inputs = {tensor.name: len(tensor.shape) for tensor in metadata.inputs}  # to ranks
         self.outputs = {tensor.name for tensor in metadata.outputs}
@@ -34,7 +34,7 @@ class Signature:
                 f"{model!r} is not a language model: it has no {tensors.TEXT_INPUT!r} input",
                 Reason.NOT_A_LANGUAGE_MODEL,
             )
-        self._stand_ins = reach.stand_ins - self.inputs.keys()
+        self._stand_ins = steps.stand_ins - self.inputs.keys()
         self.inputs |= dict.fromkeys(self._stand_ins, 0)
         # Any model may call its input `text_input`; a pipeline may hide the sampling fields.
         known = self.inputs.keys() & {tensors.SAMPLING_PARAMETERS, tensors.EMBEDDING_REQUEST}
@@ -59,15 +59,11 @@ class Signature:
 
     def build(self, id: str, inputs: Inputs) -> Any:
         request = service_pb2.ModelInferRequest(model_name=self.model, id=id)
-        request.parameters["triton_enable_empty_final_response"].bool_param = True
-        for name, values in inputs.items():
-            datatype = tensors.INPUTS[name].datatype
-            if name not in self._stand_ins:
-                add_input(request, name, datatype, self.inputs[name], values)
-            elif datatype == "BOOL":
-                request.parameters[name].bool_param = values[0]
-            else:
-                request.parameters[name].string_param = values[0]
+        for name in inputs.keys() - self._stand_ins:
+            add_input(request, name, tensors.INPUTS[name].datatype, self.inputs[name], inputs[name])
+        stand_ins = {name: inputs[name][0] for name in inputs.keys() & self._stand_ins}
+        values = {k: v if type(v) is bool else v.decode() for k, v in stand_ins.items()}
+        set_parameters(request, values)
         return request
 
     def _generation(self, request: Generate) -> Inputs:

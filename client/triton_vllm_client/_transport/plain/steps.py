@@ -14,22 +14,22 @@ from triton_vllm_protocol.errors import PermissionDeniedError
 _PROMPTS: Final = {tensors.TEXT_INPUT, tensors.MESSAGES, tensors.INPUT_TOKEN_IDS}
 
 
-class Reach(NamedTuple):
+class BackendSteps(NamedTuple):
     models: tuple[str, ...] = ()  # those of ours that get the parameters
     stand_ins: frozenset[str] = frozenset()  # of `tensors.STAND_INS`, those that work as meant
 
 
-async def find_reach(channel: Channel, metadata: Any) -> Reach:
+async def find_backend_steps(channel: Channel, metadata: Any) -> BackendSteps:
     if metadata.platform != "ensemble":
         is_ours = _is_ours({each.name for each in metadata.inputs})
-        return Reach((metadata.name,)) if is_ours else Reach()
+        return BackendSteps((metadata.name,)) if is_ours else BackendSteps()
     try:
         steps = await _leaves(channel, metadata.name)
     except PermissionDeniedError:  # configurations may be closed to this caller
-        return Reach()
+        return BackendSteps()
     ours = [step for step, inputs in steps if _is_ours(inputs)]
     if not ours or len(ours) < sum(tensors.SAMPLING_PARAMETERS in inputs for _, inputs in steps):
-        return Reach()
+        return BackendSteps()
     stand_ins = {tensors.ABORT_TOKEN, tensors.EXCLUDE_INPUT_IN_OUTPUT}
     writers = [step for step in ours if _PROMPTS.intersection(step.input_map)]
     if len(writers) == 1:  # or it is not clear which of them a caller's settings are for
@@ -37,7 +37,9 @@ async def find_reach(channel: Channel, metadata: Any) -> Reach:
         # A later step would get the answer in pieces.
         if {*writers[0].output_map.values()} >= {each.name for each in metadata.outputs}:
             stand_ins |= {tensors.STREAM}.difference(writers[0].input_map)
-    return Reach(tuple(dict.fromkeys(step.model_name for step in ours)), frozenset(stand_ins))
+    return BackendSteps(
+        tuple(dict.fromkeys(step.model_name for step in ours)), frozenset(stand_ins)
+    )
 
 
 def _is_ours(inputs: set[str]) -> bool:

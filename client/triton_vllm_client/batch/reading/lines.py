@@ -2,7 +2,6 @@
 
 import codecs
 import io
-import re
 from collections.abc import Iterable, Iterator
 from itertools import chain
 from typing import IO, Final
@@ -19,10 +18,6 @@ _NOT_TEXT: Final = {
 }
 _REMEDY: Final = "name the file's encoding, as in --encoding cp1250"
 _BLOCK_BYTES: Final = 1 << 18
-# Lines and long stretches that are the same in every code page would crowd out the evidence.
-_PLAIN_ASCII = re.compile(rb"(?<![^\r\n])[^\0\r\n\x80-\xff]*+[\r\n]|[^\0\r\n\x80-\xff]{500,}")
-# A few words score nearly alike in many code pages, and Windows-1252 is by far the commonest.
-_PRIOR: Final[dict[str | None, float]] = {"cp1252": 0.03}
 
 
 def read_text(file: IO[bytes], encoding: str | None, note: Note) -> Iterator[str]:
@@ -79,14 +74,11 @@ def _decode(blocks: Iterator[bytes], encoding: str | None, note: Note) -> Iterat
 
 
 def _detect(data: bytes, note: Note) -> str:
-    import chardet
+    from chardet import EncodingEra, detect
 
-    sample = _PLAIN_ASCII.sub(b"", data)
-    guesses = chardet.detect_all(
-        sample, ignore_threshold=True, prefer_superset=True, compat_names=False
-    )
-    best = max(guesses, key=lambda guess: guess["confidence"] + _PRIOR.get(guess["encoding"], 0))
-    if not (encoding := best["encoding"]):
+    eras = EncodingEra.MODERN_WEB | EncodingEra.LEGACY_ISO
+    found = detect(data, False, eras, max_bytes=len(data), prefer_superset=True, compat_names=False)
+    if not (encoding := found["encoding"]):
         raise JobError(f"the file does not look like text; if it is, {_REMEDY}")
     if not encoding.startswith("utf"):
         note(f"not UTF-8, so read as {encoding}; if that is wrong, {_REMEDY}")

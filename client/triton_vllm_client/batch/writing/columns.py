@@ -5,8 +5,8 @@ from typing import Any, Final
 
 from triton_vllm_client.batch.errors import JobError
 from triton_vllm_client.batch.reading.records import find_column
-from triton_vllm_client.batch.requests import ROW_PARAMETERS
 from triton_vllm_client.batch.rows import Row, RowResult
+from triton_vllm_client.batch.running.requests import ROW_PARAMETERS
 from triton_vllm_client.batch.settings import JobSettings
 
 _DETAILED: Final = frozenset({"logprobs", "logprob_token_ids", "prompt_logprobs"})

@@ -18,7 +18,7 @@ from typing import IO, Final, NamedTuple
 
 from triton_vllm_client.batch.errors import JobError
 from triton_vllm_client.batch.rows import Row, RowResult
-from triton_vllm_client.batch.terminal import printable
+from triton_vllm_client.batch.screens import printable
 from triton_vllm_client.batch.writing.formats import ResultsFormat
 from triton_vllm_client.batch.writing.results_file import (
     JOURNAL_SUFFIX,

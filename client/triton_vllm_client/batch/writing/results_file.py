@@ -7,8 +7,8 @@ import os
 import re
 import shutil
 import stat
-from collections.abc import Callable, Iterable, Mapping
-from contextlib import suppress
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import contextmanager, suppress
 from itertools import count
 from pathlib import Path
 from typing import IO, Final
@@ -90,40 +90,21 @@ class ResultsFile:
             os.fsync(self._fd)
 
     def replace(self, pieces: Iterable[bytes]) -> None:
-        """Swap in new content at once. A reader, or a crash, sees all of it or none."""
-        new_path = self.beside(_NEW_SUFFIX)
-        new_path.unlink(missing_ok=True)
-        fd = os.open(new_path, os.O_RDWR | os.O_CREAT | os.O_EXCL, 0o600)
-        try:
-            self._lock(fd)
-            with open(fd, "wb", closefd=False) as file:
-                file.writelines(pieces)
-            shutil.copymode(self.path, new_path)
-            os.fsync(fd)
-            new_path.replace(self.path)
-        except BaseException:
-            os.close(fd)
-            new_path.unlink(missing_ok=True)
-            raise
+        with written_whole(self.path, draft := self.beside(_NEW_SUFFIX)) as file:
+            self._lock(file.fileno())
+            shutil.copymode(self.path, draft)
+            file.writelines(pieces)
+            fd = os.dup(file.fileno())  # which keeps the lock
         os.close(self._fd)
         self._fd = fd
-        sync_folder(self.path.parent)
 
     def publish(self, write: Callable[[IO[bytes]], None], note: Callable[[str], None]) -> None:
-        """Make the results whole or not at all. `note` gets their digest before they appear."""
-        new_path = self.beside(_NEW_SUFFIX)
-        new_path.unlink(missing_ok=True)
-        try:
-            with new_path.open("xb") as file:
-                shutil.copymode(self.target if self.is_published else self.path, new_path)
-                write(file)
-                file.flush()
-                os.fsync(file.fileno())
-            note(digest_of(new_path))
-            new_path.replace(self.target)
-        finally:
-            new_path.unlink(missing_ok=True)
-        sync_folder(self.path.parent)
+        """`note` gets the digest of the results before they appear."""
+        with written_whole(self.target, draft := self.beside(_NEW_SUFFIX)) as file:
+            shutil.copymode(self.target if self.is_published else self.path, draft)
+            write(file)
+            file.flush()
+            note(digest_of(draft))
 
     def set_aside(self) -> str | None:
         """Give what is there, with its record, the next numbered name. Returns that, if any."""
@@ -215,6 +196,21 @@ def _has_content(path: Path) -> bool:
 def digest_of(path: Path) -> str:
     with path.open("rb") as file:
         return hashlib.file_digest(file, "sha256").hexdigest()
+
+
+@contextmanager
+def written_whole(path: Path, draft: Path) -> Iterator[IO[bytes]]:
+    """A reader, or a crash, sees all of the new content or none."""
+    draft.unlink(missing_ok=True)
+    try:
+        with draft.open("x+b") as file:
+            yield file
+            file.flush()
+            os.fsync(file.fileno())
+        draft.replace(path)
+    finally:
+        draft.unlink(missing_ok=True)
+    sync_folder(path.parent)
 
 
 def sync_folder(folder: Path) -> None:

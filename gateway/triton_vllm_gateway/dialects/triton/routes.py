@@ -9,8 +9,6 @@ from typing import Any, Final
 import numpy
 from starlette.responses import Response
 
-from triton_vllm_gateway.access import demand
-from triton_vllm_gateway.access.demand import Demand
 from triton_vllm_gateway.api import Api, confined
 from triton_vllm_gateway.dialects.triton.tensors import (
     JSON_LENGTH,
@@ -21,6 +19,8 @@ from triton_vllm_gateway.dialects.triton.tensors import (
 from triton_vllm_gateway.http.request import ApiRequest
 from triton_vllm_gateway.http.responses import HeldStream, json_response
 from triton_vllm_gateway.http.routing import Operation
+from triton_vllm_gateway.keys import demand
+from triton_vllm_gateway.keys.demand import Demand
 from triton_vllm_protocol import tensors
 from triton_vllm_protocol.dialects.codec import EVENT_STREAM, JSON, Codec
 from triton_vllm_protocol.dialects.errors import ErrorFormat, HttpRefusal, data_event

@@ -5,12 +5,11 @@ from typing import Final
 
 from sqlalchemy import Connection, inspect, text
 
-from triton_vllm_gateway.store.tables import METADATA
-
 NEWEST: Final = "0002"
 VERSION_TABLE: Final = "triton_vllm_version"
 """Not Alembic's usual one, which another application in the database may have."""
-
+TABLES: Final = {"api_keys", "usage", "files", "file_chunks", "batches", "batch_results"}
+TABLES.update(("responses", "response_items"))
 
 _FIRST_TABLES: Final = {"alembic_version", "api_keys", "batch_results", "file_chunks", "responses"}
 """Revision 0001 kept its version in Alembic's usual table, and is known by those beside it."""
@@ -46,7 +45,7 @@ def upgrade(db: Connection) -> None:
         if tables >= _FIRST_TABLES:
             command.stamp(config, "0001")
             db.execute(text("DROP TABLE alembic_version"))
-        elif taken := tables & METADATA.tables.keys():
+        elif taken := tables & TABLES:
             raise SchemaError(
                 f"its table {min(taken)!r} is another application's; give the gateway a database "
                 "or schema of its own"

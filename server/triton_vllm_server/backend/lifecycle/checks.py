@@ -12,19 +12,17 @@ from triton_vllm_protocol.requests import (
     Embed,
     Generate,
     Pool,
-    Prompt,
     Request,
     Rerank,
     Tool,
     Transcribe,
+    text_bytes,
 )
 from triton_vllm_protocol.sampling import FIELDS, check_sampling
 from triton_vllm_protocol.tasks import require_task
 from triton_vllm_protocol.values import check_json, refusal
 from triton_vllm_server.config.settings import Settings
 from triton_vllm_server.engine.interface import EngineFacts
-
-_BYTES_PER_TOKEN_ID = 4
 
 
 def check_request(request: Request, settings: Settings, facts: EngineFacts) -> None:
@@ -41,12 +39,14 @@ def check_request(request: Request, settings: Settings, facts: EngineFacts) -> N
         settings.check_size("the prompt", hints, "max_prompt_bytes")
         return settings.check_size("the audio file", len(request.audio), "max_audio_bytes")
     _check_prompt_count(request)
-    size = sum(_check_prompt(prompt, settings, facts) for prompt in request.prompts)
-    settings.check_size("the prompt", size, "max_prompt_bytes")
+    for prompt in (*request.prompts, *getattr(request, "queries", ())):
+        if isinstance(prompt, Chat):
+            _check_chat(prompt, settings, facts)
+    settings.check_size("the prompt", request.text_bytes(), "max_prompt_bytes")
     if isinstance(request, Generate):
         _check_generate(request, facts)
     elif isinstance(request, Rerank):
-        _check_queries(request, settings, facts)
+        _check_queries(request, settings)
     elif isinstance(request, Embed) and request.dimensions is not None:
         FIELDS["max_tokens"]("dimensions", request.dimensions)
     return None
@@ -83,28 +83,21 @@ def _check_generate(request: Generate, facts: EngineFacts) -> None:
         )
 
 
-def _check_queries(request: Rerank, settings: Settings, facts: EngineFacts) -> None:
+def _check_queries(request: Rerank, settings: Settings) -> None:
     if len(request.queries) not in (1, len(request.prompts)):
         raise InvalidArgumentError("give one query, or one for each document")
-    size = sum(_check_prompt(query, settings, facts) for query in request.queries)
-    size *= len(request.prompts) // len(request.queries)
+    size = sum(map(text_bytes, request.queries)) * len(request.prompts) // len(request.queries)
     settings.check_size("the query, once for each document,", size, "max_prompt_bytes")
 
 
-def _check_prompt(prompt: Prompt, settings: Settings, facts: EngineFacts) -> int:
-    """Returns its size, without any pictures."""
-    if not isinstance(prompt, Chat):
-        return (
-            len(prompt.encode()) if isinstance(prompt, str) else len(prompt) * _BYTES_PER_TOKEN_ID
-        )
+def _check_chat(prompt: Chat, settings: Settings, facts: EngineFacts) -> None:
     settings.check_size("the number of tools", len(prompt.tools), "max_tools")
     _check_size_as_json("messages", prompt, settings)
     check_json("messages", prompt.messages)
     if not isinstance(prompt.messages, list) or not prompt.messages:
         raise refusal("messages", "a list of at least one message", prompt.messages)
-    size = sum(
-        _check_message(f"messages[{at}]", each, facts) for at, each in enumerate(prompt.messages)
-    )
+    for place, message in enumerate(prompt.messages):
+        _check_message(f"messages[{place}]", message, facts)
     choice, names = prompt.tool_choice, [tool.name for tool in prompt.tools]
     if (choice == "required" and not names) or (
         isinstance(choice, Tool) and choice.name not in names
@@ -115,8 +108,6 @@ def _check_prompt(prompt: Prompt, settings: Settings, facts: EngineFacts) -> int
     if prompt.tools or prompt.chat_template_kwargs:
         check_json("tools", [tool.parameters for tool in prompt.tools])
         check_json("chat_template_kwargs", prompt.chat_template_kwargs)
-        size += len(msgspec.json.encode([prompt.tools, prompt.chat_template_kwargs]))
-    return size
 
 
 def _check_size_as_json(name: str, value: Any, settings: Settings) -> None:
@@ -125,39 +116,33 @@ def _check_size_as_json(name: str, value: Any, settings: Settings) -> None:
         settings.check_json_size(name, msgspec.json.encode(value))
 
 
-def _check_message(name: str, message: Any, facts: EngineFacts) -> int:
+def _check_message(name: str, message: Any, facts: EngineFacts) -> None:
     if not isinstance(message, dict) or not isinstance(message.get("role"), str):
         raise refusal(name, "an object with a role", message)
     calls, content = message.get("tool_calls"), message.get("content")
     if calls is not None and not (isinstance(calls, list) and all(map(_is_call, calls))):
         raise refusal(f"{name}.tool_calls", "a list of objects with a function", calls)
-    if isinstance(content, str):
-        return len(content.encode())
     if isinstance(content, list):
-        return sum(_check_part(f"{name}.content", part, facts) for part in content)
-    if content is not None or message["role"] != "assistant":
+        for part in content:
+            _check_part(f"{name}.content", part, facts)
+    elif not (isinstance(content, str) or (content is None and message["role"] == "assistant")):
         raise refusal(f"{name}.content", "a string or a list of parts", content)
-    return 0
 
 
 def _is_call(call: Any) -> bool:
     return isinstance(call, dict) and isinstance(call.get("function"), dict)
 
 
-def _check_part(name: str, part: Any, facts: EngineFacts) -> int:
+def _check_part(name: str, part: Any, facts: EngineFacts) -> None:
     match part:
-        case (
-            {"type": "text", "text": str(said)}
-            | {"type": "refusal", "refusal": str(said)}
-            | {"type": "thinking", "thinking": str(said)}
-            | {"type": "tool_reference", "name": str(said)}
-        ):
-            return len(said.encode())
+        case {"type": "tool_reference", "name": str()}:
+            return None
+        case {"type": "text" | "refusal" | "thinking" as kind} if type(part.get(kind)) is str:
+            return None
         case {"type": "image_url" | "audio_url" | "video_url" | "input_audio" as kind}:
             match kind, part.get(kind):
                 case ("input_audio", {"data": str()}) | (_, str() | {"url": str()}):
-                    _require_vision(facts)
-                    return 0
+                    return _require_vision(facts)
     raise refusal(f"each part of {name}", "text, or an image_url with a url", part)
 
 

@@ -6,7 +6,7 @@ from collections.abc import Callable
 from typing import Final
 
 from triton_vllm_server.backend.lifecycle.supervisor import Supervisor, explain
-from triton_vllm_server.config.repository import files_in
+from triton_vllm_server.config.files import files_in
 from triton_vllm_server.config.settings import Settings, read_settings
 
 _log = logging.getLogger(__name__)

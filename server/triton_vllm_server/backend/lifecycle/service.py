@@ -43,6 +43,7 @@ _TICK = 0.1
 _QUIET_STREAMS = 8
 _MESSAGES_PER_SECOND = 1000
 _MAX_STREAM_INTERVAL = 8
+_SHOWN_STATS = set(ModelStatus.__struct_fields__) & vars(Stats()).keys()
 
 
 @dataclass(slots=True)
@@ -119,7 +120,10 @@ class Service:
         self._end(job, RequestCancelledError("the request was aborted"))
 
     def status(self) -> ModelStatus:
+        """This also brings the gauges up to date."""
         supervisor, stats = self.revisions.current, self.stats
+        stats.healthy, stats.awake = not supervisor.trouble(), supervisor.is_serving
+        stats.memory_bytes = supervisor.memory
         facts, adapters, leaving = supervisor.facts, supervisor.adapters, self._reason_to_drain()
         return ModelStatus(
             name=supervisor.name,
@@ -137,25 +141,12 @@ class Service:
             default_adapter=self.settings.default_lora,
             fingerprints=supervisor.fingerprints(),
             deployments=(self._deployment,),
-            open_requests=stats.open_requests,
             open_responses=self._outbox.open_responses(),
-            running=stats.running,
-            waiting=stats.waiting,
-            kv_cache_usage=stats.kv_cache_usage,
-            prompt_tokens=stats.prompt_tokens,
-            generated_tokens=stats.generated_tokens,
-            prefix_cache_queries=stats.prefix_cache_queries,
-            prefix_cache_hits=stats.prefix_cache_hits,
-            engine_restarts=stats.engine_restarts,
-            memory_bytes=supervisor.memory,
             max_json_items=self.settings.max_json_items,
+            max_prompt_bytes=self.settings.max_prompt_bytes,
+            **{name: getattr(stats, name) for name in _SHOWN_STATS},
             protocol=VERSION,
         )
-
-    def update_gauges(self) -> None:
-        supervisor, stats = self.revisions.current, self.stats
-        stats.healthy, stats.awake = not supervisor.trouble(), supervisor.is_serving
-        stats.memory_bytes = supervisor.memory
 
     def _admit(self, job: Job, request: Request) -> dict[Job, TritonVLLMError]:
         """Returns the jobs that lose their place to this one, and what to tell each."""

@@ -11,6 +11,7 @@ from typing import Final
 
 import msgspec
 
+from triton_vllm_protocol.backoff import backoff
 from triton_vllm_protocol.errors import (
     FailedPreconditionError,
     Reason,
@@ -22,7 +23,7 @@ from triton_vllm_protocol.requests import Request
 from triton_vllm_server.backend.lifecycle import watchdog
 from triton_vllm_server.backend.lifecycle.adapters import Adapters
 from triton_vllm_server.backend.lifecycle.budget import Reservation, check_it_can_fit
-from triton_vllm_server.config.repository import files_in
+from triton_vllm_server.config.files import files_in
 from triton_vllm_server.config.server_folder import ServerFolder
 from triton_vllm_server.config.settings import SettingsError
 from triton_vllm_server.engine.interface import (
@@ -48,7 +49,6 @@ _STEADY_SECONDS: Final = 60
 _FREE_RESTARTS: Final = 2
 _LOADS_UNTIL_FAILED: Final = 3
 _KILLED_LOADS_UNTIL_FAILED: Final = 6  # a kill says less of the model than an error does
-_MAX_BACKOFF: Final = 60
 _MEASURE_SECONDS: Final = 5
 
 
@@ -300,7 +300,7 @@ class Supervisor:
 
     async def _recover(self, error: Exception, failures: int) -> None:
         had_loaded = self._is_open or bool(self._jobs)
-        cause = explain(error) if had_loaded else _unbuilt(error)
+        cause = explain(error) if had_loaded else f"it could not be built: {explain(error)}"
         reason = (
             error.reason if isinstance(error, watchdog.EngineFailure) else Reason.ENGINE_STOPPED
         )
@@ -310,10 +310,9 @@ class Supervisor:
             self._note_failed_load(error)
         delay = 0.0
         if self._load_fault or failures > _FREE_RESTARTS:
-            doublings = min(max(failures - _FREE_RESTARTS, 0), 20)
-            if not (had_loaded or self._load_fault):
-                doublings = 1  # callers wait until it is known whether it can load at all
-            delay = min(BACKOFF_SECONDS * 2**doublings, _MAX_BACKOFF)
+            # Until it is known whether it can load at all, callers wait, so it is soon tried.
+            beyond = max(failures - _FREE_RESTARTS, 0) if had_loaded or self._load_fault else 1
+            delay = backoff(beyond + 1, BACKOFF_SECONDS)
             cause = f"{cause} ({failures} failures in a row; next try in {delay:g} s)"
         _log.error("the engine failed: %s", cause)
         # A model on demand has its callers wait, as for any other start.
@@ -364,7 +363,3 @@ def explain(error: Exception) -> str:
         return f"{error.message}, perhaps out of memory" if died else error.message
     is_whole = isinstance(error, SettingsError | watchdog.EngineFailure)
     return str(error) if is_whole else f"{type(error).__name__}: {error}"
-
-
-def _unbuilt(error: Exception) -> str:
-    return f"it could not be built: {explain(error)}"

@@ -82,7 +82,7 @@ class Intake:
         self._service.refuse(Job(key, emit, label), error)
 
     def _take_plain(self, label: str, plain: PlainRequest, key: int) -> None:
-        token = plain.abort_token
+        token, job = plain.abort_token, plain.job
 
         def forget() -> None:
             if token:
@@ -94,9 +94,7 @@ class Intake:
             self._loop.call_soon_threadsafe(self._service.abort, job)
 
         reply = PlainResponder(self._outbox, key, plain, on_end=forget)
-        job = Job(key, reply.emit, label, plain.trace, metered=plain.codec is not None)
-        job.caller, job.background = plain.caller, plain.background
-        job.cache_scope, job.size = plain.cache_scope, plain.size
+        job.id, job.emit, job.label = key, reply.emit, label
         if token:
             self._by_abort_token.setdefault(token, set()).add(job)
         self._outbox.on_cancel(key, client_left)

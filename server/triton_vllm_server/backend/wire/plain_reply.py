@@ -44,19 +44,18 @@ class PlainResponder:
     def __init__(
         self, outbox: Outbox, key: int, plain: PlainRequest, on_end: Callable[[], None]
     ) -> None:
-        self._outbox = outbox
-        self._key = key
-        self._request = plain.request
-        self._outputs = plain.outputs
-        self._shows_logprobs = plain.shows_logprobs
-        self._on_end = on_end
+        self._outbox, self._key, self._plain, self._on_end = outbox, key, plain, on_end
         self._streams = isinstance(plain.request, Generate) and plain.request.stream
         self._events: deque[Started | Delta] = deque()
         self._queued = False
         self._choices: list[_UnsentChoice] = []
         self._prompt_tokens = self._finished_choices = 0
         self._prompt_logprobs: object = None
-        self._codec, self._answer, self._used = plain.codec, Answer(), Used(0, 0, 0)
+        self._answer, self._used = Answer(), Used(0, 0, 0)
+
+    @property
+    def _width(self) -> int:
+        return self._plain.request.sequences  # which is known once the request has been checked
 
     def emit(self, event: Event) -> None:
         if isinstance(event, Delta):
@@ -68,7 +67,7 @@ class PlainResponder:
             self._used = event
         elif isinstance(event, Done | Failed):
             # An abort or a deadline can come between the last token and the engine's own ending.
-            is_whole = self._finished_choices and self._finished_choices == self._choice_count()
+            is_whole = self._finished_choices and self._finished_choices == self._width
             error = event.error if isinstance(event, Failed) and not is_whole else None
             if error is None:
                 self._finish()
@@ -79,8 +78,8 @@ class PlainResponder:
 
     def _finish(self) -> None:
         answer, used = self._answer, self._used
-        if self._codec:
-            self._send_whole(self._codec.whole(answer), used.prompt_tokens, used.completion_tokens)
+        if codec := self._plain.codec:
+            self._send_whole(codec.whole(answer), used.prompt_tokens, used.completion_tokens)
         elif answer.vectors:
             self._send_whole(msgspec.json.encode(answer.vectors[0].values), answer.prompt_tokens, 0)
         elif self._events:
@@ -90,7 +89,7 @@ class PlainResponder:
         if self._queued:
             return
         # Several choices' pieces of one step belong in one response.
-        if self._streams and self._choice_count() == 1 and self._outbox.backlog() < _QUIET_BACKLOG:
+        if self._streams and self._width == 1 and self._outbox.backlog() < _QUIET_BACKLOG:
             self._outbox.send(self._key, self._next_piece)
         else:
             self._queued = True
@@ -111,7 +110,7 @@ class PlainResponder:
         return self._take_response() if has_output else None
 
     def _take_response(self) -> Tensors:
-        tensors = {name: self._elements(name) for name in self._outputs}
+        tensors = {name: self._elements(name) for name in self._plain.outputs}
         self._prompt_logprobs = None
         for choice in self._choices:
             choice.text, choice.token_ids = "", []
@@ -120,16 +119,14 @@ class PlainResponder:
 
     def _absorb(self, event: Started | Delta) -> bool:
         """Return whether the event is worth a response."""
-        assert isinstance(self._request, Generate)
-        sampling = self._request.sampling
         if isinstance(event, Started):
             self._prompt_tokens, self._prompt_logprobs = event.prompt_tokens, event.prompt_logprobs
-            self._choices = [_UnsentChoice(event.text) for _ in range(self._choice_count())]
+            self._choices = [_UnsentChoice(event.text) for _ in range(self._width)]
             return bool(event.text)
         choice = self._choices[event.index]
         choice.text += event.text
         choice.token_ids += event.token_ids
-        if event.logprobs is not None and self._shows_logprobs:
+        if event.logprobs is not None and self._plain.shows_logprobs:
             choice.logprobs = choice.logprobs or []
             choice.logprobs += event.logprobs
         if event.cumulative_logprob is not None:
@@ -137,13 +134,9 @@ class PlainResponder:
         if event.finish_reason:
             choice.finish_reason = event.finish_reason
             all_ended = all(each.finish_reason != names.UNFINISHED for each in self._choices)
-            if all_ended or names.FINISH_REASON in self._outputs:
+            if all_ended or names.FINISH_REASON in self._plain.outputs:
                 return True
-        return bool(event.text) or sampling.get("detokenize") is False
-
-    def _choice_count(self) -> int:
-        assert isinstance(self._request, Generate)
-        return int(self._request.sampling.get("n", 1))
+        return bool(event.text) or self._plain.request.sampling.get("detokenize") is False
 
     def _elements(self, name: str) -> list[Any]:
         choices = self._choices
@@ -172,4 +165,6 @@ class PlainResponder:
             names.NUM_INPUT_TOKENS: [prompt_tokens],
             names.NUM_OUTPUT_TOKENS: [output_tokens],
         }
-        self._outbox.send(self._key, {name: tensors[name] for name in self._outputs & set(tensors)})
+        self._outbox.send(
+            self._key, {name: tensors[name] for name in self._plain.outputs & set(tensors)}
+        )

@@ -27,6 +27,7 @@ from triton_vllm_protocol.values import (
     text,
 )
 from triton_vllm_server.config.settings import Settings
+from triton_vllm_server.engine.interface import Job, discard
 
 Inputs = Mapping[str, list[Any]]
 """Each input tensor's elements."""
@@ -55,11 +56,7 @@ class PlainRequest:
     shows_logprobs: bool
     timeout: float | None
     abort_token: str | None
-    trace: dict[str, str] | None
-    caller: str
-    background: bool
-    cache_scope: str
-    size: int
+    job: Job  # which has yet to get its id and its way out
 
 
 def read_plain_request(
@@ -68,10 +65,11 @@ def read_plain_request(
     """`parameters` is Triton's JSON of the request's own parameters."""
     scalars = _json("the request's parameters", parameters, settings) if parameters else {}
     trace = {key: str(scalars.pop(key)) for key in _TRACE_HEADERS if key in scalars}
+    job = Job(0, discard, trace=trace or None)
     # Triton does not say which connection a request came by, so those without a name are one.
-    caller = _caller(names.CALLER, scalars.pop(names.CALLER, "plain"))
-    background = boolean(names.BACKGROUND, scalars.pop(names.BACKGROUND, False))
-    cache_scope = _scope(names.CACHE_SCOPE, scalars.pop(names.CACHE_SCOPE, ""))
+    job.caller = _caller(names.CALLER, scalars.pop(names.CALLER, "plain"))
+    job.background = boolean(names.BACKGROUND, scalars.pop(names.BACKGROUND, False))
+    job.cache_scope = _scope(names.CACHE_SCOPE, scalars.pop(names.CACHE_SCOPE, ""))
     inputs = {**_take_stand_ins(scalars), **inputs}
     request: Request
     codec = None
@@ -82,26 +80,17 @@ def read_plain_request(
     else:
         request = _read_generate(inputs, scalars, settings)
     turned_on = [name for name, flag in names.RETURN_FLAGS.items() if _one(inputs, flag)]
-    token = _text(inputs, names.ABORT_TOKEN)
     shows_logprobs = True
     if isinstance(request, Generate) and names.CUMULATIVE_LOGPROB in turned_on:
         sampling = request.sampling
         shows_logprobs = any(sampling.get(name) is not None for name in _LOGPROB_FIELDS)
         if not shows_logprobs:
             sampling["logprobs"] = 0  # or the engine does not add them up
-    return PlainRequest(
-        request,
-        codec,
-        outputs=frozenset([names.TEXT_OUTPUT, *turned_on]).intersection(requested),
-        shows_logprobs=shows_logprobs,
-        timeout=_one(inputs, names.TIMEOUT_SECONDS),
-        abort_token=None if token is None else _abort_token(names.ABORT_TOKEN, token),
-        trace=trace or None,
-        caller=caller,
-        background=background,
-        cache_scope=cache_scope,
-        size=len(parameters) + sum(map(_size_of, inputs.values())),
-    )
+    job.size, job.metered = len(parameters) + sum(map(_size_of, inputs.values())), bool(codec)
+    outputs = frozenset([names.TEXT_OUTPUT, *turned_on]).intersection(requested)
+    token, timeout = _text(inputs, names.ABORT_TOKEN), _one(inputs, names.TIMEOUT_SECONDS)
+    token = None if token is None else _abort_token(names.ABORT_TOKEN, token)
+    return PlainRequest(request, codec, outputs, shows_logprobs, timeout, token, job)
 
 
 def _size_of(elements: list[Any]) -> int:
@@ -129,10 +118,8 @@ def _read_body(tensor: str, inputs: Inputs, settings: Settings) -> Codec:
         path = tasks.TRANSLATIONS if boolean("translate", body.pop("translate", False)) else path
     if audio.isascii():  # as no audio format is
         audio = decode_base64(names.AUDIO, audio)
-    lora, origin = (
-        body.pop("lora_name", None),
-        Origin(path, secrets.token_hex(8), settings.model_folder.name, file=audio),
-    )
+    lora = body.pop("lora_name", None)
+    origin = Origin(path, secrets.token_hex(8), settings.model_folder.name, file=audio)
     codec = codec_for(path)(Fields("", body), origin)
     codec.request.sampling["lora_name"] = lora
     return codec

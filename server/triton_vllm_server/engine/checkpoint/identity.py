@@ -9,6 +9,7 @@ from typing import Any, Final
 from huggingface_hub import try_to_load_from_cache
 
 from triton_vllm_server.config import adapter_files
+from triton_vllm_server.config.files import states_of
 from triton_vllm_server.config.fingerprints import fingerprint_of, sample_digest
 from triton_vllm_server.config.settings import Settings, SettingsError, read_json_object
 
@@ -49,8 +50,7 @@ def model_fingerprint(model: Any, settings: Settings, template: object, carried:
 
 def checkpoint_state(model: Any) -> object:
     """Of a folder's weights, which may be replaced at any time. The hub's cache only grows."""
-    files = _first_kinds(Path(model.model), _MODEL_FILES)
-    return [(file, (status := file.stat()).st_size, status.st_mtime_ns) for file in files]
+    return states_of(Path(), _first_kinds(Path(model.model), _MODEL_FILES))
 
 
 def _first_kinds(folder: Path, groups: tuple[tuple[str, ...], ...]) -> list[Path]:

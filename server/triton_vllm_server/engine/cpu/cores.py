@@ -47,9 +47,8 @@ class CoreShare:
             self._busy_until[self._slot] = time.time() + _BETWEEN_STEPS
 
     def _lock(self, slot: int) -> bool:
-        wanted = struct.pack(
-            "hhqqi", fcntl.F_WRLCK, os.SEEK_SET, slot * _SLOT_BYTES, _SLOT_BYTES, 0
-        )
+        start = slot * _SLOT_BYTES
+        wanted = struct.pack("hhqqi", fcntl.F_WRLCK, os.SEEK_SET, start, _SLOT_BYTES, 0)
         try:
             fcntl.fcntl(self._file, fcntl.F_OFD_SETLK, wanted + bytes(4))
         except BlockingIOError:

@@ -14,8 +14,8 @@ from triton_vllm_server.config import machine
 from triton_vllm_server.engine.cpu.cores import CoreShare
 from triton_vllm_server.engine.cpu.defaults import SHARE_CORES_VARIABLE
 from triton_vllm_server.engine.cpu.int8 import pack_int8
-from triton_vllm_server.engine.cpu.seeds import SeedKeepingWorker
 from triton_vllm_server.engine.patches.cpu_nucleus import spare_the_sort
+from triton_vllm_server.engine.patches.cpu_seeds import SeedKeepingWorker
 from triton_vllm_server.engine.patches.cpu_shortcuts import SHORTCUTS, install_shortcuts
 from triton_vllm_server.engine.patches.cpu_weights import Pack, pack_float16, pack_on_load
 

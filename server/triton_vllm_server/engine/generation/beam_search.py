@@ -10,8 +10,8 @@ from triton_vllm_protocol.errors import InvalidArgumentError
 from triton_vllm_protocol.events import Delta, Started
 from triton_vllm_protocol.sampling import PROMPT_FIELDS, asked_for
 from triton_vllm_server.engine.core import Core
+from triton_vllm_server.engine.generation.choice import complete
 from triton_vllm_server.engine.generation.limits import check_prompt
-from triton_vllm_server.engine.generation.single import complete
 from triton_vllm_server.engine.interface import Job
 from triton_vllm_server.engine.prompts.rendering import Rendered
 
@@ -81,10 +81,8 @@ async def search_beams(
                 index, ending = started.index * width + beam.index, beam.finish_reason
                 delta = Delta(job.id, index, beam.text, beam.token_ids, ending, beam.stop_reason)
                 if "logprobs" in sampling:
-                    delta.logprobs, delta.cumulative_logprob = (
-                        beam.logprobs,
-                        beam.cumulative_logprob,
-                    )
+                    delta.logprobs = beam.logprobs
+                    delta.cumulative_logprob = beam.cumulative_logprob
                 if parsing := prompt.parsing():
                     parsing.finish(delta, beam.token_ids, is_whole=True)
                 job.emit(delta)

@@ -10,11 +10,13 @@ from typing import Any, Final
 from vllm.sampling_params import SamplingType
 from vllm.v1.engine.detokenizer import IncrementalDetokenizer
 
+from triton_vllm_protocol.answers import Answer
 from triton_vllm_protocol.errors import FailedPreconditionError
 from triton_vllm_protocol.events import Delta, Output, Started
 from triton_vllm_protocol.requests import Resume
-from triton_vllm_server.engine.core import Sequence
-from triton_vllm_server.engine.interface import JobUsage
+from triton_vllm_server.engine.core import Core, Sequence
+from triton_vllm_server.engine.generation.logprobs import LogprobReader
+from triton_vllm_server.engine.interface import Job, JobUsage
 from triton_vllm_server.engine.parsers.parsing import Parsing
 from triton_vllm_server.engine.scheduling.scheduler import FORCED_TOKENS
 
@@ -130,9 +132,8 @@ class Choice(Sequence):
     def _start(self, started: Started, output: Any) -> None:
         shared = self._shared
         if output.prefill_stats:
-            started.cached_tokens = min(
-                output.prefill_stats.num_cached_tokens, started.prompt_tokens
-            )
+            cached = output.prefill_stats.num_cached_tokens
+            started.cached_tokens = min(cached, started.prompt_tokens)
         started.prompt_logprobs, shared.started = output.new_prompt_logprobs_tensors, None
         shared.usage.prompt_tokens += 0 if shared.is_resumed else started.prompt_tokens
         shared.emit(started)
@@ -162,9 +163,8 @@ class Choice(Sequence):
         if not self._parses_along:
             delta.text = self._text.get_next_output_text(True, True)
         if self._parsing:
-            self._parsing.finish(
-                delta, self._text.output_token_ids, is_whole=not self._parses_along
-            )
+            tokens = self._text.output_token_ids
+            self._parsing.finish(delta, tokens, is_whole=not self._parses_along)
         self._shared.usage.finish_reason = reason
         self._shared.emit(delta)
         return reason
@@ -175,3 +175,28 @@ class Choice(Sequence):
             delta.text = self._text.get_next_output_text(False, True)
         self._delta = Delta(delta.id, delta.index, "", [])
         self._shared.emit(delta)
+
+
+async def complete(
+    core: Core,
+    job: Job,
+    request: Any,
+    tokenizer: Any,
+    on_text: Callable[[str], object] | None = None,
+) -> Delta:
+    """One choice for the engine's own use, such as a step of a beam search."""
+    answer, params = Answer(), request.sampling_params
+
+    def take(event: Output) -> None:
+        answer.add(event)
+        if on_text and isinstance(event, Delta):
+            on_text(event.text)
+
+    started = Started(job.id, len(request.prompt_token_ids))
+    interval = job.stream_interval if on_text else WHOLE
+    await core.run(job, [Choice(Answering(request, tokenizer, take, job.usage, started, interval))])
+    whole = answer.choices[0].whole()
+    if whole.logprobs:
+        reader = LogprobReader(tokenizer, params)
+        whole.logprobs = reader.read(0, whole.logprobs, params.num_logprobs)
+    return whole

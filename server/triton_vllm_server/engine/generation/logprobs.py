@@ -52,18 +52,12 @@ class LogprobReader:
         positions, latest = list[TokenLogprobs](), self._latest[key]
         width = None if alternatives < 0 else alternatives + 1
         for token_ids, logprobs, rank in rows:
-            tokens, ranks = (
-                token_ids[:width].tolist(),
-                itertools.chain([int(rank)], itertools.count(1)),
-            )
-            positions.append(
-                {
-                    token: Logprob(max(logprob, _LOWEST), place, self._text(token, latest))
-                    for token, logprob, place in zip(
-                        tokens, logprobs[:width].tolist(), ranks, strict=False
-                    )
-                }
-            )
+            tokens = token_ids[:width].tolist()
+            ranks = itertools.chain([int(rank)], itertools.count(1))
+            position = {}
+            for token, logprob, place in zip(tokens, logprobs.tolist(), ranks, strict=False):
+                position[token] = Logprob(max(logprob, _LOWEST), place, self._text(token, latest))
+            positions.append(position)
             latest[:] = [*latest, tokens[0]][-_LONGEST_CHARACTER:]
         return positions
 
@@ -83,9 +77,8 @@ class LogprobReader:
             all_rows: Any = event.logprobs
             step = -(-_AT_ONCE // len(all_rows[0][0]))
             for at in range(0, len(all_rows), step):
-                logprobs = self.read(
-                    event.index, all_rows[at : at + step], self._params.num_logprobs
-                )
+                some = all_rows[at : at + step]
+                logprobs = self.read(event.index, some, self._params.num_logprobs)
                 rest = event if at + step >= len(all_rows) else Delta(event.id, event.index, "", [])
                 part = replace(rest, token_ids=event.token_ids[at : at + step], logprobs=logprobs)
                 yield part, sum(map(len, logprobs))

@@ -1,4 +1,7 @@
-"""Brings back why vLLM's core could not start. The core itself only logs that."""
+"""Brings back why vLLM's core could not start.
+
+Every release needs it: the core only logs its exception, so a failed load would have no cause.
+"""
 
 import contextlib
 import tempfile

@@ -8,6 +8,7 @@ that slot's adapter once it is filled. A spare slot would not last, as adapters 
 
 Prompt logprobs put a row for each prompt token through the output layer, which expects a row for
 each request. The shapes clash and the engine dies.
+Every release needs it.
 """
 
 from collections.abc import Callable, Sequence

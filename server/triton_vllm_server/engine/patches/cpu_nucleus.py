@@ -1,6 +1,7 @@
 """`top_p` without sorting the whole vocabulary, which takes vLLM over a millisecond a token.
 
 The tokens that are kept are nearly always among the likeliest few hundred.
+Every release needs it.
 """
 
 from collections.abc import Callable

@@ -3,8 +3,10 @@
 Uncompiled, each layer finds its kernel anew in every step, through wrappers that serve every
 device and the compiler. In a small model that takes as long as the arithmetic. A shortcut settles
 those choices once. Only exact classes get one, since a subclass may compute something else.
+It fits vLLM 0.32 alone, and with another release the log says that it is off.
 """
 
+import logging
 from collections.abc import Callable, Mapping
 from typing import Any, Final
 
@@ -17,6 +19,8 @@ from vllm.model_executor.layers.attention import Attention
 from vllm.model_executor.layers.layernorm import RMSNorm
 from vllm.model_executor.layers.rotary_embedding import RotaryEmbedding
 from vllm.v1.attention.backends.cpu_attn import CPUAttentionBackendImpl
+
+_log = logging.getLogger(__name__)
 
 Forward = Callable[..., Any]
 Shortcuts = Mapping[type, Callable[[Any], Forward | None]]
@@ -33,6 +37,7 @@ def knows_kernels() -> bool:
 def install_shortcuts(model: Any, shortcuts: Shortcuts) -> None:
     """Call once the KV cache is bound."""
     if not knows_kernels():
+        _log.warning("vLLM %s runs its layers more slowly than 0.32 would", vllm.__version__)
         return
     for layer in model.modules():
         make = shortcuts.get(type(layer))

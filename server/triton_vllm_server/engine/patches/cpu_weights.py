@@ -3,6 +3,7 @@
 With few streams, a step's time goes into reading the weights from memory. Most checkpoints have
 16-bit weights, so widening them to float32 doubles that time and adds nothing. FBGEMM, a part of
 PyTorch, widens them in registers instead.
+Every release needs it.
 """
 
 from collections.abc import Callable

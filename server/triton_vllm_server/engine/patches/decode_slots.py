@@ -20,11 +20,8 @@ def skip_needless_allocation(scheduler: Any) -> None:
 
     def allocate_slots(request: Any, tokens: int, *args: Any, **options: Any) -> Any:
         # A block's first token needs a new one, and its last makes it worth caching.
-        if (
-            tokens == 1
-            and request.status is running
-            and (request.num_computed_tokens + 1) % size > 1
-        ):
+        is_inside = (request.num_computed_tokens + 1) % size > 1
+        if tokens == 1 and is_inside and request.status is running:
             return no_blocks
         return allocate(request, tokens, *args, **options)
 

@@ -26,9 +26,7 @@ class Order(NamedTuple):
 class Report(NamedTuple):
     """All that has happened in one turn of the engine's event loop."""
 
-    events: list[
-        tuple[int, bytes]
-    ]  # each session's or plain job's, with the key of one of its calls
+    events: list[tuple[int, bytes]]  # of a session or a plain job, by the key of one of its calls
     outcomes: list[tuple[int, Any, JobUsage | None]]  # by key, a result or an exception
     stats: Stats | None
 

@@ -55,9 +55,7 @@ class Rendered:
     text: str = ""  # if the request asks for an echo
     sampling: dict[str, Any] = dataclasses.field(default_factory=dict)  # that its parser needs
     parsing: Callable[[], Parsing | None] = lambda: None  # makes one for a choice
-    reasoning: dict[str, Any] = dataclasses.field(
-        default_factory=dict
-    )  # fields of the core's request
+    reasoning: dict[str, Any] = dataclasses.field(default_factory=dict)  # for the core's request
 
     @property
     def token_ids(self) -> list[int]:
@@ -181,9 +179,8 @@ class Renderer:
             prepared = await in_thread(prepare) if is_heavy() else prepare()
             await media.decode()
             # Media are best rendered in order, and vLLM's HTTP client belongs to this loop.
-            is_long = (
-                not media.count or sum(len(each.messages) for each in prepared) > _FEW_MESSAGES
-            )
+            messages = sum(len(each.messages) for each in prepared)
+            is_long = not media.count or messages > _FEW_MESSAGES
             if is_heavy() and is_long and not media.must_be_fetched:
                 return await with_own_loop(render)
             return await render()
@@ -198,9 +195,8 @@ class Renderer:
             prompt = await self._apply_template(chat, asked, only_counts)
         rendered = Rendered(prompt)
         if chat.parse and not only_counts and (kind := self._online.parser):
-            rendered.sampling = {
-                name: getattr(asked, name) for name in asked.model_fields_set & ADJUSTED
-            }
+            adjusted = asked.model_fields_set & ADJUSTED
+            rendered.sampling = {name: getattr(asked, name) for name in adjusted}
             if structure := asked.extract_structured_outputs():
                 rendered.sampling["structured_outputs"] = structure
             if kind.reasoning_parser_cls and chat.thinking_budget is not None:
@@ -216,11 +212,8 @@ class Renderer:
             if error := getattr(result := await online.render_chat(asked), "error", None):
                 raise ValueError(error.message)
             return result[1][0]
-        defaults = (
-            self.template,
-            online.chat_template_content_format,
-            online.default_chat_template_kwargs,
-        )
+        form, variables = online.chat_template_content_format, online.default_chat_template_kwargs
+        defaults = (self.template, form, variables)
         tools = asked.tools and [tool.model_dump() for tool in asked.tools]
         _, (prompt,) = await online.preprocess_chat(
             asked, asked.messages, *defaults, tool_dicts=tools, skip_mm_cache=only_counts
@@ -230,18 +223,10 @@ class Renderer:
     def _add_parser(self, rendered: Rendered, asked: Any) -> None:
         online, token_ids = self._online, rendered.token_ids
         params = asked.build_chat_params(self.template, online.chat_template_content_format)
-        options = {
-            "chat_template_kwargs": params.with_defaults(
-                online.default_chat_template_kwargs
-            ).chat_template_kwargs
-        }
-        make = functools.partial(
-            online.parser,
-            self._renderer.tokenizer,
-            asked.tools,
-            model_config=online.model_config,
-            **options,
-        )
+        params = params.with_defaults(online.default_chat_template_kwargs)
+        options = {"chat_template_kwargs": params.chat_template_kwargs}
+        parts = (self._renderer.tokenizer, asked.tools)
+        make = functools.partial(online.parser, *parts, model_config=online.model_config, **options)
         rendered.parsing = lambda: Parsing(make(), asked, token_ids)
         if online.parser.reasoning_parser_cls and rendered.sampling.get("structured_outputs"):
             has_ended = not asked.include_reasoning or getattr(asked, "_grammar_from_parser", False)

@@ -213,9 +213,8 @@ def _forced_token(request: Any) -> int | None:
     tokens = request.sampling_params.extra_args[FORCED_TOKENS]
     # This count includes the step being scheduled, and steps whose tokens are still in flight.
     position = request.num_computed_tokens - request.num_prompt_tokens
-    return (
-        tokens[position] if 0 <= position < len(tokens) and not request.is_prefill_chunk else None
-    )
+    is_due = 0 <= position < len(tokens) and not request.is_prefill_chunk
+    return tokens[position] if is_due else None
 
 
 def _mask_of(token: int, words: int) -> Any:

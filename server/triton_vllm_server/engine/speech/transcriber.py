@@ -20,7 +20,7 @@ from triton_vllm_protocol.sampling import MODEL_DEFAULTS
 from triton_vllm_server.config.settings import Settings
 from triton_vllm_server.engine.checkpoint.generation_config import read_generation_config
 from triton_vllm_server.engine.core import Core
-from triton_vllm_server.engine.generation.single import complete
+from triton_vllm_server.engine.generation.choice import complete
 from triton_vllm_server.engine.interface import Job
 from triton_vllm_server.engine.offload.work import in_thread
 from triton_vllm_server.engine.speech import timing
@@ -142,9 +142,8 @@ class Transcriber:
         fields |= {name: value for name, value in given if name in _SAMPLING and value is not None}
         prompt = self._prompt(asked, window.samples, timed=False)
         if self._whisper:
-            fields |= {"logit_bias": self._whisper.bias} | (
-                {"logprobs": 0} if asked.request.timestamps else {}
-            )
+            fields["logit_bias"] = self._whisper.bias
+            fields |= {"logprobs": 0} if asked.request.timestamps else {}
             tokens, logprobs = await self._generate(asked, prompt, fields, say)
             if asked.request.timestamps:
                 asked.segments += await self._segments(asked, window, tokens, logprobs)

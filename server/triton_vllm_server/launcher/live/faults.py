@@ -5,6 +5,8 @@ import json
 from pathlib import Path
 from typing import NamedTuple
 
+from triton_vllm_server.config.files import write_whole
+
 
 class LoadFault(NamedTuple):
     cause: str
@@ -13,8 +15,7 @@ class LoadFault(NamedTuple):
 
 def write_faults(file: Path, faults: dict[str, LoadFault]) -> None:
     with contextlib.suppress(OSError):  # a full disk must not end the server
-        (draft := file.with_suffix(".draft")).write_text(json.dumps(faults))
-        draft.replace(file)
+        write_whole(file, json.dumps(faults).encode())
 
 
 def read_faults(file: Path) -> dict[str, LoadFault]:

@@ -1,19 +1,11 @@
 """One look at a model's folder."""
 
-import contextlib
-import os
-import stat
-from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Self
 
+from triton_vllm_server.config.files import Files, files_in
 from triton_vllm_server.config.repository import read_config, settings_folders
-
-_IGNORED = {".git", "__pycache__"}
-
-Files = Mapping[Path, tuple[int, int]]
-"""Each file's size and time of change, by its path in the model's folder."""
 
 
 @dataclass(frozen=True)
@@ -44,7 +36,7 @@ class ModelFolder:
             )
             fault = f'its config.pbtxt has backend: "python", which needs a model.py; {remedy}'
         return cls(
-            path, dict(_walk(path)), versions, is_ours or is_bare, config.steps(), is_bare, fault
+            path, files_in(path), versions, is_ours or is_bare, config.steps(), is_bare, fault
         )
 
     def tritons_files(self) -> Files:
@@ -74,13 +66,3 @@ def _imports_our_backend(file: Path) -> bool:
 def _is_config_or_code(file: Path) -> bool:
     is_hidden = any(part[0] == "." for part in file.parts)  # as the drafts of editors and rsync are
     return not is_hidden and (len(file.parts) == 1 or file.suffix in (".pbtxt", ".py"))
-
-
-def _walk(model: Path) -> Iterator[tuple[Path, tuple[int, int]]]:
-    for parent, folders, names in os.walk(model, followlinks=True):
-        folders[:] = set(folders) - _IGNORED
-        for name in names:
-            with contextlib.suppress(OSError):  # it has just gone, or is a link to nothing
-                status = (file := Path(parent, name)).stat()
-                if stat.S_ISREG(status.st_mode):
-                    yield file.relative_to(model), (status.st_size, status.st_mtime_ns)

@@ -71,7 +71,7 @@ def _copy(source: ModelFolder, target: Path) -> None:
     for version, origin in origins.items():
         (target / version).mkdir()
         (target / version / ORIGIN_FILE).write_bytes(os.fsencode(origin))
-    for file, (size, _) in source.tritons_files().items():
+    for file, (size, *_) in source.tritons_files().items():
         (target / file).parent.mkdir(parents=True, exist_ok=True)
         is_copied = size <= _MAX_COPIED_BYTES and os.access(source.path / file, os.R_OK)
         (shutil.copy if is_copied else os.symlink)(source.path / file, target / file)

@@ -6,8 +6,8 @@ from collections import defaultdict
 from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Final
 
+from triton_vllm_protocol.backoff import backoff
 from triton_vllm_server.launcher.console import say
 from triton_vllm_server.launcher.live.faults import LoadFault, write_faults
 from triton_vllm_server.launcher.live.folder import ModelFolder, scan_repository
@@ -15,8 +15,6 @@ from triton_vllm_server.launcher.live.mirror import Mirror, Snapshot
 
 LOOK_SECONDS = 1.0
 """A change counts once two looks in a row find the same."""
-_FIRST_RETRY: Final = 2.0
-_LAST_RETRY: Final = 60.0
 
 
 @dataclass
@@ -27,7 +25,7 @@ class _Model:
     cause: str = ""
     failed_with: ModelFolder | None = None
     retry_at: float = math.inf
-    backoff: float = _FIRST_RETRY
+    failures: int = 0  # in a row
 
 
 class LiveRepository:
@@ -127,7 +125,7 @@ class LiveRepository:
         if self._next_look:  # before the first look, the ready line tells
             say(f"{name} is loaded")
         model.serving, model.is_expected = snapshot, True
-        model.retry_at, model.backoff = math.inf, _FIRST_RETRY
+        model.retry_at, model.failures = math.inf, 0
         self._write_faults()
 
     def _remove(self, name: str) -> None:
@@ -143,8 +141,8 @@ class LiveRepository:
             say(f"{name} {'serves as before' if model.serving else 'did not load'}: {cause}")
         model.cause, model.failed_with = cause, folder
         if model.is_expected and not model.serving:  # the cause may lie outside its files, and pass
-            model.retry_at = time.monotonic() + model.backoff
-            model.backoff = min(2 * model.backoff, _LAST_RETRY)
+            model.failures += 1
+            model.retry_at = time.monotonic() + backoff(model.failures, 2)
         self._write_faults()
 
     def _write_faults(self) -> None:

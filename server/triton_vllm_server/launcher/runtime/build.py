@@ -16,8 +16,8 @@ from uv import find_uv_bin
 from triton_vllm_server.launcher.console import LaunchError, say, write
 from triton_vllm_server.launcher.runtime import embedded, machine
 from triton_vllm_server.launcher.runtime.interpreter import Interpreter, describe
-from triton_vllm_server.launcher.runtime.locking import exclusively
 from triton_vllm_server.launcher.runtime.locks import Device, lock_file
+from triton_vllm_server.launcher.runtime.machine import exclusively
 
 _GIGABYTES = {"cpu": 8, "gpu": 12}
 _FINISHED = ".finished"
@@ -159,5 +159,5 @@ def _uv(folder: Path, lock: int, *arguments: str) -> None:
             raise machine.disk_full(folder.parent, "it, or uv's cache, filled up")
         raise LaunchError(
             f"uv could not build the runtime:\n{report}\nCheck the network (UV_DEFAULT_INDEX names "
-            "a mirror) and run the command again; finished downloads are restarter."
+            "a mirror) and run the command again; finished downloads are kept."
         )

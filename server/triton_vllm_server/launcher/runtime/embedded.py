@@ -7,7 +7,7 @@ from pathlib import Path
 
 from triton_vllm_server.launcher.console import LaunchError
 from triton_vllm_server.launcher.runtime.interpreter import Interpreter, missing_libpython
-from triton_vllm_server.launcher.runtime.locking import exclusively
+from triton_vllm_server.launcher.runtime.machine import exclusively
 
 WRAPPER = "bin/tritonserver"
 BACKENDS = "libexec/triton-backends"

@@ -1,14 +1,17 @@
-"""What this machine can run."""
+"""What this machine can run, and the cache in which runtimes are built."""
 
+import contextlib
 import errno
+import fcntl
 import os
 import platform
 import shutil
+from collections.abc import Iterator
 from pathlib import Path
 
 import platformdirs
 
-from triton_vllm_server.launcher.console import LaunchError
+from triton_vllm_server.launcher.console import LaunchError, say
 
 OLDEST_GLIBC = (2, 35)
 
@@ -49,3 +52,16 @@ def explain(error: OSError) -> str:
     full = error.errno in (errno.ENOSPC, errno.EDQUOT)
     remedy = "\nFree some space, or set TMPDIR to a folder on another disk." if full else ""
     return f"{where}{error.strerror or error}.{remedy}"
+
+
+@contextlib.contextmanager
+def exclusively(lock_file: Path) -> Iterator[int]:
+    """One process at a time. A child that inherits the descriptor holds the lock if we die."""
+    lock_file.parent.mkdir(parents=True, exist_ok=True)
+    with lock_file.open("a") as lock:
+        try:
+            fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except BlockingIOError:
+            say("another process is setting up the runtime; waiting for it")
+            fcntl.flock(lock, fcntl.LOCK_EX)
+        yield lock.fileno()

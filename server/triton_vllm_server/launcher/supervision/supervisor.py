@@ -5,13 +5,13 @@ import time
 from collections.abc import Callable
 from typing import Generic, TypeVar
 
+from triton_vllm_protocol.backoff import backoff
 from triton_vllm_server.launcher.console import LaunchError, say
 from triton_vllm_server.launcher.supervision.gateway import Gateway
 from triton_vllm_server.launcher.supervision.processes import ProcessGroups
 from triton_vllm_server.launcher.supervision.triton import Triton, TritonSpec
 
 _TICK = 0.25
-_MAX_BACKOFF = 60.0
 _STABLE_SECONDS = 120.0  # after serving for this long, a program's earlier faults are forgotten
 _UNLOAD_SECONDS = 4.0
 _FLUSH_SECONDS = 1.0
@@ -28,7 +28,7 @@ class Restarter(Generic[_Program]):
         self.program: _Program | None = None
         self.has_served = False
         self._ready_since: float | None = None
-        self._backoff = 0.0
+        self._failures = 0
         self._next_start = 0.0
 
     @property
@@ -57,13 +57,12 @@ class Restarter(Generic[_Program]):
         if not self.has_served:  # the settings are at fault, and trying again would not help
             raise LaunchError(program.diagnosis(fault))
         if ready_since is not None and time.monotonic() - ready_since >= _STABLE_SECONDS:
-            self._backoff = 0.0
+            self._failures = 0
         if ready_since is None:
             say(program.diagnosis(fault))
-        when = f"in {self._backoff:g} s" if self._backoff else "now"
-        say(f"{program.name} {fault}; restarting it {when}")
-        self._next_start = time.monotonic() + self._backoff
-        self._backoff = min(max(1.0, 2 * self._backoff), _MAX_BACKOFF)
+        pause = backoff(self._failures, 1)
+        say(f"{program.name} {fault}; restarting it " + (f"in {pause:g} s" if pause else "now"))
+        self._next_start, self._failures = time.monotonic() + pause, self._failures + 1
 
 
 class ProcessSupervisor:

@@ -13,9 +13,8 @@ from triton_vllm_server.launcher.options import Options
 from triton_vllm_server.launcher.supervision import reaper
 from triton_vllm_server.launcher.supervision.log import TritonLog
 from triton_vllm_server.launcher.supervision.probe import GrpcTarget
-from triton_vllm_server.launcher.supervision.prober import Prober
 from triton_vllm_server.launcher.supervision.processes import ChildProcess, ProcessGroups
-from triton_vllm_server.launcher.supervision.watchdog import Stubs, Watchdog
+from triton_vllm_server.launcher.supervision.watchdog import HealthMonitor, Stubs, Watchdog
 from triton_vllm_server.launcher.workspace import Workspace
 
 _PROGRESS_SECONDS = 30
@@ -48,7 +47,7 @@ class Triton(ChildProcess):
         self._log = TritonLog(verbose=config.options.verbose)
         super().__init__(command, config.environment, groups, self._log.add)
         self._stubs = Stubs(self.info)
-        self._prober: Prober | None = None
+        self._monitor: HealthMonitor | None = None
         self._watchdog: Watchdog | None = None
         self._engines: list[tuple[str, str, int]] = []
         self._started = self._reported = self._listening_since = time.monotonic()
@@ -64,13 +63,13 @@ class Triton(ChildProcess):
 
     @property
     def models(self) -> list[str]:
-        return sorted({name for name, _ in self._prober.loaded}) if self._prober else []
+        return sorted({name for name, _ in self._monitor.loaded}) if self._monitor else []
 
     @property
     def has_other_models(self) -> bool:
         """Whether some models are not on our backend, so that their work cannot be counted."""
-        prober = self._prober
-        return prober is not None and len(prober.loaded) > len(prober.answers or ())
+        monitor = self._monitor
+        return monitor is not None and len(monitor.loaded) > len(monitor.answers or ())
 
     def fault(self) -> str | None:
         if ending := self.exit_reason():
@@ -101,9 +100,9 @@ class Triton(ChildProcess):
 
     def open_requests(self) -> int | None:
         """What a draining Triton still has to finish; None until its models have noticed."""
-        if self._prober is None or self._prober.answers is None:
+        if self._monitor is None or self._monitor.answers is None:
             return None
-        self._prober.probe_now()
+        self._monitor.probe_now()
         statuses = self._statuses()
         if any(status.state != "draining" for status in statuses):
             return None
@@ -111,8 +110,8 @@ class Triton(ChildProcess):
 
     def terminate(self) -> None:
         self._stubs.refresh()
-        if self._prober:
-            self._prober.finish()
+        if self._monitor:
+            self._monitor.finish()
         super().terminate()
 
     def has_unloaded(self) -> bool:
@@ -121,13 +120,13 @@ class Triton(ChildProcess):
     def kill(self) -> None:
         super().kill()
         self._groups.kill_orphans()
-        if self._prober:
-            self._prober.close()
+        if self._monitor:
+            self._monitor.close()
         reaper.remove_shared_memory(self._config.workspace.folder)
         shutil.rmtree(self._config.workspace.temporary, ignore_errors=True)
 
     def _statuses(self) -> list[ModelStatus]:
-        answers = (self._prober and self._prober.answers) or {}
+        answers = (self._monitor and self._monitor.answers) or {}
         return [each for each in answers.values() if isinstance(each, ModelStatus)]
 
     def _note_new_engines(self) -> None:
@@ -143,13 +142,13 @@ class Triton(ChildProcess):
         if now - self._reported >= _PROGRESS_SECONDS:
             self._reported = now
             say(f"still loading after {now - self._started:.0f} s")
-        if self._prober is None:
+        if self._monitor is None:
             if self._config.ports <= self.listening_ports():  # Triton listens once it has loaded
-                self._prober = Prober(self._config.target, options.probe_timeout)
+                self._monitor = HealthMonitor(self._config.target, options.probe_timeout)
                 self._listening_since = now
-        elif self._prober.answers is not None and not self._prober.problem:
-            self._watchdog = Watchdog(self.info, self._stubs, self._prober, options)
+        elif self._monitor.answers is not None and not self._monitor.problem:
+            self._watchdog = Watchdog(self.info, self._stubs, self._monitor, options)
             self._log.start_serving()
         elif now - self._listening_since > max(options.probe_timeout, _FIRST_ANSWER_SECONDS):
-            return f"did not answer a probe ({self._prober.problem or 'silence'})"
+            return f"did not answer a probe ({self._monitor.problem or 'silence'})"
         return None

@@ -1,0 +1,1 @@
+"""`llm-client`: its flags and signals, around a job."""

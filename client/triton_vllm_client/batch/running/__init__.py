@@ -1,0 +1,1 @@
+"""A job: its rows become requests, are answered, and are saved."""

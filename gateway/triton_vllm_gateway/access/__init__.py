@@ -1,1 +1,0 @@
-"""Who may call, how much, and what they have used."""

@@ -1,1 +1,0 @@
-"""OpenAI's routes that keep data: files, batches and responses."""

@@ -1,0 +1,42 @@
+"""The changes to vLLM that no answer would show, since they save time or keep the loop free."""
+
+import json
+import os
+import subprocess
+
+import pytest
+
+from tests.support.runtime import ROOT, SCRIPTS, runtime_python
+from tests.support.weights import tiny_weights
+
+
+@pytest.fixture(scope="module")
+def found():
+    env = os.environ | {"PYTHONPATH": f"{ROOT / 'server'}:{ROOT / 'protocol'}"}
+    line = [runtime_python(), SCRIPTS / "patched_engine.py", tiny_weights()]
+    output = subprocess.check_output(line, env=env | {"OMP_NUM_THREADS": "1"}, text=True)
+    return json.loads(next(each for each in output.splitlines() if each.startswith("{")))
+
+
+def test_blocks_are_sought_only_at_their_edges_and_are_still_cached(found, reference):
+    slots = found["decode_slots"]
+    assert slots["searches"] <= 2 * (402 // 128 + 1) and slots["cached"] == 384
+    assert slots["tokens"] == reference.greedy([0, 9], 400, model="tiny").token_ids
+
+
+def test_a_grammar_is_checked_by_us_and_no_longer_on_the_loop(found):
+    assert found["grammar_check"] == [True, False, True]
+
+
+def test_a_small_request_is_rendered_at_once_and_a_heavy_one_apart(found):
+    small, heavy = found["renderer_threads"]
+    assert small == "MainThread" and heavy.startswith("heavy")
+
+
+def test_the_core_is_forked(found):
+    assert found["fork_core"] == ["spawn", "fork"]
+
+
+def test_the_common_layers_call_their_kernels(found):
+    knows_kernels, layers = found["cpu_shortcuts"]
+    assert layers >= 8 if knows_kernels else layers == 0

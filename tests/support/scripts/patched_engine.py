@@ -1,0 +1,85 @@
+"""Runs vLLM in this process with our changes, and prints what each of them has done."""
+
+import json
+import os
+import sys
+import threading
+from unittest import mock
+
+os.environ |= {"VLLM_ENABLE_V1_MULTIPROCESSING": "0", "VLLM_HOST_IP": "127.0.0.1"}
+
+from vllm import LLM, SamplingParams
+from vllm.sampling_params import StructuredOutputsParams
+from vllm.v1.engine import utils
+
+from triton_vllm_server.engine.offload.work import working_for
+from triton_vllm_server.engine.patches import cpu_shortcuts, fork_core, grammar_check
+from triton_vllm_server.engine.patches.renderer_threads import share_renderer_threads
+
+llm = LLM(
+    sys.argv[1],
+    dtype="float32",
+    enforce_eager=True,
+    kv_cache_memory_bytes=64 << 20,
+    distributed_executor_backend="uni",
+    worker_cls="triton_vllm_server.engine.cpu.worker.Worker",
+    scheduler_cls="triton_vllm_server.engine.scheduling.scheduler.Scheduler",
+)
+core, config = llm.llm_engine.engine_core.engine_core, llm.llm_engine.vllm_config
+
+
+def decode_slots():
+    blocks, found = core.scheduler.kv_cache_manager.coordinator, {}
+    greedy = SamplingParams(temperature=0, max_tokens=400)
+    with mock.patch.object(blocks, "allocate_new_blocks", wraps=blocks.allocate_new_blocks) as spy:
+        (first,) = llm.generate({"prompt_token_ids": [0, 9]}, greedy)
+    found["searches"], tokens = spy.call_count, [0, 9, *first.outputs[0].token_ids]
+    (again,) = llm.generate({"prompt_token_ids": tokens}, greedy)
+    return found | {"tokens": tokens[2:], "cached": again.num_cached_tokens}
+
+
+def is_refused(check):
+    params = SamplingParams(structured_outputs=StructuredOutputsParams(regex="("))
+    try:
+        check(params)
+    except Exception:
+        return True
+    return False
+
+
+def grammars():
+    def by_vllm(params):
+        llm.llm_engine.input_processor.process_inputs("", [0], params, ("generate",))
+
+    def by_us(params):
+        grammar_check.validate_grammar(config, params, llm.get_tokenizer())
+
+    before = is_refused(by_vllm)
+    grammar_check.leave_grammars_to_us()
+    return [before, is_refused(by_vllm), is_refused(by_us)]
+
+
+def renderer_threads():
+    share_renderer_threads(llm.renderer)
+    names = []
+    for size in (10, 1 << 20):
+        with working_for("caller", size):
+            names.append(llm.renderer._executor.submit(threading.current_thread).result().name)
+    return names
+
+
+def fork():
+    os.environ["VLLM_WORKER_MULTIPROC_METHOD"] = "spawn"  # as vLLM sets it on a CPU
+    before = utils.get_mp_context().get_start_method()
+    fork_core.fork_the_core()
+    return [before, utils.get_mp_context().get_start_method()]
+
+
+def shortcuts(model):
+    layers = [each for each in model.modules() if type(each) in cpu_shortcuts.SHORTCUTS]
+    return [cpu_shortcuts.knows_kernels(), sum("forward" in vars(each) for each in layers)]
+
+
+found = {"decode_slots": decode_slots(), "grammar_check": grammars(), "fork_core": fork()}
+found |= {"renderer_threads": renderer_threads(), "cpu_shortcuts": llm.apply_model(shortcuts)[0]}
+print(json.dumps(found))
