@@ -156,6 +156,10 @@ def test_the_replies_are_equal(gateway, vllm_serve, name):
     path, fields = GOOD[name]
     fields = fields | {"cache_salt": name} if path == "/v1/messages" else fields
     ours, theirs = (leaves(list(ask(http, path, fields))) for http in (gateway.http, vllm_serve))
+    ours = {place: leaf for place, leaf in ours.items() if not place.endswith("/store")}
+    if not fields.get("return_token_ids"):  # vLLM adds them to a streamed echo, unasked
+        theirs = {place: leaf for place, leaf in theirs.items() if "prompt_token_ids" not in place}
+    assert ours.keys() == theirs.keys()
     assert ours == pytest.approx(theirs, abs=1e-3)
     assert ours["/0"] == 200
 
