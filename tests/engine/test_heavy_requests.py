@@ -162,4 +162,4 @@ async def test_a_hang_up_frees_every_prompt_of_a_heavy_call(stack, client):
 @pytest.mark.extended
 async def test_a_text_with_too_many_tokens_to_count_is_the_callers_fault(client):
     with pytest.raises(InvalidArgumentError, match="send it in parts"):
-        await post(client, "/tokenize", {"prompt": "qz " * 3_000_000})
+        await client.tokenize("qz " * 3_000_000)

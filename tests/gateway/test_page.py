@@ -106,7 +106,9 @@ def test_text_stays_text(page):
 
 
 def test_failures_are_told_in_words(page):
-    expect(ask(page, "Hi")).to_contain_text("answered 404: the scripted engine has no HTTP app")
+    refusal = {"error": {"message": "there is no such model"}}
+    page.route("**/v1/chat/completions", lambda route: route.fulfill(status=404, json=refusal))
+    expect(ask(page, "Hi")).to_contain_text("answered 404: there is no such model")
     expect(page.get_by_label("Message")).to_have_value("Hi")
     for ending, words in [
         (json.dumps({"error": {"message": MARKUP}}), f"The answer broke off: {MARKUP}"),

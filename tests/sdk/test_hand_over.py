@@ -102,7 +102,8 @@ async def test_hand_overs_inside_a_stop_string(
     assert joined(chunks) == undisturbed.text == before + stop * include_stop
     assert stream.completion().finish_reason == "stop"
     assert stream.usage.completion_tokens == undisturbed.usage.completion_tokens
-    assert any(point.size > len(before) for point in hand_overs)
+    halfway = stream.usage.completion_tokens // 2  # well inside the stop string
+    assert any(len(choice.token_ids) > halfway for [choice] in hand_overs)
 
 
 @contextlib.contextmanager
