@@ -193,7 +193,8 @@ def test_the_databases_url_comes_from_its_secret(rendered):
 
 
 def test_the_gateway_never_holds_the_servers_key(rendered):
-    secrets = [volume["secret"] for volume in pod(rendered["everything"], "gateway")["volumes"]]
+    volumes = pod(rendered["everything"], "gateway")["volumes"]
+    secrets = [volume["secret"] for volume in volumes if volume["name"] != "tmp"]
     [servers] = (each for each in secrets if each["secretName"] == "server-tls")
     assert [item["key"] for item in servers["items"]] == ["ca.crt"]
 

@@ -82,7 +82,7 @@ def test_the_gateway_has_time_to_finish_its_requests():
 
 
 def test_the_gateway_keeps_its_database_in_a_volume_or_where_it_is_told():
-    [volume] = compose()["gateway"]["volumes"]
+    [volume] = [each for each in compose()["gateway"]["volumes"] if each.get("source")]
     assert f"XDG_DATA_HOME={volume['target']}" in last("Dockerfile.gateway", "ENV").split()
     told = {"TRITON_VLLM_DATABASE": "postgresql://db/llm"}
     assert told.items() <= compose(**told)["gateway"]["environment"].items()
