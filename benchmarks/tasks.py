@@ -33,7 +33,7 @@ TEXT = "the ferry to an island leaves from that pier when tickets are sold in su
 
 class Reranking:
     model, context = weights.CROSS_ENCODER, 512
-    path, requests, at_once = "/v1/rerank", 32, 8
+    path, requests, at_once = "/rerank", 32, 8
 
     def request(self, chance):
         words = TEXT.split()

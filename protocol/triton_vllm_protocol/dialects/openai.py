@@ -3,7 +3,6 @@
 from collections import Counter
 from typing import Any, ClassVar, Final
 
-from msgspec import Raw
 from msgspec.json import encode
 from msgspec.structs import replace
 
@@ -83,10 +82,12 @@ class _Choices(Codec):
         self._head = encode(head | {"created": self.created, "model": self.origin.model})[:-1]
         return request
 
-    def _object(self, choices: list[Any], **more: Any) -> bytes:
-        """Fields that are None are left out."""
-        more = {name: value for name, value in more.items() if value is not None}
-        return b"%b,%b" % (self._head, encode({"choices": choices} | more)[1:])
+    def _object(self, choices: list[bytes], **more: Any) -> bytes:
+        """Fields that are None are left out. Only `join` copies a large reply without the GIL."""
+        rest = encode({name: value for name, value in more.items() if value is not None})
+        listed = [part for choice in choices for part in (b",", choice)][1:]
+        ending = b"]}" if rest == b"{}" else b"]," + rest[1:]
+        return b"".join([self._head, b',"choices":[', *listed, ending])
 
     def _chunk(self, choice: dict[str, Any], **more: Any) -> bytes:
         if not (more or self._counts_along):  # once a token
@@ -95,7 +96,7 @@ class _Choices(Codec):
             prompt = self.answer.prompts[(index := choice["index"]) // self._width]
             made = len(self.answer.choices[index].token_ids)
             more["usage"] = _usage(prompt.prompt_tokens, made, prompt.cached_tokens, 0)
-        return b"data: %b\n\n" % self._object([choice], **more)
+        return b"data: %b\n\n" % self._object([encode(choice)], **more)
 
     def _ending(self, choice: dict[str, Any], delta: Delta) -> dict[str, Any]:
         reason = choice["finish_reason"] = delta.finish_reason
@@ -163,7 +164,7 @@ class Completions(_Choices):
                 sampling["logprobs"] = 0  # or the engine does not add them up
 
     def whole(self, answer: Answer) -> bytes:
-        made, choices = answer.whole_choices(), list[Raw]()
+        made, choices = answer.whole_choices(), list[bytes]()
         for index, prompt in sorted(answer.prompts.items()):
             own = made[index * self._width : (index + 1) * self._width]
             if self._kept < self._width:
@@ -171,7 +172,7 @@ class Completions(_Choices):
             scores = {"prompt_logprobs": of_prompt(prompt)} if self._shows_scores else {}
             for delta in own[: self._kept]:
                 choice = self._choice(replace(delta, index=len(choices)), prompt)
-                choices.append(Raw(encode(choice | scores)))
+                choices.append(encode(choice | scores))
         return self._object(choices, usage=self._total(answer))
 
     def _write_delta(self, delta: Delta) -> bytes:
@@ -231,7 +232,7 @@ class ChatCompletions(_Choices):
         for delta in answer.whole_choices():
             content = self._echo + delta.text or (None if delta.calls or delta.reasoning else "")
             message = {"role": "assistant", "content": content, "refusal": None}
-            choices.append(Raw(encode(self._choice(delta, "message", message))))
+            choices.append(encode(self._choice(delta, "message", message)))
         prompt = answer.prompts[0]
         scores = of_prompt(prompt) if self._shows_scores else None
         shown = self._shown_of(prompt)
