@@ -49,7 +49,7 @@ class Channel:
         """With no gRPC deadline: Triton can crash when one passes."""
         return self._channel.stream_stream(
             f"{_SERVICE}ModelStreamInfer",
-            request_serializer=service_pb2.ModelInferRequest.SerializeToString,
+            request_serializer=lambda r: r if isinstance(r, bytes) else r.SerializeToString(),
             response_deserializer=_parse_stream_response,
         )(metadata=self._metadata)
 

@@ -5,6 +5,7 @@ from typing import Any, Final
 
 import msgspec
 import numpy
+from google.protobuf.wrappers_pb2 import UInt64Value
 from tritonclient.grpc import service_pb2
 from tritonclient.utils import serialize_byte_tensor, triton_to_np_dtype
 
@@ -19,6 +20,9 @@ _PYTHON_TYPES: Final[dict[str, set[type]]] = {
     "u": {int},
     "f": {int, float},
 }
+_RAW_INPUT_TAG: Final = bytes(
+    [service_pb2.ModelInferRequest.RAW_INPUT_CONTENTS_FIELD_NUMBER << 3 | 2]
+)
 _PARAMETER_TYPES: Final = {bool: "bool", int: "int64", float: "double", str: "string"}
 
 
@@ -69,15 +73,16 @@ def set_parameters(request: Any, parameters: Mapping[str, Any]) -> None:
     request.parameters["triton_enable_empty_final_response"].bool_param = True
 
 
-def one_string(model: str, id: str, tensor: str, payload: bytes, output: str) -> Any:
-    """A request with one string, which travels behind its length."""
+def one_string(model: str, id: str, tensor: str, payload: bytes, output: str) -> bytes:
+    """A serialized request with one string. Protobuf would copy a large one three times."""
     request = service_pb2.ModelInferRequest(model_name=model, id=id)
     request.inputs.add(name=tensor, datatype="BYTES", shape=[1])
-    request.raw_input_contents.append(len(payload).to_bytes(4, "little") + payload)
     request.outputs.add(name=output)
-    return request
+    size = UInt64Value(value=4 + len(payload)).SerializeToString()[1:]  # as a varint
+    length = len(payload).to_bytes(4, "little")
+    return b"".join([request.SerializeToString(), _RAW_INPUT_TAG, size, length, payload])
 
 
-def control_request(model: str, id: str, control: Control) -> Any:
+def control_request(model: str, id: str, control: Control) -> bytes:
     payload = msgspec.json.encode(control)
     return one_string(model, id, tensors.CONTROL, payload, tensors.CONTROL_REPLY)
