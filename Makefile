@@ -31,8 +31,9 @@ test-compat: $(VENV)/.dev runtime  ## Other releases of vLLM and NVIDIA's pins; 
 check-deploy: $(VENV)/.dev runtime  ## Validate the compose file, the chart and the alert rules
 	$(BIN)/python -m tests.deploy $(ARGS)
 
-bench: $(VENV)/.bench runtime  ## Compare the serving path with `vllm serve`
+bench: $(VENV)/.bench runtime  ## Compare with other servers and libraries; ARGS runs a part of the first
 	$(BIN)/python -m benchmarks.serving $(ARGS)
+	$(if $(ARGS),,$(BIN)/python -m benchmarks.tasks)
 
 soak: $(VENV)/.bench runtime  ## Ten minutes of mixed load, bad input and kills
 	$(BIN)/python -m benchmarks.soak $(ARGS)

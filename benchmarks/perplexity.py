@@ -1,6 +1,7 @@
-"""What `weight_bits` 8 costs in quality: perplexity through a real server, against float32's.
+"""What `weight_bits` costs in quality: perplexity through a real server, against float32's.
 
-The text is the Python language reference, as it comes with Python in `pydoc_data`.
+The text is the Python language reference, as it comes with Python in `pydoc_data`. llama.cpp's
+Q4_0 is judged by its weights alone, in float32, which spares it the rounding of its inputs.
 """
 
 import argparse
@@ -11,6 +12,7 @@ from pydoc_data.topics import topics
 import httpx
 
 from benchmarks.common import markdown_table, positive, prepare_process
+from benchmarks.serving import llama_cpp
 from tests.support.endpoints import free_port
 from tests.support.hub import download
 from tests.support.models import Model
@@ -19,6 +21,7 @@ from tests.support.weights import SMOLLM
 
 _WORDS = 300
 _SIDES = {"float32": {"dtype": "float32"}, "default": {}, "int8": {"weight_bits": 8}}
+_SIDES["int4"] = {"weight_bits": 4}
 
 
 def passages(count):
@@ -41,6 +44,8 @@ def main():
     prepare_process()
     download(options.model)
     models = {name: Model({"model": options.model} | more) for name, more in _SIDES.items()}
+    q4_0 = llama_cpp.dequantized(options.model, "q4_0")
+    models["q4_0"] = Model({"model": str(q4_0), "dtype": "float32"})
     port, texts = free_port(), passages(options.passages)
     with (
         Server(models, flags=["--gateway-port", port]),

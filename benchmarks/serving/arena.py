@@ -7,13 +7,14 @@ import sys
 import time
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
+from functools import partial
 
 import psutil
 
 from benchmarks.serving import llama_cpp
 from benchmarks.serving.child import Child, HttpServer, Worker
 from benchmarks.serving.meter import Meter
-from benchmarks.serving.suites import OURS
+from benchmarks.serving.suites import GGUF_KINDS, OURS, WEIGHT_BITS
 from tests.support.endpoints import free_port
 from tests.support.runtime import command, runtime_python
 from tests.support.server import Model, Server
@@ -68,11 +69,8 @@ class Arena(contextlib.ExitStack):
         starts += [
             start
             for name, start in (
-                ("gateway-int8", self._start_int8),
-                ("products", lambda: self._start_in_runtime("products")),
+                *((name, partial(self._start_quantized, name)) for name in WEIGHT_BITS),
                 ("bare", lambda: self._start_in_runtime("bare")),
-                ("llama.cpp", lambda: self._start_llama_cpp("llama.cpp", "f16")),
-                ("llama.cpp-q8", lambda: self._start_llama_cpp("llama.cpp-q8", "q8_0")),
                 ("vllm-serve", lambda: self._start_vllm_serve("vllm-serve")),
                 ("vllm-serve-8", lambda: self._start_vllm_serve("vllm-serve-8", stream_interval=8)),
             )
@@ -80,14 +78,15 @@ class Arena(contextlib.ExitStack):
         ]
         # One at a time when the start is timed, and on a GPU, where each engine gauges its memory.
         is_alone = self.suite.tuning == "untuned" or self.device == "gpu"
-        with ThreadPoolExecutor(1 if is_alone else len(starts)) as pool:
+        with ThreadPoolExecutor(1 if is_alone else len(starts) or 1) as pool:
             list(pool.map(lambda start: start(), starts))
 
     def attach(self, url, model, gateway_port):
         self._start_our_clients(url, model, _listener(url.rpartition(":")[2]), gateway_port)
 
     def play(self, name, cell):
-        contender = self.contenders[name]
+        key = self._llama_cpp(name, cell.streams) if name in GGUF_KINDS else name
+        contender = self.contenders[key]
         if contender.sleeper:
             contender.sleeper.resume()
         time.sleep(_SETTLE_SECONDS)
@@ -122,17 +121,19 @@ class Arena(contextlib.ExitStack):
             worker = self._worker(name, "http", port=port, model=model)
             self.contenders[name] = Contender(worker, servers)
 
-    def _start_int8(self):
-        server = self.enter_context(our_server(self.suite, weight_bits=8))
-        self.dtypes["gateway-int8"] = "int8"
+    def _start_quantized(self, name):
+        server = self.enter_context(our_server(self.suite, weight_bits=WEIGHT_BITS[name]))
+        self.dtypes[name] = f"int{WEIGHT_BITS[name]}"
         servers = {"launcher": psutil.Process(server.process.pid)}
-        self._start_gateway_clients(["gateway-int8"], server.grpc, MODEL_NAME, servers)
+        self._start_gateway_clients([name], server.grpc, MODEL_NAME, servers)
 
-    def _start_llama_cpp(self, name, kind):
-        streams = max(match.cell.streams for match in self.suite.matches)
-        line = llama_cpp.command(self.suite.settings["model"], kind, streams)
-        self._start_peer(HttpServer(name, line, free_port()))
-        self.dtypes[name] = kind
+    def _llama_cpp(self, name, streams):
+        """It is fastest with as many slots as streams, so each number has a server of its own."""
+        if (key := f"{name} with {streams} slots") not in self.contenders:
+            line = llama_cpp.command(self.suite.settings["model"], GGUF_KINDS[name], streams)
+            self._start_peer(HttpServer(key, line, free_port()))
+            self.dtypes[key] = GGUF_KINDS[name]
+        return key
 
     def _start_in_runtime(self, name):
         options = {"settings": self.suite.settings, "adapters": self.suite.adapters}

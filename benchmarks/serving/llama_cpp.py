@@ -15,7 +15,7 @@ from benchmarks.common import say
 from tests.support.runtime import CACHE, content_key, runtime_python
 
 PACKAGE = "llama-cpp-python==0.3.38"
-_TOKENS_A_SLOT = 512
+_TOKENS_A_SLOT, _LONGEST_CONTEXT = 512, 4608
 _OPTIONS = ("LLAMA_USE_PREBUILT_UI", "LLAMA_OPENSSL", "LLAMA_BUILD_TESTS", "LLAMA_BUILD_EXAMPLES")
 # Or GCC 12 drops the set-up of the AMX tiles as dead stores, and Q8_0 dies of SIGILL.
 _FLAGS = "-DCMAKE_CXX_FLAGS=-fno-tree-dse -fno-dse"
@@ -27,35 +27,47 @@ print(huggingface_hub.snapshot_download(sys.argv[1], local_files_only=True))
 
 def command(model, kind, streams):
     """Nothing is tuned, but it has a slot for each stream."""
-    slots = ("--parallel", streams, "--ctx-size", streams * _TOKENS_A_SLOT)
-    return [server(), "--model", weights(model, kind), *slots]
+    slots = ("--parallel", streams, "--ctx-size", max(streams * _TOKENS_A_SLOT, _LONGEST_CONTEXT))
+    return [program("llama-server"), "--model", weights(model, kind), *slots]
 
 
-def server():
-    """The path of `llama-server`. The first call takes ten minutes, and needs cmake and g++."""
+def program(name):
+    """The first call takes some minutes, and needs cmake and g++."""
     lines = Path("/proc/cpuinfo").read_text().splitlines()
     instructions = next(line for line in lines if line.startswith(("flags", "Features")))
     build = _source() / f"build-{zlib.crc32(instructions.encode()):x}"
-    program = build / "bin" / "llama-server"
-    if not program.exists():
-        say("Building llama.cpp, once")
+    if not (built := build / "bin" / name).exists():
+        say(f"Building {name}, once")
         off = (f"-D{option}=OFF" for option in _OPTIONS)
         _run("cmake", "-S", _source(), "-B", build, "-DCMAKE_BUILD_TYPE=Release", _FLAGS, *off)
         cores = len(os.sched_getaffinity(0))
-        _run("cmake", "--build", build, "--target", "llama-server", "--parallel", cores)
-    return program
+        _run("cmake", "--build", build, "--target", name, "--parallel", cores)
+    return built
 
 
 def weights(model, kind):
-    """A Hugging Face model as a GGUF file of `f16` or `q8_0`, by llama.cpp's own converter."""
+    """A Hugging Face model as a GGUF file of `f16`, `q8_0` or `q4_0`, by llama.cpp's own tools."""
     file = CACHE / "llama.cpp" / f"{content_key(PACKAGE, model)}-{kind}.gguf"
-    if not file.exists():
+    draft = file.with_suffix(".draft")
+    if not file.exists() and kind == "q4_0":
+        _run(program("llama-quantize"), weights(model, "f16"), draft, kind)
+        draft.rename(file)
+    elif not file.exists():
         if not os.path.isdir(model):
             model = subprocess.check_output([runtime_python(), "-c", _LOCATE, model], text=True)
-        converter, draft = _source() / "convert_hf_to_gguf.py", file.with_suffix(".draft")
+        converter = _source() / "convert_hf_to_gguf.py"
         _run(runtime_python(), converter, model.strip(), "--outtype", kind, "--outfile", draft)
         draft.rename(file)
     return file
+
+
+def dequantized(model, kind):
+    """A checkpoint with the values of that GGUF file, to measure its quality on any engine."""
+    folder = weights(model, kind).with_suffix("")
+    if not folder.exists():
+        script = Path(__file__).with_name("dequantize.py")
+        _run(runtime_python(), script, _source() / "gguf-py", model, weights(model, kind), folder)
+    return folder
 
 
 def _source():

@@ -7,6 +7,7 @@ import time
 from dataclasses import dataclass
 
 SAMPLING = {"temperature": 0.0, "ignore_eos": True}
+AT_RANDOM = {"temperature": 0.8, "top_p": 0.95}
 _WORDS_OF_ONE_TOKEN = ("the", "river", "ran", "past", "old", "houses", "and", "a", "green", "field")
 
 
@@ -21,6 +22,8 @@ class Cell:
     adapters: tuple[str, ...] = ()  # requests take these in turn
     route: str = "completions"  # of `clients.http.ROUTES`
     prompt_words: int = 0  # if so many, it is the reading of the prompts that counts
+    context_words: int = 0  # before each prompt. They are always the same, and so cached
+    sampled: bool = False  # `AT_RANDOM`, and not greedy
     round: int = 0  # long prompts change with it, or a prefix cache would answer
 
     @property
@@ -28,10 +31,9 @@ class Cell:
         return self.requests * (self.prompt_words or self.max_tokens)
 
     def prompt(self, index):
-        if not self.prompt_words:
-            return f"Story number {index}:"
         draw = random.Random(f"{self.round} {index}")
-        return " ".join(draw.choices(_WORDS_OF_ONE_TOKEN, k=self.prompt_words))
+        words = draw.choices(_WORDS_OF_ONE_TOKEN, k=self.prompt_words or self.context_words)
+        return " ".join(words if self.prompt_words else [*words, f"Story number {index}:"])
 
     def adapter(self, index):
         return self.adapters[index % len(self.adapters)] if self.adapters else None

@@ -9,12 +9,12 @@ from benchmarks.serving.suites import CONTENDERS
 
 # Greys and purples for the others, and colours for ours, distinct without colour vision too.
 _COLOURS = {
-    "products": "#000000",
     "bare": "#444444",
     "vllm-serve": "#888888",
     "vllm-serve-8": "#c4c4c4",
     "llama.cpp": "#7b3f98",
     "llama.cpp-q8": "#cc99d6",
+    "llama.cpp-q4": "#e6cceb",
     "sdk": "#0072b2",
     "llm-client": "#56b4e9",
     "plain-1": "#80cfb9",
@@ -22,6 +22,7 @@ _COLOURS = {
     "gateway-1": "#f3cf80",
     "gateway": "#e69f00",
     "gateway-int8": "#d55e00",
+    "gateway-int4": "#8c3d00",
 }
 
 

@@ -8,12 +8,12 @@ from benchmarks.serving.load import Cell
 from tests.support import hub, weights
 
 CONTENDERS = {
-    "products": "The matrix products alone",
     "bare": "Bare `AsyncLLM`",
     "vllm-serve": "`vllm serve`",
     "vllm-serve-8": "`vllm serve --stream-interval 8`",
     "llama.cpp": "llama.cpp, 16-bit",
     "llama.cpp-q8": "llama.cpp, Q8_0",
+    "llama.cpp-q4": "llama.cpp, Q4_0",
     "sdk": "SDK",
     "llm-client": "`llm-client`",
     "plain-1": "Plain gRPC client, one token a piece",
@@ -21,21 +21,25 @@ CONTENDERS = {
     "gateway-1": "Gateway, one token a piece",
     "gateway": "Gateway",
     "gateway-int8": "Gateway, `weight_bits` 8",
+    "gateway-int4": "Gateway, `weight_bits` 4",
 }
+GGUF_KINDS = {"llama.cpp": "f16", "llama.cpp-q8": "q8_0", "llama.cpp-q4": "q4_0"}
+WEIGHT_BITS = {"gateway-int8": 8, "gateway-int4": 4}
 OURS = ("sdk", "llm-client", "plain-1", "plain", "gateway-1", "gateway")
 HEADLINE = Cell(streams=256, streamed=True, requests=512, max_tokens=128)
 
 _ROUTES = ("chat", "responses", "messages")
 _PARSED = ("tools", "reasoning")
-MODES = ("streamed", "whole", *_ROUTES, *_PARSED, "job", "reading")
+MODES = ("streamed", "whole", *_ROUTES, *_PARSED, "job", "reading", "sampled", "context")
 
 TINY = {"tiny": [], "tiny-parsers": ["<think>", "</think>", "<tool_call>", "</tool_call>"]}
 """The one-layer models, and the further tokens that each needs."""
 _SOURCES = {"smollm": weights.SMOLLM, "smollm-360": "HuggingFaceTB/SmolLM2-360M-Instruct"}
 _JOB = Cell(streams=256, streamed=True, requests=3072, max_tokens=128)
 _READING = Cell(streams=8, streamed=True, requests=8, max_tokens=1, prompt_words=400)
+_CONTEXT = Cell(1, True, requests=1, max_tokens=64, context_words=4000, sampled=True)
 _HTTP = {"vllm-serve", "vllm-serve-8", "gateway-1", "gateway"}
-_FOR_CPUS = {"products", "llama.cpp", "llama.cpp-q8", "gateway-int8"}
+_FOR_CPUS = {*GGUF_KINDS, *WEIGHT_BITS}
 _ENGINES_ON_A_GPU = 4
 _MIB = 1 << 20
 
@@ -50,8 +54,9 @@ def peers_of(name):
         "plain-1": ("vllm-serve",),
         "plain": ("vllm-serve", "vllm-serve-8"),
         "gateway-1": ("vllm-serve",),
-        "gateway": ("llama.cpp", "vllm-serve", "vllm-serve-8", "products"),
+        "gateway": ("llama.cpp", "vllm-serve", "vllm-serve-8"),
         "gateway-int8": ("llama.cpp-q8",),
+        "gateway-int4": ("llama.cpp-q4",),
     }.get(name, ())
 
 
@@ -141,9 +146,9 @@ def _matches(name, tuning, options, device):
     elif name == "tiny-parsers":
         streams, modes = [HEADLINE.streams], _PARSED
     elif is_matched_smollm:
-        streams, modes = [16], ["streamed"]
+        streams, modes = [1, 16, 64], ["sampled", "reading"]
     else:
-        streams, modes = [1, 16, 64], ["streamed", "reading"]
+        streams, modes = [1, 4, 16, 64], ["sampled", "streamed", "reading", "context"]
     grid = itertools.product(
         options.modes or modes,
         options.streams or streams,
@@ -159,12 +164,12 @@ def _matches(name, tuning, options, device):
 
 
 def _cell(name, streams, mode, adapters, options):
-    if mode in ("job", "reading"):
-        return _JOB if mode == "job" else _READING
+    if fixed := {"job": _JOB, "reading": _READING, "context": _CONTEXT}.get(mode):
+        return fixed
     if name in TINY and streams <= HEADLINE.streams:
         requests, max_tokens = 2 * streams, HEADLINE.max_tokens
     elif name in TINY or name in _SOURCES:
-        requests, max_tokens = streams, 32 if streams > 1 else 64
+        requests, max_tokens = streams, 64
     else:
         requests, max_tokens = 4 * streams, 128
     return Cell(
@@ -174,6 +179,7 @@ def _cell(name, streams, mode, adapters, options):
         options.max_tokens or max_tokens,
         ("alpha", "beta") if adapters == "with" else (),
         route=mode if mode in _ROUTES + _PARSED else "completions",
+        sampled=mode == "sampled",
     )
 
 
@@ -181,7 +187,7 @@ def _contenders(name, tuning, cell, options, device):
     if options.contenders:
         chosen = set(options.contenders)
     elif tuning == "untuned":
-        chosen = {"gateway", *_FOR_CPUS, *["vllm-serve"] * (name != "smollm-360")}
+        chosen = {"gateway", *_FOR_CPUS} if device == "cpu" else {"gateway", "vllm-serve"}
     elif name == "smollm":
         chosen = {"vllm-serve", "gateway"}
     elif cell == _JOB:
@@ -192,7 +198,7 @@ def _contenders(name, tuning, cell, options, device):
         chosen &= set(OURS)
     if device != "cpu" or cell.adapters:
         chosen -= _FOR_CPUS
-    if cell.route != "completions":
+    if cell.route != "completions" or cell.sampled:
         chosen &= _HTTP | _FOR_CPUS
     if cell.route in ("responses", "messages"):
         chosen -= _FOR_CPUS

@@ -28,7 +28,10 @@ def play(arena):
             for name in match.contenders[:: -1 if repeat % 2 else 1]:
                 run = {"contender": name, **dataclasses.asdict(cell)} | arena.play(name, cell)
                 run["tokens_per_second"] = cell.tokens / run["seconds"]
-                if texts := run.pop("texts"):  # the matrix products alone have none
+                texts = run.pop("texts")
+                if cell.sampled:
+                    run["wrong_text"] = not all(texts)
+                else:
                     same_requests = dataclasses.replace(cell, streams=0, streamed=False)
                     expected = first_answers.setdefault(same_requests, texts)
                     run |= compare_texts(texts, expected, is_exact=is_exact)
@@ -49,6 +52,8 @@ def describe(run):
     if run["prompt_words"]:
         return f"Reading {run['requests']} prompts of {run['prompt_words']} words"
     mode = f"{'streamed' if run['streamed'] else 'whole'} {run['route']}"
+    mode += ", sampled" * run["sampled"]
+    mode += f", after {run['context_words']:,} words" * bool(run["context_words"])
     size = f"{run['requests']:,} requests of {run['max_tokens']} tokens"
     streams = f"{run['streams']:,} stream{'s' * (run['streams'] > 1)}"
     return f"{streams}, {mode}, {size}{', two adapters' * bool(run['adapters'])}"
@@ -60,9 +65,12 @@ def _warm_up(arena):
     turns = dict.fromkeys(
         (name, dataclasses.replace(match.cell, **small))
         for match in arena.suite.matches
-        if not match.cell.prompt_words
+        if not (match.cell.prompt_words or match.cell.context_words)
         for name in match.contenders
     )
+    for match in arena.suite.matches:
+        if match.cell.context_words:  # which every contender reads once
+            turns |= dict.fromkeys((name, match.cell) for name in match.contenders)
     for name, cell in turns:
         arena.play(name, cell)
 

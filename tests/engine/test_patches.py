@@ -1,21 +1,17 @@
 """The changes to vLLM that no answer would show, since they save time or keep the loop free."""
 
 import json
-import os
-import subprocess
 
 import pytest
 
-from tests.support.runtime import ROOT, SCRIPTS, runtime_python
+from tests.support.runtime import run_script
 from tests.support.weights import tiny_weights
 
 
 @pytest.fixture(scope="module")
 def found():
-    env = os.environ | {"PYTHONPATH": f"{ROOT / 'server'}:{ROOT / 'protocol'}"}
-    line = [runtime_python(), SCRIPTS / "patched_engine.py", tiny_weights()]
-    output = subprocess.check_output(line, env=env | {"OMP_NUM_THREADS": "1"}, text=True)
-    return json.loads(next(each for each in output.splitlines() if each.startswith("{")))
+    lines = run_script("patched_engine.py", tiny_weights(), OMP_NUM_THREADS="1")
+    return json.loads(next(each for each in lines if each.startswith("{")))
 
 
 def test_blocks_are_sought_only_at_their_edges_and_are_still_cached(found, reference):
@@ -35,8 +31,3 @@ def test_a_small_request_is_rendered_at_once_and_a_heavy_one_apart(found):
 
 def test_the_core_is_forked(found):
     assert found["fork_core"] == ["spawn", "fork"]
-
-
-def test_the_common_layers_call_their_kernels(found):
-    knows_kernels, layers = found["cpu_shortcuts"]
-    assert layers >= 8 if knows_kernels else layers == 0

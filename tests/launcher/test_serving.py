@@ -107,7 +107,8 @@ def test_setup_prints_the_python_of_a_named_runtime(tmp_path):
     python = runtime_python()
     env = {"TRITON_VLLM_RUNTIME": Path(python).parents[1], "TRITON_VLLM_CACHE": tmp_path}
     assert run("--setup", env=env).stdout == f"{python}\n"
-    assert not list(tmp_path.iterdir())
+    assert [each.name for each in tmp_path.iterdir()] == ["kernels"]  # and no runtime
+    assert list(tmp_path.glob("kernels/*/attention.*"))
     assert "has no vLLM" in refusal("--setup", f"--runtime={sys.executable}", env=env)
 
 

@@ -49,7 +49,7 @@ def smollm(adapters=(), **settings):
 
 
 def embedder(**settings):
-    return Model({"model": MINILM, "runner": "pooling"} | settings)
+    return Model({"model": MINILM, "runner": "pooling"} | EXACT | settings)
 
 
 def vision(**settings):

@@ -2,6 +2,7 @@
 
 import functools
 import hashlib
+import os
 import subprocess
 import sys
 from pathlib import Path
@@ -24,6 +25,13 @@ def runtime_python():
     setup = [command("llm-server"), "--setup"]
     printed = subprocess.run(setup, stdout=subprocess.PIPE, text=True, check=True).stdout
     return printed.splitlines()[-1]
+
+
+def run_script(name, *arguments, **environment):
+    """One of `SCRIPTS` in the runtime, with the server's code. Gives the lines that it prints."""
+    environment["PYTHONPATH"] = f"{ROOT / 'server'}:{ROOT / 'protocol'}"
+    line = [runtime_python(), SCRIPTS / name, *arguments]
+    return subprocess.check_output(line, env=os.environ | environment, text=True).splitlines()
 
 
 def content_key(*parts):

@@ -30,7 +30,7 @@ def new_stack(ports=None):
         models.tiny(["gamma", "delta"], max_loras=2),
         models.embedder(),
         models.vision(),
-        models.Model({"model": weights.CROSS_ENCODER}),
+        models.Model({"model": weights.CROSS_ENCODER, **models.EXACT}),
         models.Model({"model": weights.classifier_weights()}),
         models.Model({"model": weights.WHISPER, **speech, **models.EXACT}),
         models.parrot("qwen3"),

@@ -10,7 +10,7 @@ import json
 import httptools
 import msgspec
 
-from benchmarks.serving.load import SAMPLING, LoadGenerator
+from benchmarks.serving.load import AT_RANDOM, SAMPLING, LoadGenerator
 
 _TOOL = {"name": "weather", "parameters": {"type": "object", "properties": {}}}
 _TOOLS = {"tools": [{"type": "function", "function": _TOOL}]}
@@ -89,6 +89,7 @@ class Generator(LoadGenerator):
     async def ask(self, prompt, adapter, on_text):
         cell = self.cell
         fields = {"model": adapter or self.model, "stream": cell.streamed, **self.sampling}
+        fields |= AT_RANDOM if cell.sampled else {}
         if cell.route == "responses":
             fields |= {"input": prompt, "max_output_tokens": cell.max_tokens}
         elif cell.route == "completions":

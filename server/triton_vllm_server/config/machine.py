@@ -34,6 +34,13 @@ def memory_nodes() -> int:
     return len(list(Path("/sys/devices/system/node").glob("node[0-9]*")))
 
 
+def cache_folders() -> list[Path]:
+    """The one that is named comes first. In an image it may be read-only, unlike the user's own."""
+    usual = Path(os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache"), "triton-vllm")
+    named = os.environ.get("TRITON_VLLM_CACHE")
+    return [Path(named).absolute(), usual] if named else [usual]
+
+
 def _read(path: Path) -> str:
     try:
         return path.read_text().strip()

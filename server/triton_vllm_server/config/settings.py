@@ -15,7 +15,7 @@ from triton_vllm_protocol.sizes import (
     check_json_items,
     check_size,
 )
-from triton_vllm_protocol.values import Reader, boolean, integer, number, one_of, string
+from triton_vllm_protocol.values import Reader, boolean, integer, number, one_of, refusal, string
 
 ON_DEMAND_VARIABLE = "TRITON_VLLM_ON_DEMAND"
 IDLE_TIMEOUT_VARIABLE = "TRITON_VLLM_IDLE_TIMEOUT"
@@ -33,6 +33,12 @@ _gibibytes = number(0, 1 << 20, above_low=True)
 
 class SettingsError(Exception):
     """A model's files are wrong. The message is whole, so no traceback is needed."""
+
+
+def _read_bits(name: str, value: Any) -> int:
+    if type(value) is not int or value not in (4, 8):
+        raise refusal(name, "4 or 8", value)
+    return value
 
 
 def _setting(default: Any, reader: Reader[Any]) -> Any:
@@ -70,7 +76,7 @@ class Settings:
     stall_timeout: float = _setting(120.0, number(1, 86_400))
     final_flag_delay: float = _setting(0.025, number(0, 10))
     pin_triton_threads: bool | None = _setting(None, boolean)  # None: only the embedded Triton
-    weight_bits: int | None = _setting(None, integer(8, 8))
+    weight_bits: int | None = _setting(None, _read_bits)
     default_lora: str | None = _setting(None, string(1, 256))
     enable_log_requests: bool = _setting(False, boolean)
     log_format: str = _setting("text", one_of("text", "json"))

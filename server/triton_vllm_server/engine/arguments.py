@@ -68,7 +68,11 @@ def build_arguments(settings: Settings, placement: Placement) -> argparse.Namesp
         _check_quantizable(args)
     if current_platform.is_cpu():
         memory = main_memory_for(settings, placement)
-        apply_cpu_defaults(args, given, memory, is_int8=bool(settings.weight_bits))
+        apply_cpu_defaults(args, given, memory, settings.weight_bits)
+    elif settings.weight_bits == 4:
+        raise SettingsError(
+            "model.json: weight_bits 4 is for a CPU; on a GPU, use 8 or a checkpoint in AWQ or GPTQ"
+        )
     elif settings.weight_bits:
         args.quantization = _GPU_8_BITS
     return args

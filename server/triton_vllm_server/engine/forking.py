@@ -23,6 +23,8 @@ def preload() -> None:
         modules.append(f"{__package__}.cpu.worker")
     for module in modules:
         importlib.import_module(module)
+    if current_platform.is_cpu():
+        importlib.import_module(f"{__package__}.cpu.kernels.compiling").load_all()
 
 
 def obstacle() -> str:

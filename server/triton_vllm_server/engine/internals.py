@@ -237,33 +237,92 @@ INTERNALS: Listing = {
 }
 
 CPU_INTERNALS: Listing = {
-    "config": ["CompilationConfig: backend mode"],
+    "config": [
+        "CompilationConfig: backend mode",
+        "ModelConfig: attn_type enable_prompt_embeds is_encoder_decoder is_mm_prefix_lm",
+        "ModelConfig: logits_processors logprobs_mode",
+        "ParallelConfig: world_size_across_dp",
+        "VllmConfig: additional_config kv_transfer_config",
+    ],
     "engine.arg_utils": [
         "AsyncEngineArgs: compilation_config enforce_eager kv_cache_memory_bytes max_num_seqs",
         "AsyncEngineArgs: worker_cls",
     ],
     "v1.worker.cpu_worker": [
+        "CPUWorker.execute_model(scheduler_output)",
+        "CPUWorker.initialize_from_config(kv_cache_config)",
         "CPUWorker.sample_tokens(grammar_output)",
-        "CPUWorker: execute_model get_model initialize_from_config model_runner",
+        "CPUWorker: load_model model_runner",
     ],
-    # All that follows is patched. `cpu_shortcuts.py` replaces `forward` in the layers.
-    "forward_context": ["get_forward_context()", "ForwardContext: attn_metadata slot_mapping"],
-    "model_executor.layers.activation": ["SiluAndMul"],
-    "model_executor.layers.attention": ["Attention.forward(query, key, value)"],
-    "model_executor.layers.layernorm": ["RMSNorm: has_weight variance_size_override"],
+    # The layers that a plan is read from
+    "model_executor.model_loader": [
+        "BaseModelLoader.load_weights(model, model_config)",
+        "get_model_loader(load_config)",
+        "register_model_loader(load_format)",
+    ],
+    "model_executor.layers.activation": [
+        "GELU",
+        "GeluAndMul: approximate",
+        "NewGELU",
+        "SiluAndMul",
+    ],
+    "model_executor.layers.attention": [
+        "Attention.forward(query, key, value)",
+        "Attention: attn_type head_size head_size_v impl kv_sharing_target_layer_name layer_name",
+        "Attention: num_kv_heads sliding_window",
+        "MMEncoderAttention: head_size num_kv_heads scale",
+    ],
+    "model_executor.layers.layernorm": [
+        "GemmaRMSNorm: variance_epsilon weight",
+        "RMSNorm: variance_epsilon variance_size_override weight",
+    ],
     "model_executor.layers.linear": [
-        *("ColumnParallelLinear", "MergedColumnParallelLinear", "QKVParallelLinear"),
-        *("RowParallelLinear", "UnquantizedLinearMethod"),
+        *("ColumnParallelLinear", "ReplicatedLinear", "RowParallelLinear"),
+        "LinearBase: quant_method return_bias skip_bias_add tp_size",
+        "UnquantizedLinearMethod: apply process_weights_after_loading",
+    ],
+    "model_executor.layers.logits_processor": [
+        "LogitsProcessor.forward(lm_head, hidden_states)",
+        "LogitsProcessor: logits_as_input org_vocab_size scale soft_cap",
     ],
     "model_executor.layers.rotary_embedding": ["RotaryEmbedding: head_size is_neox_style"],
-    "v1.attention.backends.cpu_attn": ["CPUAttentionBackendImpl: attn_type sinks sliding_window"],
-    "v1.sample.ops.topk_topp_sampler": ["apply_top_k_top_p(logits, k, p)"],
-    "lora.layers": [
-        *("ColumnParallelLinearWithLoRA", "MergedColumnParallelLinearWithLoRA"),
-        *("MergedQKVParallelLinearWithLoRA", "RowParallelLinearWithLoRA"),
+    "model_executor.layers.rotary_embedding.phi3_long_rope_scaled_rope": [
+        "Phi3LongRoPEScaledRotaryEmbedding: original_max_position_embeddings use_long_rope"
     ],
+    "model_executor.layers.vocab_parallel_embedding": [
+        *("UnquantizedEmbeddingMethod", "VocabParallelEmbedding")
+    ],
+    "model_executor.models.interfaces": ["SupportsMultiModal: embed_input_ids embed_multimodal"],
+    "v1.attention.backends.cpu_attn": [
+        "CPUAttentionBackendImpl: alibi_slopes logits_soft_cap scale sinks"
+    ],
+    # What our runner takes from the scheduler, and gives back
+    "v1.core.sched.output": [
+        "CachedRequestData: new_block_ids num_computed_tokens req_ids resumed_req_ids",
+        "NewRequestData: block_ids lora_request mm_features num_computed_tokens pooling_params",
+        "NewRequestData: prompt_token_ids req_id sampling_params",
+        "SchedulerOutput: finished_req_ids free_encoder_mm_hashes scheduled_cached_reqs",
+        "SchedulerOutput: scheduled_encoder_inputs scheduled_new_reqs",
+    ],
+    "v1.outputs": [
+        "EMPTY_MODEL_RUNNER_OUTPUT",
+        "LogprobsLists: slice_request",
+        "LogprobsTensors(logprob_token_ids, logprobs, selected_token_ranks)",
+        "ModelRunnerOutput(req_ids, req_id_to_index, sampled_token_ids, logprobs,"
+        " prompt_logprobs_dict, pooler_output=)",
+    ],
+    "v1.pool.metadata": [
+        "PoolingMetadata(prompt_lens, prompt_token_ids, prompt_token_ids_cpu, pooling_params,"
+        " pooling_states)",
+        "PoolingMetadata.build_pooling_cursor(num_scheduled_tokens_np, seq_lens_cpu, device=)",
+        "PoolingStates()",
+    ],
+    "multimodal.utils": ["group_and_batch_mm_kwargs(mm_kwargs)"],
+    "lora.layers": ["LoRAMapping(index_mapping, prompt_mapping, is_prefill=)"],
+    "lora.worker_manager": ["WorkerLoRAManager: add_adapter list_adapters set_active_adapters"],
+    # All that follows is patched, for the models that vLLM runs itself.
+    "v1.sample.ops.topk_topp_sampler": ["apply_top_k_top_p(logits, k, p)"],
     "lora.model_manager": ["LoRAModelManager.activate_adapter(lora_id)"],
-    "model_executor.layers.utils": ["dispatch_cpu_unquantized_gemm(layer, remove_weight)"],
     "lora.ops.torch_ops.lora_ops": [
         "bgmv_expand(inputs, lora_b_weights, output_tensor, lora_indices_tensor)",
         "bgmv_expand_slice(inputs, lora_b_weights, output_tensor, lora_indices_tensor,"

@@ -58,7 +58,7 @@ def plan_memory(config: Any, settings: Settings, placement: Placement) -> Memory
     workers = config.parallel_config.world_size
     if current_platform.is_cpu():
         each = config.cache_config.kv_cache_memory_bytes + _PROCESS_BYTES
-        size = _weight_bytes(config.model_config) + workers * each
+        size = _weight_bytes(config.model_config, settings.weight_bits) + workers * each
         total = settings.max_memory or int(machine.usable_memory() * _UNBUDGETED_SHARE)
         return MemoryNeed((MAIN_MEMORY,), size, total, _SHARED_BYTES)
     devices = tuple(f"GPU {each}" for each in placement.gpus)
@@ -92,14 +92,17 @@ def _gpu_share(
     return placement.gpu_share * limit / capacity
 
 
-def _weight_bytes(model: Any) -> int:
+def _weight_bytes(model: Any, bits: int | None = None) -> int:
     """The files tell of picture towers and quantization, but may have yet to be downloaded."""
     stored = sum(file.stat().st_size for file in _checkpoint(model))
     if model.quantization:
         return stored or count_parameters(model)
     stored_type = getattr(model.hf_config, "dtype", None) or model.dtype
     parameters = stored // getattr(stored_type, "itemsize", 2) or count_parameters(model)
-    return int(parameters * model.dtype.itemsize)
+    if not bits:
+        return int(parameters * model.dtype.itemsize)
+    tables = 2 * model.get_vocab_size() * model.get_hidden_size()  # which keep 8 or 16 bits
+    return int(parameters * (bits + 0.5) / 8 + tables)
 
 
 def _checkpoint(model: Any) -> list[Path]:

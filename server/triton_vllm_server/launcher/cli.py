@@ -33,9 +33,11 @@ def _run(options: Options) -> int:
     if sys.platform != "linux":
         machine.check_platform()
     if options.setup:
+        from triton_vllm_server.config.kernel_cache import compiling_kernels
         from triton_vllm_server.launcher.runtime.choose import choose_runtime
 
-        write(str(choose_runtime(options).python), sys.stdout)
+        with compiling_kernels(python := choose_runtime(options).python):
+            write(str(python), sys.stdout)
         return 0
     from triton_vllm_server.launcher.serve import serve
 

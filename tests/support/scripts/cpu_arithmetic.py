@@ -1,56 +1,18 @@
-"""Runs the CPU worker's own arithmetic beside plain formulas and vLLM's, and prints the errors."""
+"""Runs our patches of vLLM's CPU step beside plain formulas and vLLM's, and prints the errors."""
 
-import itertools
 import json
 from types import SimpleNamespace
 
 import torch
-from vllm.model_executor.layers import utils
 from vllm.platforms import current_platform
 from vllm.v1.sample.ops.topk_topp_sampler import apply_top_k_top_p_pytorch
 
-from triton_vllm_server.engine.cpu import int8
-from triton_vllm_server.engine.patches import cpu_lora, cpu_nucleus, cpu_weights
+from triton_vllm_server.engine.patches import cpu_lora, cpu_nucleus
 
 
 def error(found, exact):
     assert found.shape == exact.shape
     return float((found - exact).norm() / exact.norm())
-
-
-def packed_in_16_bits():
-    cpu_weights.pack_on_load(cpu_weights.pack_float16)
-    values = torch.randn(96, 64) * 0.02
-    matrices = {
-        "bfloat16": values.bfloat16(),
-        "float16": values.half(),
-        "float32": values,
-        "too large": (values * 1e7).bfloat16(),
-        "too small": (values * 1e-5).bfloat16(),
-    }
-    for name, matrix in matrices.items():
-        layer = torch.nn.Linear(64, 96, bias=False).requires_grad_(False)
-        layer.weight.copy_(matrix)
-        utils.dispatch_cpu_unquantized_gemm(layer, remove_weight=True)
-        errors = []
-        for shape, has_bias in (((64,), False), ((5, 64), True), ((2, 3, 64), False)):
-            inputs = torch.randn(shape)
-            bias = matrix[:, 0].float().contiguous() if has_bias else None
-            exact = inputs.double() @ matrix.double().T + (bias if has_bias else 0)
-            errors.append(error(layer.cpu_linear(inputs, layer.weight, bias), exact))
-        is_packed = cpu_weights.pack_float16(matrix.float()) is not None
-        yield name, {"packed": is_packed, "error": max(errors)}
-
-
-def packed_in_8_bits():
-    """The worst error of a row, among rows with an outlier, of any size, empty or broken."""
-    for width, kind in itertools.product((576, 96, 33), (torch.float32, torch.bfloat16)):
-        matrix, inputs = torch.randn(96, width).to(kind), torch.randn(8, width).to(kind)
-        inputs[0, 5], inputs[1], inputs[2] = 500, inputs[1] * 1e4, inputs[2] * 1e-4
-        inputs[6], inputs[7] = 0, torch.nan
-        product, exact = int8.pack_int8(matrix)(inputs), inputs.float() @ matrix.float().T
-        assert not product[6].any()
-        yield f"{width} {kind}", max(error(product[row], exact[row]) for row in range(6))
 
 
 def nuclei():
@@ -96,8 +58,6 @@ def adapters():
 current_platform.import_kernels()
 torch.manual_seed(0)
 report = {
-    "16 bits": dict(packed_in_16_bits()),
-    "8 bits": dict(packed_in_8_bits()),
     "nuclei": nuclei(),
     "adapters": list(adapters()),
 }

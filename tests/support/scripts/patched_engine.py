@@ -13,7 +13,7 @@ from vllm.sampling_params import StructuredOutputsParams
 from vllm.v1.engine import utils
 
 from triton_vllm_server.engine.offload.work import working_for
-from triton_vllm_server.engine.patches import cpu_shortcuts, fork_core, grammar_check
+from triton_vllm_server.engine.patches import fork_core, grammar_check
 from triton_vllm_server.engine.patches.renderer_threads import share_renderer_threads
 
 llm = LLM(
@@ -75,11 +75,6 @@ def fork():
     return [before, utils.get_mp_context().get_start_method()]
 
 
-def shortcuts(model):
-    layers = [each for each in model.modules() if type(each) in cpu_shortcuts.SHORTCUTS]
-    return [cpu_shortcuts.knows_kernels(), sum("forward" in vars(each) for each in layers)]
-
-
 found = {"decode_slots": decode_slots(), "grammar_check": grammars(), "fork_core": fork()}
-found |= {"renderer_threads": renderer_threads(), "cpu_shortcuts": llm.apply_model(shortcuts)[0]}
+found |= {"renderer_threads": renderer_threads()}
 print(json.dumps(found))

@@ -11,13 +11,17 @@ from vllm.config import CompilationConfig
 from vllm.engine.arg_utils import AsyncEngineArgs
 
 from triton_vllm_server.config import machine
-from triton_vllm_server.engine.cpu.int8 import check_int8, has_amx
+from triton_vllm_server.config.settings import SettingsError
+from triton_vllm_server.engine.cpu.kernels import processor
 from triton_vllm_server.engine.memory import cache_bytes, count_parameters
+from triton_vllm_server.engine.patches.module_scan import survive_the_module_scan
 
 _log = logging.getLogger(__name__)
 
 SHARE_CORES_VARIABLE = "TRITON_VLLM_SHARE_CORES"
 """Tells the worker that the number of threads is our choice, and so may yield to other engines."""
+WEIGHT_BITS = "triton_vllm_weight_bits"
+"""A key of vLLM's `additional_config`."""
 
 _MIB = 1 << 20
 _WEIGHTS_SHARE = 0.5
@@ -27,17 +31,20 @@ _PARAMETERS_PER_THREAD = 10_000_000
 
 
 def apply_cpu_defaults(
-    args: argparse.Namespace, given: Mapping[str, Any], memory: float, *, is_int8: bool
+    args: argparse.Namespace, given: Mapping[str, Any], memory: float, weight_bits: int | None
 ) -> None:
+    survive_the_module_scan()
     model = AsyncEngineArgs.from_cli_args(args).create_model_config()
     parameters = count_parameters(model)
     if "gpu_memory_utilization" in given:  # on a CPU, vLLM reads it as a share of main memory
         memory = min(memory, machine.usable_memory() * args.gpu_memory_utilization)
     element_bytes = model.dtype.itemsize
     fits = 4 * parameters <= memory * _WEIGHTS_SHARE
-    is_native = _is_native_bfloat16(model) and (has_amx() or not is_int8)
-    if "dtype" not in given and not model.quantization and fits and not is_native:
-        args.dtype, element_bytes = "float32", 4
+    if "dtype" not in given and not model.quantization:
+        if processor.HAS_BFLOAT16 and (weight_bits or _suits_bfloat16(model)):
+            args.dtype = "bfloat16"
+        elif fits:
+            args.dtype, element_bytes = "float32", 4
 
     workers = args.tensor_parallel_size * args.pipeline_parallel_size
     if "kv_cache_memory_bytes" not in given and not os.environ.get("VLLM_CPU_KVCACHE_SPACE"):
@@ -46,10 +53,11 @@ def apply_cpu_defaults(
         args.kv_cache_memory_bytes = size // workers
     _choose_executor(args, workers, parameters)
     _choose_compilation(args, given)
-    if is_int8:
-        check_int8(args, model)
+    if weight_bits:
+        _check_weight_bits(args, model)
+        args.additional_config = {**args.additional_config, WEIGHT_BITS: weight_bits}
     if args.worker_cls == "auto":
-        args.worker_cls = f"{__package__}.worker.{'Int8Worker' if is_int8 else 'Worker'}"
+        args.worker_cls = f"{__package__}.worker.Worker"
     _log.info(
         "on this CPU: dtype %s, %s threads, KV cache %d MiB",
         str(model.dtype).removeprefix("torch.") if args.dtype == "auto" else args.dtype,
@@ -58,10 +66,24 @@ def apply_cpu_defaults(
     )
 
 
-def _is_native_bfloat16(model: Any) -> bool:
-    """Whether the checkpoint is in bfloat16, and this processor has instructions for it."""
-    stored = getattr(model.hf_config, "dtype", None)
-    return stored is model.dtype is torch.bfloat16 and torch.cpu._is_avx512_bf16_supported()
+def _suits_bfloat16(model: Any) -> bool:
+    """An encoder's time is all arithmetic. A decoder reads as many bytes in float32, exactly."""
+    has_encoder = model.attn_type in ("encoder_only", "encoder_decoder")
+    return has_encoder or getattr(model.hf_config, "dtype", None) is torch.bfloat16
+
+
+def _check_weight_bits(args: argparse.Namespace, model: Any) -> None:
+    obstacles = {
+        "needs an x86-64 processor with AVX2": not processor.IS_SUPPORTED,
+        "is for dense models on a CPU, and this one has experts": model.get_num_experts(),
+        "cannot be compiled on a CPU: it needs enforce_eager, and no pipeline parallelism": (
+            not args.enforce_eager
+        ),
+        "cannot go with a worker_cls of your own": args.worker_cls != "auto",
+    }
+    for words, is_there in obstacles.items():
+        if is_there:
+            raise SettingsError(f"model.json: weight_bits {words}")
 
 
 def _cache_size(args: argparse.Namespace) -> int:

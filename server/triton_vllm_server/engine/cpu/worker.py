@@ -1,4 +1,4 @@
-"""The classes that vLLM's `worker_cls` names on a CPU. They run in vLLM's core or its workers."""
+"""The class that vLLM's `worker_cls` names on a CPU. It runs in vLLM's core or its workers."""
 
 import contextlib
 import ctypes
@@ -12,63 +12,73 @@ import torch
 
 from triton_vllm_server.config import machine
 from triton_vllm_server.engine.cpu.cores import CoreShare
-from triton_vllm_server.engine.cpu.defaults import SHARE_CORES_VARIABLE
-from triton_vllm_server.engine.cpu.int8 import pack_int8
+from triton_vllm_server.engine.cpu.defaults import SHARE_CORES_VARIABLE, WEIGHT_BITS
+from triton_vllm_server.engine.cpu.kernels import processor
+from triton_vllm_server.engine.cpu.kernels.team import Team
+from triton_vllm_server.engine.cpu.step.loading import Loading
+from triton_vllm_server.engine.cpu.step.plan import Plan
+from triton_vllm_server.engine.cpu.step.runner import Runner
+from triton_vllm_server.engine.cpu.step.weights import Weights
 from triton_vllm_server.engine.patches.cpu_nucleus import spare_the_sort
 from triton_vllm_server.engine.patches.cpu_seeds import SeedKeepingWorker
-from triton_vllm_server.engine.patches.cpu_shortcuts import SHORTCUTS, install_shortcuts
-from triton_vllm_server.engine.patches.cpu_weights import Pack, pack_float16, pack_on_load
 
 _TRIM_SECONDS: Final = 5
 _set_threads: Final = torch.set_num_threads  # before vLLM's worker turns it off
 
 
 class Worker(SeedKeepingWorker):
-    _pack: Pack = staticmethod(pack_float16)
+    """vLLM builds and loads the model. Our runner takes its steps, if it has a plan."""
 
     def __init__(self, vllm_config: Any, *args: Any, **kwargs: Any) -> None:
-        self._shortcuts = dict(SHORTCUTS)
         if vllm_config.lora_config:
-            # vLLM's LoRA code is slow to import.
-            from triton_vllm_server.engine.patches import cpu_lora as lora
+            from triton_vllm_server.engine.patches.cpu_lora import mend_lora  # slow to import
 
-            lora.mend_lora()
-            self._shortcuts |= lora.SHORTCUTS
-        if vllm_config.model_config.enforce_eager:  # the compiler cannot trace packed weights
-            pack_on_load(self._pack)
+            mend_lora()
         spare_the_sort()
         # PyTorch read these as it was imported, which in a forked process was long ago.
         if (threads := os.environ.get("OMP_NUM_THREADS", "")).isdecimal():
             _set_threads(int(threads))
         if os.environ.get("TORCH_COMPILE_DISABLE") == "1":
             torch._dynamo.config.disable = True
-        self._most_threads = torch.get_num_threads()
-        self._yields_cores = SHARE_CORES_VARIABLE in os.environ
+        self._threads = self._most_threads = torch.get_num_threads()
         self._cores: CoreShare | None = None
         with contextlib.suppress(OSError):
             self._cores = CoreShare(machine.usable_cores())
+        self._yields_cores = SHARE_CORES_VARIABLE in os.environ
+        self._loading: Loading | None = None
+        self._runner: Any = super()
         threading.Thread(target=_keep_trimming_heap, name="heap trimmer", daemon=True).start()
         super().__init__(vllm_config, *args, **kwargs)
 
-    def initialize_from_config(self, *args: Any, **kwargs: Any) -> None:
+    def load_model(self, *args: Any, **kwargs: Any) -> None:
+        config = self.vllm_config
+        if processor.IS_SUPPORTED and config.model_config.enforce_eager:  # or it is to be compiled
+            bits = config.additional_config.get(WEIGHT_BITS)
+            weights = Weights(Team(self._most_threads), config.model_config.dtype, bits)
+            self._loading = Loading(config, weights)
+        super().load_model(*args, **kwargs)
+
+    def initialize_from_config(self, kv_cache_config: Any) -> None:
+        if (loading := self._loading) and loading.traces:
+            plan = Plan(loading.traces, loading.weights, self.vllm_config, kv_cache_config)
+            self._runner = Runner(plan, self.vllm_config, self.model_runner)
+            return
         with _UntouchedCache():
-            super().initialize_from_config(*args, **kwargs)
-        # A KV connector hooks the layers' usual way to their kernels.
-        if self.model_config.enforce_eager and not self.vllm_config.kv_transfer_config:
-            install_shortcuts(self.get_model(), self._shortcuts)
+            super().initialize_from_config(kv_cache_config)
 
-    def execute_model(self, *args: Any, **kwargs: Any) -> Any:
+    def execute_model(self, scheduler_output: Any) -> Any:
         if self._cores is None:
-            return super().execute_model(*args, **kwargs)
+            return self._runner.execute_model(scheduler_output)
         with self._cores.step() as cores:
-            threads = min(cores, self._most_threads)
-            if self._yields_cores and threads != torch.get_num_threads():
+            if self._yields_cores and (threads := min(cores, self._most_threads)) != self._threads:
                 _set_threads(threads)
-            return super().execute_model(*args, **kwargs)
+                self._threads = threads
+                if self._loading:
+                    self._loading.weights.team.use(threads)
+            return self._runner.execute_model(scheduler_output)
 
-
-class Int8Worker(Worker):
-    _pack: Pack = staticmethod(pack_int8)
+    def sample_tokens(self, grammar_output: Any) -> Any:
+        return self._runner.sample_tokens(grammar_output)
 
 
 class _UntouchedCache(torch.overrides.TorchFunctionMode):  # type: ignore[misc]

@@ -1,4 +1,4 @@
-"""LoRA on a CPU: quicker products, and two mended faults. Runs in the engine's process.
+"""LoRA in vLLM's own step on a CPU: quicker products, and two mended faults.
 
 vLLM copies an adapter's matrices once for each row of the batch, in every layer, adapted or not.
 Here each adapter's rows are multiplied together, by only those parts of it that are not zero.
@@ -12,16 +12,14 @@ Every release needs it.
 """
 
 from collections.abc import Callable, Sequence
-from typing import Any, Final
+from typing import Any
 
 import torch
-from vllm.lora import layers
 from vllm.lora.model_manager import LoRAModelManager
 from vllm.lora.ops.torch_ops import lora_ops
 from vllm.lora.punica_wrapper import punica_cpu
 
 from triton_vllm_server.engine import internals
-from triton_vllm_server.engine.patches.cpu_shortcuts import Forward, Shortcuts, is_plain_linear
 
 Groups = list[tuple[int, Any]]
 """Each slot in use, and its rows of the batch: None for all of them."""
@@ -142,26 +140,3 @@ def _one_prompt_at_a_time(score: Callable[..., dict[str, Any]]) -> Callable[...,
         return scores
 
     return mended
-
-
-def _adapted_linear(layer: Any) -> Forward | None:
-    base, punica = layer.base_layer, layer.punica_wrapper
-    if not is_plain_linear(base):
-        return None
-    multiply, weight, bias = base.cpu_linear, base.weight, base.bias
-    lora_a, lora_b = layer.lora_a_stacked, layer.lora_b_stacked
-
-    def forward(input_: Any) -> Any:
-        output = multiply(input_, weight, bias)
-        _add(output, input_, lora_a, lora_b, 1.0, punica.groups)
-        return output, None
-
-    return forward
-
-
-SHORTCUTS: Final[Shortcuts] = {
-    layers.ColumnParallelLinearWithLoRA: _adapted_linear,
-    layers.MergedColumnParallelLinearWithLoRA: _adapted_linear,
-    layers.MergedQKVParallelLinearWithLoRA: _adapted_linear,
-    layers.RowParallelLinearWithLoRA: _adapted_linear,
-}

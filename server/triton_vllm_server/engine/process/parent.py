@@ -17,6 +17,7 @@ from typing import NoReturn
 
 import psutil
 
+from triton_vllm_server.config.kernel_cache import compiling_kernels
 from triton_vllm_server.config.server_folder import ServerFolder
 from triton_vllm_server.engine.process.parent_link import python_command
 
@@ -59,9 +60,10 @@ def _warm_up() -> str:
             return "VLLM_WORKER_MULTIPROC_METHOD is spawn"
         set_defaults()
         gc.disable()  # a collection now would only leave holes for the children to write in
-        from triton_vllm_server.engine import forking
+        with compiling_kernels(sys.executable):
+            from triton_vllm_server.engine import forking
 
-        forking.preload()
+            forking.preload()
         return forking.obstacle()
     except Exception as error:  # an engine meets it again, and has a stub to tell
         return f"{type(error).__name__}: {error}"

@@ -3,22 +3,19 @@
 import contextlib
 import errno
 import fcntl
-import os
 import platform
 import shutil
 from collections.abc import Iterator
 from pathlib import Path
 
-import platformdirs
-
+from triton_vllm_server.config.machine import cache_folders
 from triton_vllm_server.launcher.console import LaunchError, say
 
 OLDEST_GLIBC = (2, 35)
 
 
 def cache_folder() -> Path:
-    named = os.environ.get("TRITON_VLLM_CACHE")
-    return Path(named).absolute() if named else platformdirs.user_cache_path("triton-vllm")
+    return cache_folders()[0]
 
 
 def check_platform() -> None:

@@ -1,0 +1,1 @@
+"""Runs vLLM's model on our kernels: `traces` reads its operations, and `runner` takes steps."""
