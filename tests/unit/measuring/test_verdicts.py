@@ -59,7 +59,7 @@ def test_differing_texts_are_wrong_in_float32_and_only_counted_below_it():
 def test_each_row_is_held_against_the_peer_with_like_pieces():
     def run(contender, speed):
         cell = {"streams": 256, "streamed": True, "adapters": [], "requests": 1, "max_tokens": 1}
-        cell |= {"prompt_words": 0, "route": "completions"}
+        cell |= {"prompt_words": 0, "route": "completions", "sampled": False, "context_words": 0}
         figures = {"seconds": 1 / speed, "tokens_per_second": speed, "same_text": 1}
         rest = {"wrong_text": False, "cpu_seconds": {}, "peak_mib": {}}
         return {"contender": contender, **cell, **figures, **rest}
