@@ -4,6 +4,7 @@ Every array ends at a page that cannot be touched, so a kernel that passes its b
 """
 
 import ctypes
+import itertools
 import json
 import mmap
 import random
@@ -21,6 +22,7 @@ from triton_vllm_server.engine.cpu.kernels import amx, formats, processor, progr
 from triton_vllm_server.engine.cpu.kernels import elementwise as kinds
 from triton_vllm_server.engine.cpu.kernels.attention import attention
 from triton_vllm_server.engine.cpu.kernels.cache import Heads, cache_of, remember
+from triton_vllm_server.engine.cpu.kernels.expansion import expansion
 from triton_vllm_server.engine.cpu.kernels.given import given
 from triton_vllm_server.engine.cpu.kernels.lookup import lookup
 from triton_vllm_server.engine.cpu.kernels.matrices import Matrix
@@ -130,6 +132,26 @@ def adapters(draw):
         low_format = formats.FORMATS[floats].operand
         found = multiplied(torch.cat(xs), packed(weight, format), None, spans, low_format)
         close(found, torch.cat(exact), tolerance_of(format))
+
+
+def expansions(draw):
+    """They give the very bytes that the three operations give one after another."""
+    for format, gates in itertools.product(FORMATS, [False, True]):
+        count, inputs, width = draw(1, 40, 250), draw(20, 70), formats.GROUP * draw(1, 4)
+        outputs, kind = width * (1 + gates), draw(kinds.SILU, kinds.RELU)
+        matrix, bias = packed(torch.randn(outputs, inputs), format), torch.randn(outputs).numpy()
+        x, wide = rows(copy_of(torch.randn(count, inputs))), rows(guarded((count, outputs)))
+        operand, narrow = operand_for(count, inputs, matrix.operand), rows(guarded((count, width)))
+        first, outs = product(operand, matrix, bias, wide), []
+        gate = wide.columns(width, width) if gates else None
+        activation = kinds.elementwise(wide.columns(0, width), narrow, kind, times=gate)
+        for is_fused in (False, True):
+            outs.append(guarded((count, operand_stride(width, matrix.operand)), np.uint8))
+            out = Rows(address_of(outs[-1]), outs[-1].strides[0], width)
+            apart = [first, activation, convert(narrow, out, matrix.operand)]
+            fused = [expansion(first, kind, out, matrix.operand, gates=gates)]
+            run([convert(x, operand, matrix.operand), *(fused if is_fused else apart)], count)
+        assert outs[0].any() and (outs[0] == outs[1]).all()
 
 
 def lookups(draw):
@@ -301,7 +323,7 @@ def draw(low, *highs):
     return random.randint(low, random.choice(highs))
 
 
-checks = [products, adapters, attentions]
+checks = [products, adapters, expansions, attentions]
 if len(FORMATS) > 1:
     checks += [lookups, given_rows, norms, activations, rotations]
     checks += [distributions, penalties, broken_logits]

@@ -40,7 +40,7 @@ class Worker(SeedKeepingWorker):
             _set_threads(int(threads))
         if os.environ.get("TORCH_COMPILE_DISABLE") == "1":
             torch._dynamo.config.disable = True
-        self._threads = self._most_threads = torch.get_num_threads()
+        self._threads = self._most_threads = self._most_for_torch = torch.get_num_threads()
         self._cores: CoreShare | None = None
         with contextlib.suppress(OSError):
             self._cores = CoreShare(machine.usable_cores())
@@ -62,6 +62,10 @@ class Worker(SeedKeepingWorker):
         if (loading := self._loading) and loading.traces:
             plan = Plan(loading.traces, loading.weights, self.vllm_config, kv_cache_config)
             self._runner = Runner(plan, self.vllm_config, self.model_runner)
+            if not self.model_config.is_multimodal_model:
+                # What is left to PyTorch is small, and its threads would wait for ours.
+                self._most_for_torch = 1
+                _set_threads(1)
             return
         with _UntouchedCache():
             super().initialize_from_config(kv_cache_config)
@@ -71,7 +75,7 @@ class Worker(SeedKeepingWorker):
             return self._runner.execute_model(scheduler_output)
         with self._cores.step() as cores:
             if self._yields_cores and (threads := min(cores, self._most_threads)) != self._threads:
-                _set_threads(threads)
+                _set_threads(min(threads, self._most_for_torch))
                 self._threads = threads
                 if self._loading:
                     self._loading.weights.team.use(threads)

@@ -112,6 +112,7 @@ def _attend(address: int, batch: int, first: int, last: int, head: int, scratch:
     sums, queries = floats(scratch), scratch + 4 * _AT_ONCE
     mixed = queries + _AT_ONCE * stride
     scores = mixed + _AT_ONCE * stride
+    is_alone = last - first == 1  # a prompt's rows share the blocks, and need no prefetching
     for start in range(0, (last - first) * sharing, _AT_ONCE):
         count = min(_AT_ONCE, (last - first) * sharing - start)
         low = max(row.position + start // sharing - op.behind, 0) // PAGE * PAGE
@@ -132,10 +133,8 @@ def _attend(address: int, batch: int, first: int, last: int, head: int, scratch:
                 following = values
             elif (at + PANEL) % block == 0:
                 following = block_of(cache, row.blocks, at + PANEL, head)[0]
-            out = scores + 4 * (at - low)
-            multiply(
-                kernel, count, queries, stride, keys, units, out, pitch, op.zeros, 0, following
-            )
+            out, soon = scores + 4 * (at - low), following if is_alone else queries
+            multiply(kernel, count, queries, stride, keys, units, out, pitch, op.zeros, 0, soon)
             keys = following
 
         for query in range(count):
@@ -160,7 +159,8 @@ def _attend(address: int, batch: int, first: int, last: int, head: int, scratch:
                 if out + LINE_BYTES == mixed + 4 * padded:
                     following = block_of(cache, row.blocks, min(stop, end - 1), head)[1]
                 base, step = (op.zeros, 0) if at == low else (out, stride)
-                multiply(kernel, count, x, pitch, values, units, out, stride, base, step, following)
+                soon = following if is_alone else queries
+                multiply(kernel, count, x, pitch, values, units, out, stride, base, step, soon)
                 values += panel_bytes
             at = stop
 

@@ -26,6 +26,7 @@ from triton_vllm_server.engine.cpu.kernels.vectors import (
     load_first,
     smaller,
     store_as,
+    store_in_pairs,
 )
 
 PAGE: Final = GROUP
@@ -107,10 +108,7 @@ def _remember(address: int, batch: int, first: int, last: int, _: int, scratch: 
                 # The next owner of this block multiplies what is left in it by 0.
                 value = larger(smaller(load_first(given + 4 * at, size - at), largest), -largest)
                 panel = values + at // PANEL * PANEL * cache.block * width
-                if kind != BFLOAT16:
+                if kind == BFLOAT16:
+                    store_in_pairs(panel + 4 * (token // 2 * PANEL + at % PANEL), value, token % 2)
+                else:
                     store_as(kind, panel, token * PANEL + at % PANEL, value)
-                    continue
-                store_as(kind, scratch, 0, value)
-                pairs = shorts(panel + 4 * (token // 2 * PANEL + at % PANEL) + 2 * (token % 2))
-                for lane in range(LANES):
-                    pairs[2 * lane] = shorts(scratch)[lane]

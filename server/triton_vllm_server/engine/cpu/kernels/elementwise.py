@@ -59,6 +59,19 @@ def _gelu(x: Any) -> Any:
     return x * if_less(x, 0, tail, 1 - tail)
 
 
+@inline
+def activated(x: Any, kind: int, scale: float) -> Any:
+    if kind == SILU:
+        return x / (1 + exp(0 - x))
+    if kind == GELU:
+        return _gelu(x)
+    if kind == GELU_TANH:
+        return x / (1 + exp(x * fma(x * x, 0.044715 * _GELU_SLOPE, _GELU_SLOPE)))
+    if kind == SOFT_CAP:
+        return tanh(x / scale)
+    return larger(0, x) if kind == RELU else x
+
+
 @Kernel
 def _elementwise(address: int, batch: int, first: int, last: int, _: int, scratch: int) -> None:
     op = _at(address)
@@ -68,18 +81,7 @@ def _elementwise(address: int, batch: int, first: int, last: int, _: int, scratc
         x, y = op.x + row * op.x_stride, op.y + row * op.y_stride
         out = op.out + (earlier + row) * op.out_stride
         for at in range(0, size, LANES):
-            value = load_first(x + 4 * at, size - at)
-            if kind == SILU:
-                value /= 1 + exp(0 - value)
-            elif kind == GELU:
-                value = _gelu(value)
-            elif kind == GELU_TANH:
-                value /= 1 + exp(value * fma(value * value, 0.044715 * _GELU_SLOPE, _GELU_SLOPE))
-            elif kind == RELU:
-                value = larger(0, value)
-            elif kind == SOFT_CAP:
-                value = tanh(value / scale)
-            value *= scale
+            value = activated(load_first(x + 4 * at, size - at), kind, scale) * scale
             if y:
                 other = load_first(y + 4 * at, size - at)
                 value = value * other if gates else value + other

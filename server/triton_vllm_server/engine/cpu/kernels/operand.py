@@ -30,14 +30,14 @@ from triton_vllm_server.engine.cpu.kernels.vectors import (
     sum_of,
 )
 
+BYTES_A_GROUP: Final = {FLOAT32: 4 * GROUP, BFLOAT16: 2 * GROUP, INT8: GROUP_BYTES}
 _CONVERT: Final = operation_layout("x x_stride out out_stride size format")
 _at: Final = _CONVERT.at
 
 
 def operand_stride(width: int, format: int) -> int:
     """An odd number of lines, so that rows do not compete for one set of the cache."""
-    group_bytes = {FLOAT32: 4 * GROUP, BFLOAT16: 2 * GROUP, INT8: GROUP_BYTES}[format]
-    return round_up(round_up(width, GROUP) // GROUP * group_bytes, LINE) | LINE
+    return round_up(-(-width // GROUP) * BYTES_A_GROUP[format], LINE) | LINE
 
 
 def convert(x: Rows, out: Rows, format: int) -> Record:
@@ -52,6 +52,21 @@ def convert_row(x: int, size: int, out: int, format: int) -> None:
         store_as(format, out, at, load_first(x + 4 * at, size - at))
 
 
+@inline
+def quantize_group(x: int, size: int, out: int) -> None:
+    peaks, total = spread(1e-30), spread(0)
+    for at in range(0, GROUP, LANES):
+        peaks = larger(absolute(load_first(x + 4 * at, size - at)), peaks)
+    peak = max_of(peaks)
+    inverse = np.float32(INPUT_LEVELS) / peak
+    for at in range(0, GROUP, LANES):
+        whole = rounded(load_first(x + 4 * at, size - at) * inverse)
+        store_octets(out + at, smaller(whole, INPUT_LEVELS))
+        total += whole
+    floats(out + GROUP)[0] = peak * np.float32(1 / INPUT_LEVELS)
+    ints(out + GROUP)[1] = np.int32(sum_of(total)) * -ZERO_POINT
+
+
 @Kernel
 def _convert(address: int, batch: int, first: int, last: int, _: int, scratch: int) -> None:
     op = _at(address)
@@ -61,18 +76,5 @@ def _convert(address: int, batch: int, first: int, last: int, _: int, scratch: i
         if op.format != INT8:
             convert_row(x, size, out, op.format)
             continue
-        for start in range(0, size, GROUP):
-            peaks, total = spread(1e-30), spread(0)
-            for at in range(GROUP // LANES):
-                place = start + at * LANES
-                peaks = larger(absolute(load_first(x + 4 * place, size - place)), peaks)
-            peak = max_of(peaks)
-            inverse = np.float32(INPUT_LEVELS) / peak
-            for at in range(GROUP // LANES):
-                place = start + at * LANES
-                whole = rounded(load_first(x + 4 * place, size - place) * inverse)
-                store_octets(out + at * LANES, smaller(whole, INPUT_LEVELS))
-                total += whole
-            floats(out + GROUP)[0] = peak * np.float32(1 / INPUT_LEVELS)
-            ints(out + GROUP)[1] = np.int32(sum_of(total)) * -ZERO_POINT
-            out += GROUP_BYTES
+        for group in range(-(-size // GROUP)):
+            quantize_group(x + 4 * GROUP * group, size - GROUP * group, out + GROUP_BYTES * group)

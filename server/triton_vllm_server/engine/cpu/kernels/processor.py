@@ -24,6 +24,7 @@ HAS_AMX: Final = (
     # Linux gives a process the tile registers only on request, and a sandbox may refuse.
     and ctypes.CDLL(None).syscall(_ARCH_PRCTL, _REQUEST_PERMISSION, _TILE_DATA) == 0
 )
+IS_AMD: Final = _has("sse4a")
 
 LANES: Final = 16 if HAS_AVX512 else 8
 """The floats in a vector."""

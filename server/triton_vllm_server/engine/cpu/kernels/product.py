@@ -80,30 +80,37 @@ def _by_panel(
     out_stride: int,
     base: int,
     base_stride: int,
+    leap: int,
 ) -> None:
+    """The next panel to be needed is `leap` further on."""
     matrix = _matrix(address)
     start = matrix.start + panel * matrix.panel_bytes
-    kernel, units, following = matrix.multiplier, matrix.units, start + matrix.panel_bytes
+    kernel, units, following = matrix.multiplier, matrix.units, start + leap * matrix.panel_bytes
     multiply(kernel, rows, x, x_stride, start, units, out, out_stride, base, base_stride, following)
+
+
+@inline
+def multiply_panel(
+    address: int, batch: int, first: int, last: int, panel: int, leap: int, out: int, stride: int
+) -> None:
+    """Of a `product`, with `out` for the sums of row `first`."""
+    op = _product(address)
+    x, bias = op.x + first * op.x_stride, op.bias + panel * LINE_BYTES
+    _by_panel(op.matrix, panel, last - first, x, op.x_stride, out, stride, bias, 0, leap)
+    while batch_at(batch).has_adapters and first < last:
+        end = _end_of_adapter(batch, first, last)
+        factors = factors_of(batch, first, op.site)
+        if factors:
+            up, low = factors_at(factors).up, op.low + first * op.low_stride
+            _by_panel(up, panel, end - first, low, op.low_stride, out, stride, out, stride, leap)
+        first, out = end, out + (end - first) * stride
 
 
 @Kernel
 def _multiply(address: int, batch: int, first: int, last: int, panel: int, scratch: int) -> None:
     op = _product(address)
-    out, stride = op.out + panel * LINE_BYTES, op.out_stride
-    x, bias = op.x + first * op.x_stride, op.bias + panel * LINE_BYTES
-    _by_panel(op.matrix, panel, last - first, x, op.x_stride, out + first * stride, stride, bias, 0)
-    while batch_at(batch).has_adapters and first < last:
-        end = _end_of_adapter(batch, first, last)
-        factors = factors_of(batch, first, op.site)
-        if factors:
-            up, low, sums = (
-                factors_at(factors).up,
-                op.low + first * op.low_stride,
-                out + first * stride,
-            )
-            _by_panel(up, panel, end - first, low, op.low_stride, sums, stride, sums, stride)
-        first = end
+    out = op.out + first * op.out_stride + panel * LINE_BYTES
+    multiply_panel(address, batch, first, last, panel, 1, out, op.out_stride)
 
 
 @Kernel
@@ -117,7 +124,7 @@ def _reduce_rank(address: int, batch: int, first: int, last: int, _: int, scratc
             x, stride = op.x + first * op.x_stride, _matrix(down).panels * LINE_BYTES
             for panel in range(_matrix(down).panels):
                 out = scratch + panel * LINE_BYTES
-                _by_panel(down, panel, end - first, x, op.x_stride, out, stride, op.zeros, 0)
+                _by_panel(down, panel, end - first, x, op.x_stride, out, stride, op.zeros, 0, 1)
             for row in range(first, end):
                 low = op.low + row * op.low_stride
                 convert_row(scratch + (row - first) * stride, rank, low, op.format)

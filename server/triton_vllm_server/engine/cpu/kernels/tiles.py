@@ -26,6 +26,9 @@ from triton_vllm_server.engine.cpu.kernels.vectors import FLOATS, HALVES, INTS, 
 
 _BITS: Final = 32 * LANES
 _FLOAT: Final = ir.FloatType()
+# AMD's can fetch weights past the last cache, where Python's code and data then survive a step.
+# Intel's would pass their second cache too, and lose a panel before its turn.
+_LOCALITY: Final = I32(0 if processor.IS_AMD else 2)
 
 
 class _BFloat(ir.Type):  # type: ignore[misc]
@@ -149,7 +152,7 @@ def _emit_tile(builder: Any, format: int, *values: Any) -> None:
         soon = moved(ahead, unit, builder.mul(pace, I64(lines)))
         for line in range(lines):
             place = pointer_to(builder, I8, moved(soon, line, pace))
-            emit_call(builder, "llvm.prefetch.p0", ir.VoidType(), place, I32(0), I32(2), I32(1))
+            emit_call(builder, "llvm.prefetch.p0", ir.VoidType(), place, I32(0), _LOCALITY, I32(1))
 
     def finish(row: Any, half: int, total: Any) -> None:
         added = pointer_to(builder, FLOATS, moved(base, row, base_stride), 4 * LANES * half)

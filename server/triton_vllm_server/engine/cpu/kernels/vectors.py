@@ -9,7 +9,7 @@ from numba import types
 from numba.extending import lower_builtin, lower_cast, models, register_model
 
 from triton_vllm_server.engine.cpu.kernels.compiling import declare, inline, primitive
-from triton_vllm_server.engine.cpu.kernels.memory import I8, I16, I32, emit_call, pointer_to
+from triton_vllm_server.engine.cpu.kernels.memory import I8, I16, I32, I64, emit_call, pointer_to
 from triton_vllm_server.engine.cpu.kernels.processor import LANES
 
 FLOATS, INTS = ir.VectorType(ir.FloatType(), LANES), ir.VectorType(I32, LANES)
@@ -134,13 +134,26 @@ def _store_float16(builder: Any, address: Any, value: Any) -> None:
     store(builder, address, builder.fptrunc(value, HALVES))
 
 
-@primitive(types.void, _int, vector)
-def _store_bfloat16(builder: Any, address: Any, value: Any) -> None:
+def _to_bfloat16(builder: Any, value: Any) -> Any:
     bits = builder.bitcast(value, INTS)
     to_even = builder.add(builder.and_(builder.lshr(bits, INTS(16)), INTS(1)), INTS(0x7FFF))
-    store(
-        builder, address, builder.trunc(builder.lshr(builder.add(bits, to_even), INTS(16)), SHORTS)
-    )
+    return builder.lshr(builder.add(bits, to_even), INTS(16))
+
+
+@primitive(types.void, _int, vector)
+def _store_bfloat16(builder: Any, address: Any, value: Any) -> None:
+    store(builder, address, builder.trunc(_to_bfloat16(builder, value), SHORTS))
+
+
+@primitive(types.void, _int, vector, _int)
+def store_in_pairs(builder: Any, address: Any, value: Any, second: Any) -> None:
+    """As the first or the second bfloat16 of each pair. Another thread may write the other."""
+    kind, shift = ir.VectorType(I16, 2 * LANES), builder.trunc(builder.shl(second, I64(4)), I32)
+    moved = builder.shl(_to_bfloat16(builder, value), emit_spread(builder, shift))
+    ones = builder.bitcast(builder.shl(INTS(0xFFFF), emit_spread(builder, shift)), kind)
+    place, mask = pointer_to(builder, kind, address), builder.icmp_signed("!=", ones, kind(0))
+    name = f"llvm.masked.store.v{2 * LANES}i16.p0"
+    emit_call(builder, name, ir.VoidType(), builder.bitcast(moved, kind), place, I32(2), mask)
 
 
 @primitive(_float, types.uint16)

@@ -1,7 +1,7 @@
 """What each of vLLM's layers does, in our operations."""
 
 import functools
-from typing import Any, Final
+from typing import Any, Final, NamedTuple
 
 import torch
 from vllm.model_executor.layers import activation, layernorm, linear
@@ -18,6 +18,7 @@ from triton_vllm_server.engine.cpu.kernels import program
 from triton_vllm_server.engine.cpu.kernels.attention import attention
 from triton_vllm_server.engine.cpu.kernels.cache import remember
 from triton_vllm_server.engine.cpu.kernels.elementwise import elementwise
+from triton_vllm_server.engine.cpu.kernels.formats import GROUP
 from triton_vllm_server.engine.cpu.kernels.lookup import lookup
 from triton_vllm_server.engine.cpu.kernels.norm import norm
 from triton_vllm_server.engine.cpu.kernels.rotary import rotary
@@ -31,6 +32,14 @@ PROBES: Final = {
     program.TOKEN: (7, 4, 9),
 }
 """A model gets real tensors of these. So an index shows which it was made from, and how."""
+
+
+class Expansion(NamedTuple):
+    """A linear layer and its activation."""
+
+    layer: Any
+    kind: int
+    gates: bool
 
 
 def recorder_of(layer: Any) -> Any:
@@ -49,7 +58,12 @@ def _linear(_: Trace, layer: Any, input_: Value) -> Any:
     _require(is_unquantized(layer), "its quantization")
     _require(not getattr(layer, "skip_bias_add", False), "a bias added later")
     _require(input_.ndim == 2, "a product within heads")
-    out = input_.then(lambda plan, out, x: plan.product(layer, x, out), width=len(layer.weight))
+    if isinstance(wide := input_.made_by(), Expansion):
+        [x] = input_.node.inputs[0].node.inputs
+        out = x.then(lambda plan, out, x: plan.mlp(wide, layer, x, out), width=len(layer.weight))
+    else:
+        out = input_.then(lambda plan, out, x: plan.product(layer, x, out), width=len(layer.weight))
+        out.node.made_by = layer
     return (out, None) if getattr(layer, "return_bias", False) else out
 
 
@@ -102,18 +116,14 @@ def _layer_norm(_: Trace, layer: Any, x: Value) -> Value:
     return x.then(build)
 
 
-def _kind(layer: Any, kind: int) -> int:
+def _activation(kind: int, _: Trace, layer: Any, x: Value, *, gates: bool = False) -> Value:
     is_approximate = kind == kinds.GELU and getattr(layer, "approximate", None) == "tanh"
-    return kinds.GELU_TANH if is_approximate else kind
-
-
-def _activation(kind: int, _: Trace, layer: Any, x: Value) -> Value:
-    return x.then(lambda _, out, x: [elementwise(x, out, _kind(layer, kind))])
-
-
-def _gated(kind: int, _: Trace, layer: Any, x: Value) -> Value:
-    gate, up = x.chunk(2, -1)
-    return gate.then(lambda _, out, x, y: [elementwise(x, out, _kind(layer, kind), times=y)], up)  # type: ignore[no-any-return]
+    kind = kinds.GELU_TANH if is_approximate else kind
+    first, *second = x.chunk(2, -1) if gates else [x]
+    out: Value = first.then(lambda _, out, x, y=None: [elementwise(x, out, kind, times=y)], *second)
+    if isinstance(x.made_by(), torch.nn.Module) and out.width % GROUP == 0:
+        out.node.made_by = Expansion(x.made_by(), kind, gates)
+    return out
 
 
 def _rotary(_: Trace, layer: Any, positions: Any, query: Value, key: Value) -> tuple[Value, Value]:
@@ -172,8 +182,8 @@ _RECORDERS: Final = {
     layernorm.RMSNorm.forward_native: _rms_norm,
     layernorm.GemmaRMSNorm.forward_native: functools.partial(_rms_norm, plus=1),
     torch.nn.LayerNorm.forward: _layer_norm,
-    activation.SiluAndMul.forward_native: functools.partial(_gated, kinds.SILU),
-    activation.GeluAndMul.forward_native: functools.partial(_gated, kinds.GELU),
+    activation.SiluAndMul.forward_native: functools.partial(_activation, kinds.SILU, gates=True),
+    activation.GeluAndMul.forward_native: functools.partial(_activation, kinds.GELU, gates=True),
     activation.NewGELU.forward_native: functools.partial(_activation, kinds.GELU_TANH),
     activation.GELU.forward_native: functools.partial(_activation, kinds.GELU),
     torch.nn.GELU.forward: functools.partial(_activation, kinds.GELU),

@@ -9,6 +9,7 @@ import numpy as np
 from triton_vllm_server.engine.cpu.kernels import amx
 from triton_vllm_server.engine.cpu.kernels.cache import Heads, cache_of
 from triton_vllm_server.engine.cpu.kernels.elementwise import elementwise
+from triton_vllm_server.engine.cpu.kernels.expansion import expansion
 from triton_vllm_server.engine.cpu.kernels.formats import FLOAT32, FORMATS
 from triton_vllm_server.engine.cpu.kernels.matrices import Matrix
 from triton_vllm_server.engine.cpu.kernels.memory import LINE, Record, address_of, reserve, round_up
@@ -22,6 +23,7 @@ from triton_vllm_server.engine.cpu.kernels.program import (
     Rows,
     encoder_blocks,
 )
+from triton_vllm_server.engine.cpu.step.layers import Expansion
 from triton_vllm_server.engine.cpu.step.traces import Traces
 from triton_vllm_server.engine.cpu.step.tracing import Node, Trace, Value
 from triton_vllm_server.engine.cpu.step.weights import Weights, as_floats
@@ -51,6 +53,7 @@ class Plan:
         self._angles: dict[tuple[int, int], Any] = {}
         self._buffers: dict[int, Any] = {}
         self._operands = functools.cache(self._reserve)  # by their stride
+        self._expanded = functools.cache(self._reserve)
         self._low_ranks = functools.cache(self._reserve)
         self._encoder_caches = functools.cache(self._encoder_cache)
         self._lay_out_cache(cache_config)
@@ -69,6 +72,14 @@ class Plan:
 
     def product(self, layer: Any, x: Rows, out: Rows) -> list[Record]:
         return self._product(layer, self.weights.matrix(layer.weight), layer.bias, x, out)
+
+    def mlp(self, wide: Expansion, layer: Any, x: Rows, out: Rows) -> list[Record]:
+        *before, first = self.product(wide.layer, x, Rows(0, 0, 0))
+        matrix = self.weights.matrix(layer.weight)
+        stride = operand_stride(matrix.inputs, matrix.operand)
+        operand = Rows(self._expanded(stride), stride, matrix.inputs)
+        expand = expansion(first, wide.kind, operand, matrix.operand, gates=wide.gates)
+        return [*before, expand, *self._multiply(layer, matrix, layer.bias, operand, out)]
 
     def output_layer(self, layer: Any, table: Any, bias: Any, x: Rows, out: Rows) -> list[Record]:
         return self._product(layer, self.weights.matrix(table.weight, is_head=True), bias, x, out)
@@ -115,7 +126,13 @@ class Plan:
     def _product(self, layer: Any, matrix: Matrix, bias: Any, x: Rows, out: Rows) -> list[Record]:
         stride = operand_stride(x.width, matrix.operand)
         operand = Rows(self._operands(stride), stride, x.width)
-        operations, low = [convert(x, operand, matrix.operand)], None
+        multiply = self._multiply(layer, matrix, bias, operand, out)
+        return [convert(x, operand, matrix.operand), *multiply]
+
+    def _multiply(
+        self, layer: Any, matrix: Matrix, bias: Any, operand: Rows, out: Rows
+    ) -> list[Record]:
+        operations, low = [], None
         if (site := self.site(layer, matrix)) != NO_SITE:
             stride = operand_stride(rank := _FUSED_PARTS * self._lora.max_lora_rank, FLOAT32)
             low = Rows(self._low_ranks(stride), stride, rank)
@@ -134,11 +151,12 @@ class Plan:
 
     def _lower(self, trace: Trace) -> tuple[list[Record], dict[Node, Rows]]:
         """A buffer is used again once its value has had its last reader."""
-        last_reader = {value.node: node for node in trace.nodes for value in node.inputs}
+        nodes = trace.needed()
+        last_reader = {value.node: node for node in nodes for value in node.inputs}
         last_reader.pop(trace.result.node if trace.result else Node(0), None)
         free, places = defaultdict[int, list[int]](list), dict[Node, Rows]()
         operations: list[Record] = []
-        for node in trace.nodes:
+        for node in nodes:
             stride = 4 * round_up(node.width, PANEL) | LINE  # see `operand_stride`
             address = free[stride].pop() if free[stride] else self._reserve(stride)
             places[node] = Rows(address, stride, node.width)

@@ -27,6 +27,7 @@ class Node:
     width: int
     inputs: Sequence["Value"] = ()
     build: Build | None = None  # None for a program's input
+    made_by: Any = None  # for a later operation that can take this one's place
 
 
 class Value:
@@ -87,6 +88,9 @@ class Value:
         shape = self.shape if width is None else (ROWS, width)
         return self.trace.add(shape, build, self, *others)
 
+    def made_by(self) -> Any:
+        return self.node.made_by if self.width == self.node.width else None
+
     def _reshaped(self, name: str, *args: Any) -> "Value":
         shape = getattr(torch.empty(self.shape), name)(*args).shape
         return Value(self.trace, self.node, self.start, shape)
@@ -110,6 +114,14 @@ class Trace:
     def add(self, shape: Sequence[int], build: Build | None, *inputs: Value) -> Value:
         self.nodes.append(node := Node(math.prod(shape[1:]), inputs, build))
         return Value(self, node, 0, shape)
+
+    def needed(self) -> list[Node]:
+        """For the result, or for what nodes without an output leave in the KV cache."""
+        wanted = {self.result.node} if self.result else set()
+        for node in reversed(self.nodes):
+            if node in wanted or not node.width:
+                wanted.update([node, *(each.node for each in node.inputs)])
+        return [node for node in self.nodes if node in wanted]
 
     def run(self, model: Any, recorder_of: Callable[[Any], Any], work: Callable[[], Any]) -> None:
         """A layer that has a recorder calls it, with this trace and itself before its arguments."""
