@@ -9,7 +9,7 @@ import copy
 import itertools
 import time
 from abc import ABC, abstractmethod
-from collections.abc import Iterable
+from collections.abc import Collection
 from types import SimpleNamespace
 from typing import Any, Final
 
@@ -94,7 +94,7 @@ class Core:
             "", prompt, params, supported_tasks=self._tasks, priority=priority, **options
         )
 
-    async def run(self, job: Job, sequences: Iterable[Sequence]) -> None:
+    async def run(self, job: Job, sequences: Collection[Sequence]) -> None:
         """Until all have ended, or one has failed. Cancelling it frees their work."""
         rendered()
         group = _Group(job)
@@ -109,8 +109,8 @@ class Core:
                 request.request_id = request.external_req_id = id = f"triton-{next(self._numbers)}"
                 sequence.group, self._sequences[id] = group, sequence
                 group.open.add(id)
+                group.is_whole = place == len(sequences) - 1
                 await self._client.add_request_async(request)
-            group.is_whole = True
             if (group.open or group.ended.done()) and (error := await group.ended):
                 raise error
         finally:
@@ -159,8 +159,9 @@ class Core:
         if (usage := sequence.group.job.usage).scheduled is None:
             usage.scheduled, usage.first_token = sequence.scheduled, now
         self._stats.prompt_tokens += len(sequence.request.prompt_token_ids)
-        waited = time.time() - sequence.request.arrival_time
-        self._stats.samples.append(("time_to_first_token_seconds", waited))
+        if sequence.request.sampling_params:
+            waited = time.time() - sequence.request.arrival_time
+            self._stats.samples.append(("time_to_first_token_seconds", waited))
 
     def _check_ending(self, output: Any) -> None:
         for missed in getattr(output, "mm_cache_miss_hashes", None) or ():
@@ -171,20 +172,29 @@ class Core:
             raise InternalError("the engine failed on this request; see the server's log")
 
     def _finish(self, sequence: Sequence, output: Any, reason: str, now: float) -> None:
-        request, group, add = sequence.request, sequence.group, self._stats.samples.append
-        self._stats.finishes[reason] += 1
-        add(("e2e_request_latency_seconds", time.time() - request.arrival_time))
-        add(("request_prompt_tokens", len(request.prompt_token_ids)))
-        add(("request_generation_tokens", sequence.made))
-        if sequence.made > 1:
-            seconds = now - sequence.first_output
-            add(("time_per_output_token_seconds", seconds / (sequence.made - 1)))
+        request, group = sequence.request, sequence.group
+        if request.sampling_params:
+            self._count_ending(sequence, reason, len(request.prompt_token_ids), now)
+        elif group.is_whole and len(group.open) == 1:  # each sample is a call into Triton
+            self._count_ending(sequence, reason, group.job.usage.prompt_tokens, now)
         if self._is_traced:
             self._trace(sequence, output, now)
         del self._sequences[request.request_id]
         group.open.remove(request.request_id)
         if group.is_whole and not group.open:
             group.end()
+
+    def _count_ending(self, sequence: Sequence, reason: str, prompt: int, now: float) -> None:
+        """Of each choice of an answer, but once for all the inputs that a request pools."""
+        add = self._stats.samples.append
+        self._stats.finishes[reason] += 1
+        add(("e2e_request_latency_seconds", time.time() - sequence.request.arrival_time))
+        add(("request_prompt_tokens", prompt))
+        if sequence.request.sampling_params:
+            add(("request_generation_tokens", sequence.made))
+        if sequence.made > 1:
+            seconds = now - sequence.first_output
+            add(("time_per_output_token_seconds", seconds / (sequence.made - 1)))
 
     def _trace(self, sequence: Sequence, output: Any, now: float) -> None:
         """vLLM's own span."""

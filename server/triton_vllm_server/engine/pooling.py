@@ -2,31 +2,36 @@
 
 import functools
 from argparse import Namespace
+from collections.abc import Iterator
 from types import SimpleNamespace
 from typing import Any
 
-import torch
+import numpy as np
 from vllm.pooling_params import PoolingParams
 
 from triton_vllm_protocol.errors import InvalidArgumentError
 from triton_vllm_protocol.events import Vector
 from triton_vllm_protocol.requests import Chat, Embed, Pool, Prompt, Rerank
 from triton_vllm_protocol.values import refusal
+from triton_vllm_server.engine.bundles import Input, bundles, joined
 from triton_vllm_server.engine.checkpoint.sentence_model import SentenceModel
 from triton_vllm_server.engine.core import Core, Sequence
+from triton_vllm_server.engine.cpu.defaults import WORKER
 from triton_vllm_server.engine.interface import Job
 from triton_vllm_server.engine.offload.work import stop_if_unwanted
 from triton_vllm_server.engine.prompts import long_texts
 from triton_vllm_server.engine.prompts.rendering import Renderer, refusing
 
 
-class _Input(Sequence):
-    def __init__(self, request: Any, on_output: Any) -> None:
+class _Bundle(Sequence):
+    def __init__(self, request: Any, inputs: list[Input]) -> None:
         super().__init__(request)
-        self._on_output = on_output
+        self._inputs = inputs
 
     def take(self, output: Any) -> str:
-        self._on_output(output.pooling_output.float(), len(self.request.prompt_token_ids))
+        data = output.pooling_output.float().numpy()
+        for each, own in zip(self._inputs, data if len(self._inputs) > 1 else [data], strict=True):
+            each.on_output(own, len(each.token_ids))
         return "stop"
 
 
@@ -37,6 +42,13 @@ class Pooler:
         self._llm, self._core, self._renderer, self._saved = llm, core, renderer, saved
         self._model = llm.model_config
         self._task = self._model.get_pooling_task(tasks)  # vLLM's name for what it gives
+        self._bundle_tokens = 0
+
+    async def prepare(self) -> None:
+        is_ours = self._llm.vllm_config.parallel_config.worker_cls == WORKER
+        gives_one_row = self._task in ("embed", "classify")
+        if is_ours and gives_one_row and all(await self._llm.collective_rpc("takes_bundles")):
+            self._bundle_tokens = self._model.max_model_len
 
     async def pool(self, job: Job, request: Pool, lora: Any, template: str | None) -> None:
         if request.output not in (None, self._task):
@@ -60,15 +72,18 @@ class Pooler:
             rendered = await self._renderer.render(request, template, **limits)
             inputs = [(each.input, params) for each in rendered]
         priority, sequences = request.sampling.get("priority", 0), list[Sequence]()
-        for index, (prompt, own) in enumerate(inputs):
-            if index and "mm_hashes" not in prompt:
+        for bundle in bundles(self._inputs(job, inputs, width), self._bundle_tokens):
+            if sequences and "mm_hashes" not in bundle[0].prompt:
                 await self._core.turns.take(job.caller)
+            prompt, own = joined(bundle)
+            sequences.append(_Bundle(self._core.request(job, prompt, own, lora, priority), bundle))
+        await self._core.run(job, sequences)
+
+    def _inputs(self, job: Job, prompts: list[Any], width: int | None) -> Iterator[Input]:
+        for index, (prompt, params) in enumerate(prompts):
             chunks = self._chunks(prompt)
             take = functools.partial(self._take, job, index, width, len(chunks), [])
-            sequences += (
-                _Input(self._core.request(job, c, own, lora, priority), take) for c in chunks
-            )
-        await self._core.run(job, sequences)
+            yield from (Input(chunk, params, take) for chunk in chunks)
 
     def _chunks(self, prompt: dict[str, Any]) -> list[dict[str, Any]]:
         """Only `enable_chunked_processing` lets a prompt be longer than the context."""
@@ -97,9 +112,9 @@ class Pooler:
         if count > 1:
             tokens = sum(weight for _, weight in parts)
             mean = sum(each * weight for each, weight in parts) / tokens
-            is_unit = abs(data.norm() - 1) < 0.01
-            data = torch.nn.functional.normalize(mean, dim=-1) if is_unit else mean
-        vector = Vector(job.id, index, data[..., :width].numpy().tobytes(), tokens)
+            is_unit = abs(np.linalg.norm(data) - 1) < 0.01
+            data = mean / np.linalg.norm(mean, axis=-1, keepdims=True) if is_unit else mean
+        vector = Vector(job.id, index, data[..., :width].tobytes(), tokens)
         if data.ndim > 1:
             vector.row_length = data.shape[-1]
         elif self._task == "classify":

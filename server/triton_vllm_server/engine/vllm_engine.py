@@ -83,6 +83,7 @@ class VllmEngine:
             self._generator = Generator(llm, core, renderer, *parts)
         if "pool" in facts.tasks:
             self._pooler = Pooler(llm, core, renderer, self._carried.sentences, supported)
+            await self._pooler.prepare()
         if "transcribe" in facts.tasks:
             self._transcriber = Transcriber(llm, core, self._settings)
         model, template = self._config.model_config, renderer.template_text

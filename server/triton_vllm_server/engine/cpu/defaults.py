@@ -22,6 +22,7 @@ SHARE_CORES_VARIABLE = "TRITON_VLLM_SHARE_CORES"
 """Tells the worker that the number of threads is our choice, and so may yield to other engines."""
 WEIGHT_BITS = "triton_vllm_weight_bits"
 """A key of vLLM's `additional_config`."""
+WORKER = f"{__package__}.worker.Worker"
 
 _MIB = 1 << 20
 _WEIGHTS_SHARE = 0.5
@@ -57,7 +58,7 @@ def apply_cpu_defaults(
         _check_weight_bits(args, model)
         args.additional_config = {**args.additional_config, WEIGHT_BITS: weight_bits}
     if args.worker_cls == "auto":
-        args.worker_cls = f"{__package__}.worker.Worker"
+        args.worker_cls = WORKER
     _log.info(
         "on this CPU: dtype %s, %s threads, KV cache %d MiB",
         str(model.dtype).removeprefix("torch.") if args.dtype == "auto" else args.dtype,

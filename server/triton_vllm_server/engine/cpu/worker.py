@@ -70,6 +70,10 @@ class Worker(SeedKeepingWorker):
         with _UntouchedCache():
             super().initialize_from_config(kv_cache_config)
 
+    def takes_bundles(self) -> bool:
+        traces = self._loading and self._loading.traces
+        return bool(traces and traces.is_encoder and not self.model_config.is_multimodal_model)
+
     def execute_model(self, scheduler_output: Any) -> Any:
         if self._cores is None:
             return self._runner.execute_model(scheduler_output)

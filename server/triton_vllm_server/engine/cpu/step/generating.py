@@ -49,6 +49,7 @@ class Generating:
 
     def take(self, batch: list[Request], spans: Any) -> None:
         """Until the logits. The scheduler works out the grammars' masks only after this."""
+        self._plan.body.run(spans)
         due, waiting, rows, lasts, row = [], [], [], [], 0
         self._scores: dict[str, Any] = {}
         for request, count in zip(batch, spans[:, 2].tolist(), strict=True):

@@ -41,7 +41,6 @@ class Runner:
                 request.use_adapter(addresses[request.lora.lora_int_id])
             batch.sort(key=operator.attrgetter("adapter"))  # so that each is read once
         spans = np.array([(each.address, each.computed, counts[each.id]) for each in batch])
-        self._plan.body.run(spans)
         return self._ending.take(batch, spans)
 
     def sample_tokens(self, grammars: Any) -> Any:
