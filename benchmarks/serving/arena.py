@@ -85,7 +85,7 @@ class Arena(contextlib.ExitStack):
         self._start_our_clients(url, model, _listener(url.rpartition(":")[2]), gateway_port)
 
     def play(self, name, cell):
-        key = self._llama_cpp(name, cell.streams) if name in GGUF_KINDS else name
+        key = self._llama_cpp(name, cell) if name in GGUF_KINDS else name
         contender = self.contenders[key]
         if contender.sleeper:
             contender.sleeper.resume()
@@ -127,10 +127,14 @@ class Arena(contextlib.ExitStack):
         servers = {"launcher": psutil.Process(server.process.pid)}
         self._start_gateway_clients([name], server.grpc, MODEL_NAME, servers)
 
-    def _llama_cpp(self, name, streams):
-        """It is fastest with as many slots as streams, so each number has a server of its own."""
-        if (key := f"{name} with {streams} slots") not in self.contenders:
-            line = llama_cpp.command(self.suite.settings["model"], GGUF_KINDS[name], streams)
+    def _llama_cpp(self, name, cell):
+        """It is fastest with as many slots as streams, so each number has a server of its own.
+
+        So has the long context, which it would take a quarter of a second to put aside.
+        """
+        key = f"{name} with {cell.streams} slots{' and a context' * bool(cell.context_words)}"
+        if key not in self.contenders:
+            line = llama_cpp.command(self.suite.settings["model"], GGUF_KINDS[name], cell.streams)
             self._start_peer(HttpServer(key, line, free_port()))
             self.dtypes[key] = GGUF_KINDS[name]
         return key

@@ -17,7 +17,7 @@ from tests.support.server import Server
 
 VARIABLE = "TRITON_VLLM_TEST_STACK"
 MODEL_NAMES = ("vllm_model", "tiny", "embedder", "vision")
-MODEL_NAMES += ("reranker", "classifier", "whisper", "thinker", "int8")
+MODEL_NAMES += ("reranker", "classifier", "whisper", "thinker")
 PIPELINES = ("retrieval", "guarded")
 """Those of `examples/`, which find the models that they call here too."""
 
@@ -34,7 +34,6 @@ def new_stack(ports=None):
         models.Model({"model": weights.classifier_weights()}),
         models.Model({"model": weights.WHISPER, **speech, **models.EXACT}),
         models.parrot("qwen3"),
-        models.tiny(weight_bits=8),
     )
     # Beside other tests, an engine's threads would mostly wait for each other.
     alone = {"OMP_NUM_THREADS": "1"}

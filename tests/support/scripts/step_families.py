@@ -5,6 +5,7 @@ It prints each family's largest errors, and whether answers were exactly the sam
 
 import copy
 import json
+import logging.handlers
 import os
 import random
 import sys
@@ -19,7 +20,7 @@ from safetensors.torch import save_file
 from vllm import LLM, PoolingParams, SamplingParams
 from vllm.lora.request import LoRARequest
 
-from triton_vllm_server.engine.cpu.defaults import WEIGHT_BITS
+from triton_vllm_server.engine.cpu.defaults import WEIGHT_BITS, WORKER
 from triton_vllm_server.engine.cpu.step.runner import Runner
 from triton_vllm_server.engine.patches.module_scan import survive_the_module_scan
 
@@ -27,6 +28,7 @@ FOLDER, VOCABULARY, CONTEXT = Path(sys.argv[1]), 203, 256
 SIZES = {"vocab_size": VOCABULARY, "hidden_size": 128, "intermediate_size": 168}
 SIZES |= {"num_hidden_layers": 2, "num_attention_heads": 4, "max_position_embeddings": CONTEXT}
 SIZES |= {"pad_token_id": 0, "bos_token_id": 1, "eos_token_id": 2}
+WIDE = {"intermediate_size": 160}  # whole groups, so that the activation joins its product
 GROUPED = {"num_key_value_heads": 2}
 WINDOWED = GROUPED | {"sliding_window": 40}
 GEMMA = WINDOWED | {"head_dim": 64, "query_pre_attn_scalar": 50}
@@ -37,14 +39,15 @@ LONG_ROPE = {"rope_type": "longrope", "long_factor": [2.5] * 12, "short_factor":
 LONG_ROPE |= {"partial_rotary_factor": 0.75, "rope_theta": 1e4}
 FAMILIES = {
     "llama": GROUPED | {"rope_parameters": LLAMA_3},
-    "qwen2": GROUPED | {"tie_word_embeddings": True},
-    "qwen3": GROUPED | {"head_dim": 80},
+    "qwen2": GROUPED | WIDE | {"tie_word_embeddings": True},
+    "qwen3": GROUPED | WIDE | {"head_dim": 80},
     "mistral": WINDOWED,
     "gemma": {"num_key_value_heads": 1, "head_dim": 32},
     "gemma2": GEMMA | {"attn_logit_softcapping": 3.0, "final_logit_softcapping": 4.0},
-    "gemma3_text": GEMMA,
+    "gemma3_text": GEMMA | WIDE,
     "phi3": GROUPED | {"rope_parameters": LONG_ROPE, "original_max_position_embeddings": 32},
-    "bert": {},
+    "bert": WIDE,
+    "bloom": {},
     "xlm-roberta": {"max_position_embeddings": CONTEXT + 2, "position_embedding_type": "absolute"},
 }
 ENCODERS = ("bert", "xlm-roberta")
@@ -61,6 +64,7 @@ def checkpoint(family, folder):
     words = tokenizers.Tokenizer(
         tokenizers.models.WordLevel({f"{n}": n for n in range(VOCABULARY)})
     )
+    words.pre_tokenizer = tokenizers.pre_tokenizers.Whitespace()
     transformers.PreTrainedTokenizerFast(tokenizer_object=words).save_pretrained(folder / "words")
     return model
 
@@ -84,7 +88,8 @@ def adapted(model, folder, number, rank, targets):
     return LoRARequest(folder.name, number, str(folder)), merged
 
 
-def engine(folder, dtype, bits, **options):
+def engine(folder, dtype, bits, is_planned=True, **options):
+    ours = {"worker_cls": WORKER, "enable_lora": is_planned, "max_loras": 2}
     llm = LLM(
         str(folder),
         tokenizer=str(folder / "words"),
@@ -92,14 +97,12 @@ def engine(folder, dtype, bits, **options):
         enforce_eager=True,
         max_model_len=CONTEXT,
         distributed_executor_backend="uni",
-        worker_cls="triton_vllm_server.engine.cpu.worker.Worker",
         additional_config={WEIGHT_BITS: bits},
-        enable_lora=True,
-        max_loras=2,
         kv_cache_memory_bytes=8 << 20,
-        **options,
+        **ours | options,
     )
-    assert llm.collective_rpc(lambda worker: isinstance(worker._runner, Runner)) == [True]
+    runners = llm.collective_rpc(lambda worker: getattr(worker, "_runner", None))
+    assert isinstance(runners[0], Runner) == is_planned
     return llm
 
 
@@ -163,10 +166,43 @@ def encoder(model, folder, *precision):
     return {"error": max(errors), "is_same": is_same}
 
 
+def unplanned(model, folder, *precision):
+    logging.getLogger("triton_vllm_server").addHandler(log := logging.handlers.BufferingHandler(9))
+    llm = engine(folder, *precision, is_planned=False, max_logprobs=-1)
+    params = SamplingParams(max_tokens=9, ignore_eos=True, logprobs=-1, prompt_logprobs=-1)
+    [output] = llm.generate([prompt(45)], params, use_tqdm=False)
+    tokens = [*output.prompt_token_ids, *output.outputs[0].token_ids]
+    exact = model(torch.tensor([tokens[:-1]])).logits[0].log_softmax(-1)
+    return {"error": error(logprobs_of(output), exact), "log": log.buffer[0].getMessage()}
+
+
+def constraints(model, folder, *precision):
+    """Greedy answers under each of the rarer fields, by our step and by vLLM's own sampler."""
+    marks = {"reasoning_config": {"reasoning_start_str": "7", "reasoning_end_str": "8"}}
+    asked = {"prompt_token_ids": [*prompt(9)["prompt_token_ids"], 7, 30]}
+
+    def answers(llm, cases):
+        params = [SamplingParams(temperature=0, max_tokens=20, **each) for each in cases]
+        outputs = llm.generate([asked] * len(cases), params, use_tqdm=False)
+        return [list(each.outputs[0].token_ids) for each in outputs]
+
+    ours = engine(folder, *precision, **marks)
+    [free] = answers(ours, [{}])
+    cases = [{"allowed_token_ids": [5, 60, 61, 202]}, {"logit_bias": {free[0]: -9, 50: 1.5}}]
+    cases += [{"bad_words": [str(free[4])]}, {"min_tokens": 6, "stop_token_ids": [free[2]]}]
+    cases += [{"thinking_token_budget": budget} for budget in (0, 1, 5)]
+    cases += [{"repetition_penalty": 0.6}, {"frequency_penalty": -1, "presence_penalty": -1}]
+    found = answers(ours, cases)
+    theirs = engine(folder, *precision, is_planned=False, worker_cls="auto", **marks)
+    return {"free": free, "ours": found, "vllm": answers(theirs, cases)}
+
+
+CHECKS = {"bloom": unplanned, "constraints": constraints} | dict.fromkeys(ENCODERS, encoder)
 survive_the_module_scan()
 torch.set_grad_enabled(False)
 for name in sys.argv[2:]:
     family, dtype, bits = [*name.split(":"), 0][:3]
     random.seed(0), torch.manual_seed(0)
-    model, check = checkpoint(family, FOLDER / name), encoder if family in ENCODERS else decoder
+    model = checkpoint(family if family in FAMILIES else "llama", FOLDER / name)
+    check = CHECKS.get(family, decoder)
     print("RESULT", json.dumps({name: check(model, FOLDER / name, dtype, int(bits))}), flush=True)

@@ -14,6 +14,7 @@ from triton_vllm_server.engine.cpu.kernels.elementwise import elementwise
 from triton_vllm_server.engine.cpu.kernels.memory import Record
 
 ROWS: Final = 3
+_OVERFLOWING: Final = 60_000  # a clamp beyond it is for float16, and our values are float32
 Build = Callable[..., Sequence[Record]]
 """Takes the plan, the rows of the output, and those of each input, once the weights are there."""
 
@@ -78,7 +79,9 @@ class Value:
     __radd__, __rmul__ = __add__, __mul__
 
     @classmethod
-    def __torch_function__(cls, function: Any, _: Any, args: Any = (), __: Any = None) -> Any:
+    def __torch_function__(cls, function: Any, _: Any, args: Any = (), named: Any = None) -> Any:
+        if function is torch.clamp and min(-named["min"], named["max"]) > _OVERFLOWING:
+            return args[0]
         if function is torch.cat and len(args[0]) == 1:
             return args[0][0]
         raise NotPlanned(getattr(function, "__name__", function))
