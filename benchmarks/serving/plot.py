@@ -1,5 +1,6 @@
 """The results as a picture: throughput and first-token latency, a row for each suite."""
 
+import re
 import textwrap
 
 from matplotlib.figure import Figure
@@ -54,6 +55,12 @@ def _label(name):
     return CONTENDERS[name].replace("`", "")
 
 
+def _short(cell):
+    return textwrap.fill(
+        re.sub(r", streamed completions|, \S+ requests of \d+ tokens", "", cell), 9
+    )
+
+
 def _containers(all_axes, name):
     every = (bars for axes in all_axes for bars in axes.containers)
     return [bars for bars in every if bars.get_label() == _label(name)]
@@ -70,7 +77,7 @@ def _bars(axes, cells, read):
         for rank, (name, value) in enumerate(values.items()):
             position = place + (rank - (len(values) - 1) / 2) * width
             axes.bar(position, value, width, color=_COLOURS[name], label=_label(name))
-    axes.set_xticks(range(len(groups)), [textwrap.fill(cell, 12) for cell in groups], fontsize=7)
+    axes.set_xticks(range(len(groups)), [*map(_short, groups)], fontsize=7)
     axes.spines[["top", "right"]].set_visible(False)
     axes.grid(axis="y", alpha=0.3)
     axes.set_axisbelow(True)

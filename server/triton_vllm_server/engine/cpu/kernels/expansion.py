@@ -36,10 +36,9 @@ def _expand(address: int, batch: int, first: int, last: int, group: int, scratch
     stride = _BYTES * (1 + gates)
     for place in range(_PANELS):
         panel, sums = group * _PANELS + place, scratch + place * LINE_BYTES
-        multiply_panel(op.product, batch, first, last, panel, half if gates else 1, sums, stride)
+        multiply_panel(op.product, batch, first, last, panel, sums, stride)
         if gates:
-            sums += _BYTES
-            multiply_panel(op.product, batch, first, last, half + panel, 1 - half, sums, stride)
+            multiply_panel(op.product, batch, first, last, half + panel, sums + _BYTES, stride)
     for sums in range(scratch, scratch + (last - first) * stride, stride):
         for at in range(sums, sums + _BYTES, 4 * LANES):
             value = activated(load(at), kind, 1.0)

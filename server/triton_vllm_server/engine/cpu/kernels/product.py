@@ -80,29 +80,27 @@ def _by_panel(
     out_stride: int,
     base: int,
     base_stride: int,
-    leap: int,
 ) -> None:
-    """The next panel to be needed is `leap` further on."""
     matrix = _matrix(address)
     start = matrix.start + panel * matrix.panel_bytes
-    kernel, units, following = matrix.multiplier, matrix.units, start + leap * matrix.panel_bytes
+    kernel, units, following = matrix.multiplier, matrix.units, start + matrix.panel_bytes
     multiply(kernel, rows, x, x_stride, start, units, out, out_stride, base, base_stride, following)
 
 
 @inline
 def multiply_panel(
-    address: int, batch: int, first: int, last: int, panel: int, leap: int, out: int, stride: int
+    address: int, batch: int, first: int, last: int, panel: int, out: int, stride: int
 ) -> None:
     """Of a `product`, with `out` for the sums of row `first`."""
     op = _product(address)
     x, bias = op.x + first * op.x_stride, op.bias + panel * LINE_BYTES
-    _by_panel(op.matrix, panel, last - first, x, op.x_stride, out, stride, bias, 0, leap)
+    _by_panel(op.matrix, panel, last - first, x, op.x_stride, out, stride, bias, 0)
     while batch_at(batch).has_adapters and first < last:
         end = _end_of_adapter(batch, first, last)
         factors = factors_of(batch, first, op.site)
         if factors:
             up, low = factors_at(factors).up, op.low + first * op.low_stride
-            _by_panel(up, panel, end - first, low, op.low_stride, out, stride, out, stride, leap)
+            _by_panel(up, panel, end - first, low, op.low_stride, out, stride, out, stride)
         first, out = end, out + (end - first) * stride
 
 
@@ -110,7 +108,7 @@ def multiply_panel(
 def _multiply(address: int, batch: int, first: int, last: int, panel: int, scratch: int) -> None:
     op = _product(address)
     out = op.out + first * op.out_stride + panel * LINE_BYTES
-    multiply_panel(address, batch, first, last, panel, 1, out, op.out_stride)
+    multiply_panel(address, batch, first, last, panel, out, op.out_stride)
 
 
 @Kernel
@@ -124,7 +122,7 @@ def _reduce_rank(address: int, batch: int, first: int, last: int, _: int, scratc
             x, stride = op.x + first * op.x_stride, _matrix(down).panels * LINE_BYTES
             for panel in range(_matrix(down).panels):
                 out = scratch + panel * LINE_BYTES
-                _by_panel(down, panel, end - first, x, op.x_stride, out, stride, op.zeros, 0, 1)
+                _by_panel(down, panel, end - first, x, op.x_stride, out, stride, op.zeros, 0)
             for row in range(first, end):
                 low = op.low + row * op.low_stride
                 convert_row(scratch + (row - first) * stride, rank, low, op.format)
