@@ -4,6 +4,7 @@ import asyncio
 import dataclasses
 import runpy
 import sys
+import tempfile
 import typing
 from pathlib import Path
 from unittest import TestCase, mock
@@ -65,7 +66,7 @@ def check_every_list_argument():
 
 
 async def build_all_but_the_engine_core():
-    engine = VllmEngine(settings(), Placement(), Stats())
+    engine = VllmEngine(settings(), Placement(), Stats(), Path(tempfile.mkdtemp()))
     # A GPU build is only told that it is on a CPU, and lacks the kernels that this step demands.
     with mock.patch.object(type(current_platform), "check_and_update_config"):
         assert (await engine.describe()).task == "generate"

@@ -10,7 +10,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Final
 
-_WHOLE_BYTES: Final = 32 << 20
+WHOLE_BYTES: Final = 32 << 20
 _BLOCK: Final = 4096
 _BLOCKS_A_TENSOR: Final = 16
 _BLOCKS_A_FILE: Final = 4096  # where its tensors' places are not known
@@ -31,10 +31,10 @@ def sample_digest(file: Path) -> bytes:
 
 
 def _blocks(descriptor: int, has_header: bool) -> Iterator[tuple[int, int]]:
-    if (size := os.fstat(descriptor).st_size) <= _WHOLE_BYTES:
+    if (size := os.fstat(descriptor).st_size) <= WHOLE_BYTES:
         yield 0, size
     elif has_header:
-        data = 8 + min(int.from_bytes(os.pread(descriptor, 8, 0), "little"), _WHOLE_BYTES)
+        data = 8 + min(int.from_bytes(os.pread(descriptor, 8, 0), "little"), WHOLE_BYTES)
         yield 0, data
         for name, tensor in json.loads(os.pread(descriptor, data - 8, 8)).items():
             if name != "__metadata__":

@@ -20,6 +20,8 @@ from triton_vllm_protocol.values import Reader, boolean, integer, number, one_of
 ON_DEMAND_VARIABLE = "TRITON_VLLM_ON_DEMAND"
 IDLE_TIMEOUT_VARIABLE = "TRITON_VLLM_IDLE_TIMEOUT"
 MAX_MEMORY_VARIABLE = "TRITON_VLLM_MAX_MEMORY"
+CACHE_DIR_VARIABLE = "TRITON_VLLM_KV_CACHE_DIR"
+CACHE_SIZE_VARIABLE = "TRITON_VLLM_KV_CACHE_SIZE"
 DEPLOYMENT_VARIABLE = "TRITON_VLLM_DEPLOYMENT"
 FOLLOW_FILES_VARIABLE = "TRITON_VLLM_FOLLOW_FILES"
 """If set, a model takes up changes to its `model.json`, and frees its engine when that is gone."""
@@ -50,6 +52,8 @@ class Settings:
     folder: Path  # the model's version folder, which relative paths start from
     engine_args: Mapping[str, Any]
     max_memory: int | None = None  # the server's budget for all its engines, in bytes
+    cache_dir: Path | None = None  # for blocks of the KV cache, in place of the server's own folder
+    cache_size: int | None = None  # of those, in bytes
 
     least_lora_rank: int = 0  # of the adapters that serve on, though their files have changed
     max_num_queued_reqs: int = _setting(10_000, integer(0, 1 << 31))  # 0 is no limit
@@ -77,6 +81,7 @@ class Settings:
     final_flag_delay: float = _setting(0.025, number(0, 10))
     pin_triton_threads: bool | None = _setting(None, boolean)  # None: only the embedded Triton
     weight_bits: int | None = _setting(None, _read_bits)
+    speculation: bool | None = _setting(None, boolean)  # None: only on a CPU
     default_lora: str | None = _setting(None, string(1, 256))
     enable_log_requests: bool = _setting(False, boolean)
     log_format: str = _setting("text", one_of("text", "json"))
@@ -137,6 +142,10 @@ def _server_wide() -> dict[str, Any]:
             found["idle_timeout"] = _seconds(IDLE_TIMEOUT_VARIABLE, text)
         if text := os.environ.get(MAX_MEMORY_VARIABLE):
             found["max_memory"] = round(_gibibytes(MAX_MEMORY_VARIABLE, text) * 2**30)
+        if text := os.environ.get(CACHE_DIR_VARIABLE):
+            found["cache_dir"] = Path(text).expanduser().absolute()
+        if text := os.environ.get(CACHE_SIZE_VARIABLE):
+            found["cache_size"] = round(number(0, 1 << 20)(CACHE_SIZE_VARIABLE, text) * 2**30)
     except InvalidArgumentError as error:
         raise SettingsError(error.message) from None
     return found

@@ -25,6 +25,7 @@ from triton_vllm_server.engine.checkpoint.identity import refuse_an_adapter
 from triton_vllm_server.engine.checkpoint.lora_modules import WORKER_EXTENSION
 from triton_vllm_server.engine.cpu.defaults import apply_cpu_defaults
 from triton_vllm_server.engine.memory import main_memory_for
+from triton_vllm_server.engine.scheduling.speculation import FOR_VLLMS_RUNNER, SPECULATION
 
 _log = logging.getLogger(__name__)
 
@@ -75,7 +76,19 @@ def build_arguments(settings: Settings, placement: Placement) -> argparse.Namesp
         )
     elif settings.weight_bits:
         args.quantization = _GPU_8_BITS
+    _choose_speculation(args, settings.speculation)
     return args
+
+
+def _choose_speculation(args: argparse.Namespace, is_wanted: bool | None) -> None:
+    """Where our own step runs a model, drafts cost nothing until they pay."""
+    if own := next(filter(vars(args).get, ("speculative_config", "scheduler_cls")), None):
+        if is_wanted:
+            raise SettingsError(f"model.json: speculation cannot go with a {own} of your own")
+    elif is_wanted or (is_wanted is None and current_platform.is_cpu()):
+        args.additional_config = {**args.additional_config, SPECULATION: True}
+        if is_wanted and not current_platform.is_cpu():
+            args.speculative_config, args.async_scheduling = dict(FOR_VLLMS_RUNNER), False
 
 
 def spans_machines(args: argparse.Namespace) -> bool:

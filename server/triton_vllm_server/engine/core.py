@@ -58,6 +58,8 @@ class _Group:
 
 class Core:
     def __init__(self, llm: Any, tasks: tuple[str, ...], stats: Stats) -> None:
+        self.weights = ""
+        """What tells them from any others, for blocks that outlive this engine."""
         self.turns = LoopTurns()
         self._llm, self._tasks, self._stats = llm, tasks, stats
         self._client = llm.engine_core
@@ -79,10 +81,10 @@ class Core:
     def request(self, job: Job, prompt: Any, params: Any, lora: Any, priority: int = 0) -> Any:
         """vLLM's own, once it has checked the rendered prompt and its parameters."""
         check_prompt(self._llm, prompt.get("prompt_token_ids"))
-        if scope := job.cache_scope:
-            # The length comes first, so that no `cache_salt` of a caller's leads into another.
-            salt = f"{len(scope)}:{scope}{prompt.get('cache_salt') or ''}"
-            prompt = prompt | {"cache_salt": salt}
+        # The length comes first, so that no `cache_salt` of a caller's leads into another.
+        salt = f"{len(job.cache_scope)}:{job.cache_scope}{prompt.get('cache_salt') or ''}"
+        adapter = lora.lora_name.rpartition("@")[2] if lora else ""
+        prompt = prompt | {"cache_salt": f"{self.weights}+{adapter}+{salt}"}
         if is_fair(config := self._llm.vllm_config):
             priority = ticket(job.caller, priority, background=job.background, weight=job.weight)
         elif priority and config.scheduler_config.policy != "priority":
@@ -232,3 +234,6 @@ class Core:
             stats.kv_cache_usage = max(usage)
             stats.prefix_cache_queries += scheduler.prefix_cache_stats.queries
             stats.prefix_cache_hits += scheduler.prefix_cache_stats.hits
+            if drafts := scheduler.spec_decoding_stats:
+                stats.drafted_tokens += drafts.num_draft_tokens
+                stats.accepted_tokens += drafts.num_accepted_tokens

@@ -91,6 +91,7 @@ class EngineSpec:
     placement: Placement
     import_path: tuple[str, ...] = tuple(sys.path)  # the stub's, which has the model's folder
     temporary_folder: str = ""  # for its processes alone; it goes with them
+    server_folder: Path = Path()  # for all engines of its Triton
 
 
 class MemoryNeed(msgspec.Struct, frozen=True):

@@ -19,6 +19,8 @@ _ENGINES_COUNTS: Final = (
     "generated_tokens",
     "prefix_cache_queries",
     "prefix_cache_hits",
+    "drafted_tokens",
+    "accepted_tokens",
     "steps",
 )
 
@@ -37,6 +39,8 @@ class Stats:
     generated_tokens: int = 0
     prefix_cache_queries: int = 0
     prefix_cache_hits: int = 0
+    drafted_tokens: int = 0
+    accepted_tokens: int = 0
     steps: int = 0
     step_seconds: float = 0.02  # a moving average
     finishes: Counter[str] = field(default_factory=Counter)

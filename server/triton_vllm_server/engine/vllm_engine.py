@@ -4,6 +4,7 @@ import asyncio
 import gc
 import os
 from dataclasses import asdict, replace
+from pathlib import Path
 from typing import Any
 
 from vllm.engine.arg_utils import AsyncEngineArgs
@@ -20,6 +21,7 @@ from triton_vllm_server.engine.arguments import build_arguments, spans_machines
 from triton_vllm_server.engine.checkpoint.adapter_shapes import check_adapter
 from triton_vllm_server.engine.checkpoint.carried import Carried
 from triton_vllm_server.engine.checkpoint.identity import (
+    blocks_fingerprint,
     checkpoint_state,
     model_fingerprint,
     naming_an_unknown_architecture,
@@ -31,6 +33,7 @@ from triton_vllm_server.engine.forking import choose_core_start
 from triton_vllm_server.engine.generation.generate import Generator
 from triton_vllm_server.engine.generation.grammars import Grammars
 from triton_vllm_server.engine.interface import PROCESS_DIED, Adapter, EngineFacts, Job
+from triton_vllm_server.engine.lasting.settings import choose_lasting_cache
 from triton_vllm_server.engine.memory import plan_memory
 from triton_vllm_server.engine.offload.work import USUAL_THRESHOLDS, working_for
 from triton_vllm_server.engine.parsers.choice import choose_parsers
@@ -49,7 +52,10 @@ _CONTEXT = UsageContext.OPENAI_API_SERVER  # for the default batch sizes of `vll
 
 
 class VllmEngine:
-    def __init__(self, settings: Settings, placement: Placement, stats: Stats) -> None:
+    def __init__(
+        self, settings: Settings, placement: Placement, stats: Stats, server_folder: Path
+    ) -> None:
+        self._server_folder = server_folder
         self._settings = settings
         self._placement = placement
         self._stats = stats
@@ -59,6 +65,7 @@ class VllmEngine:
     async def describe(self) -> EngineFacts:
         with naming_an_unknown_architecture():
             self._args = build_arguments(self._settings, self._placement)
+            choose_lasting_cache(self._args, self._settings, self._server_folder)
             choose_parsers(self._args, self._settings.engine_args)
             self._config = AsyncEngineArgs.from_cli_args(self._args).create_engine_config(_CONTEXT)
         self._carried = Carried.adopt(self._config, self._settings.engine_args)
@@ -90,6 +97,7 @@ class VllmEngine:
         fingerprint = model_fingerprint(model, self._settings, template, asdict(self._carried))
         if checkpoint_state(model) != files:
             raise InternalError("its files changed while it loaded")
+        core.weights = blocks_fingerprint(model, self._settings, fingerprint)
         await self._llm.reset_mm_cache()  # of the profiling run's pictures
         gc.freeze()  # or every full collection would walk the tokenizer and the configuration
         return replace(facts, fingerprint=fingerprint)
@@ -170,4 +178,5 @@ class VllmEngine:
         # vLLM keys cached prefixes by name, so each state of the files needs its own.
         # Other machines cannot see the private copy.
         folder = adapter.files.folder if spans_machines(self._args) else adapter.folder
-        return LoRARequest(f"{adapter.name}@{adapter.id}", adapter.id, str(folder))
+        name = f"{adapter.name}@{adapter.id}@{adapter.fingerprint}"
+        return LoRARequest(name, adapter.id, str(folder))

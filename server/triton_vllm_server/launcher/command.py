@@ -134,6 +134,10 @@ def triton_environment(options: Options, runtime: Runtime, workspace: Workspace)
         environment[settings.IDLE_TIMEOUT_VARIABLE] = str(options.idle_timeout)
     if options.max_memory:
         environment[settings.MAX_MEMORY_VARIABLE] = str(options.max_memory)
+    if options.cache_dir:
+        environment[settings.CACHE_DIR_VARIABLE] = str(options.cache_dir.expanduser().absolute())
+    if options.cache_size is not None:
+        environment[settings.CACHE_SIZE_VARIABLE] = str(options.cache_size)
     if follows_repository(options):
         environment[settings.FOLLOW_FILES_VARIABLE] = "1"
     if options.model_repository:

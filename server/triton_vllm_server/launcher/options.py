@@ -28,6 +28,8 @@ class Options:
     on_demand: bool
     idle_timeout: float | None
     max_memory: float | None
+    cache_dir: Path | None
+    cache_size: float | None
     host: str
     grpc_port: int
     http_port: int | None
@@ -134,6 +136,10 @@ def _add_flags(parser: argparse.ArgumentParser) -> None:
         help="put a model on demand to sleep when it has been unused for this long")
     add("--max-memory", type=real(0, 1 << 20, above_low=True), metavar="GIB",
         help="one budget for all engines, on each GPU or in main memory")
+    add("--cache-dir", type=Path, metavar="FOLDER",
+        help="keep what has been read of long prompts there, and so across restarts")
+    add("--cache-size", type=real(0, 1 << 20), metavar="GIB",
+        help="the most that is kept of them on disk, or 0 for none (4)")
 
     add = parser.add_argument_group("network (port 0 is any free port)").add_argument
     add("--host", default="127.0.0.1", help="the address to bind (%(default)s)")

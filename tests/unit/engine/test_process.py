@@ -17,6 +17,7 @@ from triton_vllm_protocol.errors import InvalidArgumentError, Reason, Unavailabl
 from triton_vllm_protocol.events import Delta
 from triton_vllm_protocol.requests import Generate
 from triton_vllm_server.config.placement import Placement
+from triton_vllm_server.config.server_folder import ServerFolder
 from triton_vllm_server.config.settings import Settings
 from triton_vllm_server.engine.cpu.cores import CoreShare
 from triton_vllm_server.engine.interface import EngineSpec, Job
@@ -38,7 +39,9 @@ async def linked(monkeypatch, tmp_path):
     host, stats = EngineHost(lambda spec, stats: ScriptedEngine(spec.settings, stats)), Stats()
     serving = asyncio.create_task(host.serve(far))
     settings = Settings(folder=tmp_path, engine_args={"model": "scripted"})
-    engine = proxy.EngineProxy(EngineSpec("model", settings, Placement()), stats, None)
+    engine = proxy.EngineProxy(
+        EngineSpec("model", settings, Placement()), stats, ServerFolder(0, tmp_path)
+    )
     assert (await engine.describe()).task == (await engine.load()).task == "generate"
     yield SimpleNamespace(engine=engine, host=host, stats=stats)
     await engine.shut_down()

@@ -30,6 +30,8 @@ _SCALARS = {
     "vllm:generation_tokens_total": ("generated_tokens", "Tokens generated."),
     "vllm:prefix_cache_queries_total": ("prefix_cache_queries", "Tokens looked up in the cache."),
     "vllm:prefix_cache_hits_total": ("prefix_cache_hits", "Tokens found in the prefix cache."),
+    "vllm:spec_decode_num_draft_tokens_total": ("drafted_tokens", "Tokens drafted."),
+    "vllm:spec_decode_num_accepted_tokens_total": ("accepted_tokens", "Drafts accepted."),
     "vllm:num_requests_running": ("running", "Requests in the engine's batch."),
     "vllm:num_requests_waiting": ("waiting", "Requests queued in the engine."),
     "vllm:kv_cache_usage_perc": ("kv_cache_usage", "The share of the KV cache in use, 0 to 1."),

@@ -2,6 +2,7 @@
 
 import contextlib
 import re
+import time
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, Final
@@ -10,7 +11,7 @@ from huggingface_hub import try_to_load_from_cache
 
 from triton_vllm_server.config import adapter_files
 from triton_vllm_server.config.files import states_of
-from triton_vllm_server.config.fingerprints import fingerprint_of, sample_digest
+from triton_vllm_server.config.fingerprints import WHOLE_BYTES, fingerprint_of, sample_digest
 from triton_vllm_server.config.settings import Settings, SettingsError, read_json_object
 
 # Of each group only the first kind that is there counts, as only that is loaded, and so downloaded.
@@ -25,6 +26,7 @@ _SETTINGS: Final = (
     *("quantization", "hf_overrides", "pooler_config", "convert"),
     "default_chat_template_kwargs",
 )
+_MEDIA: Final = ("mm_", "media_")
 _UNKNOWN_ARCHITECTURE: Final = re.compile(r"Model architectures \['(\w+)'.*? are not supported")
 
 
@@ -46,6 +48,18 @@ def model_fingerprint(model: Any, settings: Settings, template: object, carried:
     tokenizer = _digests(model.tokenizer, model.tokenizer_revision, _TOKENIZER_FILES)
     given = {key: settings.engine_args[key] for key in _SETTINGS if key in settings.engine_args}
     return fingerprint_of(weights, tokenizer, template, carried, given, settings.weight_bits)
+
+
+def blocks_fingerprint(model: Any, settings: Settings, fingerprint: str) -> str:
+    """Of all that a KV cache depends on. Large files were only sampled, so their times count."""
+    folder = local_folder(model.model, model.revision)
+    states = [file.stat() for file in _first_kinds(folder, _MODEL_FILES)] if folder else []
+    times = [each.st_mtime_ns for each in states if each.st_size > WHOLE_BYTES]
+    media = {key: value for key, value in settings.engine_args.items() if key.startswith(_MEDIA)}
+    # Weights in a cloud store are known only by their address.
+    return fingerprint_of(
+        fingerprint, times, media, str(model.dtype), folder is None and time.time()
+    )
 
 
 def checkpoint_state(model: Any) -> object:

@@ -25,6 +25,7 @@ WEIGHT_BITS = "triton_vllm_weight_bits"
 WORKER = f"{__package__}.worker.Worker"
 
 _MIB = 1 << 20
+_BLOCK_TOKENS = 32
 _WEIGHTS_SHARE = 0.5
 """Of this model's memory, what float32 weights may take."""
 _PARAMETERS_PER_THREAD = 10_000_000
@@ -52,6 +53,8 @@ def apply_cpu_defaults(
         spare = memory - parameters * element_bytes
         size = cache_bytes(model, args.max_num_seqs, element_bytes, spare)
         args.kv_cache_memory_bytes = size // workers
+    if "block_size" not in given and not (model.use_mla or model.is_hybrid):
+        args.block_size = _BLOCK_TOKENS  # vLLM's 128 would never reuse a short system prompt
     _choose_executor(args, workers, parameters)
     _choose_compilation(args, given)
     if weight_bits:

@@ -19,6 +19,7 @@ from triton_vllm_server.engine.cpu.step.loading import Loading
 from triton_vllm_server.engine.cpu.step.plan import Plan
 from triton_vllm_server.engine.cpu.step.runner import Runner
 from triton_vllm_server.engine.cpu.step.weights import Weights
+from triton_vllm_server.engine.lasting import keeping
 from triton_vllm_server.engine.patches.cpu_nucleus import spare_the_sort
 from triton_vllm_server.engine.patches.cpu_seeds import SeedKeepingWorker
 
@@ -62,6 +63,7 @@ class Worker(SeedKeepingWorker):
         if (loading := self._loading) and loading.traces:
             plan = Plan(loading.traces, loading.weights, self.vllm_config, kv_cache_config)
             self._runner = Runner(plan, self.vllm_config, self.model_runner)
+            keeping.shared[:] = [keeping.Blocks(plan.blocks, plan.cache_layout)]
             if not self.model_config.is_multimodal_model:
                 # What is left to PyTorch is small, and its threads would wait for ours.
                 self._most_for_torch = 1

@@ -18,7 +18,7 @@ from triton_vllm_server.engine.core import Core, Sequence
 from triton_vllm_server.engine.generation.logprobs import LogprobReader
 from triton_vllm_server.engine.interface import Job, JobUsage
 from triton_vllm_server.engine.parsers.parsing import Parsing
-from triton_vllm_server.engine.scheduling.scheduler import FORCED_TOKENS
+from triton_vllm_server.engine.scheduling.masks import FORCED_TOKENS
 
 WHOLE: Final = 1 << 31
 """The interval of an answer that is not streamed."""

@@ -143,5 +143,5 @@ class Generator:
         if keeps_state(params) and not can_force_tokens(self._llm.vllm_config):
             raise FailedPreconditionError(
                 "an answer with a seed, penalties, bad_words or a structure cannot be continued "
-                "by a model with speculative_config or scheduler_cls"
+                "by a model with scheduler_cls, or with speculative_config and async_scheduling"
             )

@@ -52,7 +52,7 @@ def _create_engine(spec: EngineSpec, stats: Stats) -> Engine:
     prepare_engine(spec.placement)
     from triton_vllm_server.engine.vllm_engine import VllmEngine  # once the environment is ready
 
-    return VllmEngine(spec.settings, spec.placement, stats)
+    return VllmEngine(spec.settings, spec.placement, stats, spec.server_folder)
 
 
 def _exit_with_the_stub(connection: socket.socket) -> None:

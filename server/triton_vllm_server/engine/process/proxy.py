@@ -49,7 +49,9 @@ class EngineProxy:
         # vLLM leaves files behind when it is killed, and its sockets' paths must fit 107 bytes.
         is_short = len(os.fsencode(tempfile.gettempdir())) <= 60
         self._scratch = tempfile.mkdtemp(prefix="e", dir=None if is_short else "/tmp")
-        self._spec = dataclasses.replace(spec, temporary_folder=self._scratch)
+        self._spec = dataclasses.replace(
+            spec, temporary_folder=self._scratch, server_folder=server.path
+        )
 
     async def describe(self) -> EngineFacts:
         connection = await asyncio.to_thread(self._parent.connect)

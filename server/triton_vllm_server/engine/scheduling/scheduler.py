@@ -1,8 +1,4 @@
-"""vLLM's scheduler with our additions: forced tokens, and turns for callers.
-
-A request may bring tokens that its answer must begin with. They are forced through the grammar's
-bitmask, which every model runner on every device applies, unlike a custom logits processor.
-"""
+"""vLLM's scheduler with our additions: forced tokens, drafts, and turns for callers."""
 
 import itertools
 import time
@@ -12,21 +8,21 @@ from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from typing import Any, Final
 
-import numpy as np
 from vllm.platforms import current_platform
 from vllm.v1.core.sched import async_scheduler, scheduler
-from vllm.v1.core.sched.output import GrammarOutput
 from vllm.v1.request import RequestStatus
+from vllm.v1.spec_decode.metrics import SpecDecodingStats
 
 from triton_vllm_server.config.machine import usable_cores
 from triton_vllm_server.engine.offload.turns import ThreadTurns
 from triton_vllm_server.engine.patches.decode_slots import skip_needless_allocation
+from triton_vllm_server.engine.patches.lasting_blocks import keep_blocks
+from triton_vllm_server.engine.scheduling.drafts import MOST_DRAFTS
 from triton_vllm_server.engine.scheduling.fair_queue import FairQueue, is_background, lane_of
+from triton_vllm_server.engine.scheduling.masks import forced_tokens, mask_words, with_forced_tokens
+from triton_vllm_server.engine.scheduling.outputs import CheckedOutput
+from triton_vllm_server.engine.scheduling.speculation import SPECULATION, Speculation
 
-FORCED_TOKENS: Final = "triton_vllm_forced_tokens"
-"""A key of `SamplingParams.extra_args`, which callers cannot set."""
-
-_WORD_BITS: Final = 32
 _CPU_PREFILL: Final = 256
 _GPU_PREFILL: Final = 1024
 _WHOLE_PROMPTS: Final = 1024  # for encoders, whose small layers would waste a shorter step
@@ -53,35 +49,41 @@ class Scheduler(scheduler.Scheduler):  # type: ignore[misc]
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)
         skip_needless_allocation(self)
-        self._forcing: set[str] = set()  # so that a step need not look at every request
+        keep_blocks(self, has_lanes=isinstance(self, FairScheduler))
+        self._forcing: set[Any] = set()  # so that a step need not look at every request
+        config = self.vllm_config
+        self._speculation = Speculation(self) if config.additional_config.get(SPECULATION) else None
+        self._runner_checks_drafts = config.speculative_config is not None
 
     def add_request(self, request: Any) -> None:
         super().add_request(request)
-        if FORCED_TOKENS in (getattr(request.sampling_params, "extra_args", None) or ()):
-            self._forcing.add(request.request_id)
+        if forced_tokens(request, 0, 1):
+            self._forcing.add(request)
+
+    def schedule(self, *args: Any, **kwargs: Any) -> Any:
+        self._step_began = time.perf_counter()
+        if self._speculation and self._runner_checks_drafts:
+            self._speculation.draft()
+        return super().schedule(*args, **kwargs)
 
     def get_grammar_bitmask(self, scheduler_output: Any) -> Any:
         grammars = super().get_grammar_bitmask(scheduler_output)
-        self._forcing = set(filter(self.requests.__contains__, self._forcing))
-        forced = {
-            id: token
-            for id in self._forcing
-            if id in scheduler_output.num_scheduled_tokens
-            and (token := _forced_token(self.requests[id])) is not None
-        }
-        if not forced:
+        if not self._forcing:
             return grammars
-        rows = {}
-        words = -(-self.vllm_config.model_config.get_vocab_size() // _WORD_BITS)
-        if grammars is not None:
-            ids, bitmask = grammars.structured_output_request_ids, grammars.grammar_bitmask
-            rows, words = dict(zip(ids, bitmask, strict=True)), bitmask.shape[1]
-        for request_id, token in forced.items():
-            row = _mask_of(token, words)
-            # A grammar keeps its veto. Whoever forced the token then sees another.
-            if request_id not in rows or (rows[request_id] & row).any():
-                rows[request_id] = row
-        return GrammarOutput(list(rows), np.stack(list(rows.values())))
+        self._forcing = {each for each in self._forcing if not each.is_finished()}
+        words = mask_words(self.vllm_config)
+        return with_forced_tokens(grammars, self._forcing, scheduler_output, words)
+
+    def update_from_output(self, scheduler_output: Any, model_runner_output: Any) -> Any:
+        outputs = super().update_from_output(scheduler_output, model_runner_output)
+        if self._speculation and (rows := scheduler_output.total_num_scheduled_tokens):
+            self._speculation.cost.learn(rows, time.perf_counter() - self._step_began)
+            self._runner_checks_drafts |= isinstance(model_runner_output, CheckedOutput)
+        return outputs
+
+    def make_spec_decoding_stats(self, so_far: Any, *args: Any, **kwargs: Any) -> Any:
+        so_far = so_far or SpecDecodingStats.new(self.num_spec_tokens or MOST_DRAFTS)
+        return super().make_spec_decoding_stats(so_far, *args, **kwargs)
 
 
 class FairScheduler(Scheduler):
@@ -101,12 +103,15 @@ class FairScheduler(Scheduler):
         chunk = _CPU_PREFILL if self._is_cpu else max(_GPU_PREFILL, self._whole_step // 8)
         self._shared_prefill: int = chunk if self._can_chunk else max(context, _WHOLE_PROMPTS)
         self._admitted_none = self._was_full = self._only_decoded = False  # of the last step
+        self._foreign_drafts: int = 0 if self._speculation else self.num_spec_tokens
         self._quiet_steps = itertools.count(1)
 
     def schedule(self, *args: Any, **kwargs: Any) -> Any:
         if self._only_decoded and not self.waiting:  # then there is nothing to decide
             output = super().schedule(*args, **kwargs)
-            if next(self._quiet_steps) % _QUIET_STEPS_A_CHARGE == 0:
+            if output.scheduled_spec_decode_tokens:
+                self._charge(output, 1)
+            elif next(self._quiet_steps) % _QUIET_STEPS_A_CHARGE == 0:
                 self._charge(output, _QUIET_STEPS_A_CHARGE)
         else:
             output = self._schedule_in_turns(*args, **kwargs)
@@ -159,7 +164,7 @@ class FairScheduler(Scheduler):
         tokens, chunk = self._whole_step, self._own_chunk
         if is_shared:
             tokens = min(
-                tokens, len(self.running) * (1 + self.num_spec_tokens) + self._shared_prefill
+                tokens, len(self.running) * (1 + self._foreign_drafts) + self._shared_prefill
             )
         if len(lanes) > 1:
             chunk = chunk or (self._shared_prefill // 2 if self._can_chunk else 0)
@@ -192,10 +197,10 @@ def is_fair(config: Any) -> bool:
 
 
 def can_force_tokens(config: Any) -> bool:
-    """Not where a step samples several tokens of a request, as with drafts."""
+    """Not where a step is planned before it is known how many tokens the last has made."""
     return (
         _is_ours(config)
-        and config.speculative_config is None
+        and not (config.speculative_config and config.scheduler_config.async_scheduling)
         and not getattr(config.model_config, "is_diffusion", False)
     )
 
@@ -207,17 +212,3 @@ def _is_ours(config: Any) -> bool:
 def _can_resume(request: Any) -> bool:
     """A prompt's logprobs are sent only once, and an embedding is about to end."""
     return request.sampling_params is not None and request.sampling_params.prompt_logprobs is None
-
-
-def _forced_token(request: Any) -> int | None:
-    tokens = request.sampling_params.extra_args[FORCED_TOKENS]
-    # This count includes the step being scheduled, and steps whose tokens are still in flight.
-    position = request.num_computed_tokens - request.num_prompt_tokens
-    is_due = 0 <= position < len(tokens) and not request.is_prefill_chunk
-    return tokens[position] if is_due else None
-
-
-def _mask_of(token: int, words: int) -> Any:
-    row = np.zeros(words, np.uint32)
-    row[token // _WORD_BITS] = 1 << token % _WORD_BITS
-    return row.view(np.int32)

@@ -1,5 +1,6 @@
 """The rarer sampling fields, which change a row's logits before the sampler sees them."""
 
+import copy
 from typing import Any, Final
 
 import numpy as np
@@ -34,9 +35,15 @@ class Constraints:
         self._start: Any = has_budget and reasoning.reasoning_start_token_ids
         self._end: Any = has_budget and reasoning.reasoning_end_token_ids
 
-    def apply(self, request: Request, logits: Any) -> None:
+    def apply(self, request: Request, rows: Any) -> None:
+        """Rows after the first follow drafts, which must leave no trace if they are rejected."""
+        for drafts, logits in enumerate(rows):
+            state = copy.copy(self) if drafts else self
+            state._apply(request.tokens[: request.length + drafts], request.prompt_length, logits)
+
+    def _apply(self, tokens: Any, prompt_length: int, logits: Any) -> None:
         """In vLLM's order."""
-        params, answer = self._params, request.tokens[request.prompt_length : request.length]
+        params, answer = self._params, tokens[prompt_length:]
         if allowed := params.allowed_token_ids:
             kept = logits[allowed]
             logits[:] = -np.inf
@@ -51,12 +58,12 @@ class Constraints:
                 logits[stops] = kept
         if biases := params.logit_bias:
             logits[list(biases)] += list(biases.values())
-        if self._start and self._end and (token := self._end_of_thinking(request)) is not None:
+        if self._start and self._end and (token := self._end_of_thinking(tokens)) is not None:
             logits[token] = _FORCED
 
-    def _end_of_thinking(self, request: Request) -> int | None:
+    def _end_of_thinking(self, tokens: Any) -> int | None:
         """The next token of the closing marker, once the budget is spent."""
-        tokens, length = request.tokens, request.length
+        length = len(tokens)
         fresh = tokens[self._looked_at : length]
         for end in np.flatnonzero((fresh == self._start[-1]) | (fresh == self._end[-1])):
             so_far = tokens[: self._looked_at + end + 1]

@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 import torch
-from vllm.v1.outputs import LogprobsLists, LogprobsTensors, ModelRunnerOutput
+from vllm.v1.outputs import LogprobsLists, LogprobsTensors
 
 from triton_vllm_server.engine.cpu.kernels.program import Program
 from triton_vllm_server.engine.cpu.kernels.sampler import sample
@@ -16,6 +16,7 @@ from triton_vllm_server.engine.cpu.step.constraints import (
 )
 from triton_vllm_server.engine.cpu.step.plan import Plan
 from triton_vllm_server.engine.cpu.step.requests import Request
+from triton_vllm_server.engine.scheduling.outputs import CheckedOutput
 
 
 @dataclass
@@ -29,8 +30,8 @@ class _Extras:
 class _LogprobsByRow(dict[int, Any]):
     """For the scheduler. vLLM's own would give every request the widest one's columns."""
 
-    def slice_request(self, row: int, _: int) -> Any:
-        return self.get(row)
+    def slice_request(self, row: int, count: int) -> Any:
+        return LogprobsLists(*(each[:count] for each in self[row])) if row in self else None
 
 
 class Generating:
@@ -50,7 +51,7 @@ class Generating:
     def take(self, batch: list[Request], spans: Any) -> None:
         """Until the logits. The scheduler works out the grammars' masks only after this."""
         self._plan.body.run(spans)
-        due, waiting, rows, lasts, row = [], [], [], [], 0
+        due, waiting, rows, lasts, row = [], [], list[int](), [], 0
         self._scores: dict[str, Any] = {}
         for request, count in zip(batch, spans[:, 2].tolist(), strict=True):
             if request.state and request.state.scores is not None:
@@ -59,41 +60,43 @@ class Generating:
             if request.computed + count < request.length:
                 waiting.append(request)
             else:
-                due.append(request)
-                rows.append(row - 1)
-                lasts.append((request.address, request.length - 1, 1))
-        self._due, self._waiting, self._lasts = due, waiting, np.array(lasts)
+                due.append((request, slice(len(rows), len(rows) + len(request.drafts) + 1)))
+                rows += range(row - len(request.drafts) - 1, row)
+                lasts.append((request.address, request.length - 1, len(request.drafts) + 1))
+        self._due, self._waiting, self._lasts, self._rows = due, waiting, np.array(lasts), len(rows)
         if due:
             self._project(rows, self._lasts)
 
     def sample(self, grammars: Any) -> Any:
+        """A token depends only on its logits, its seed and its position. So a draft is accepted
+        if it is the token that is sampled there, and drafts never change an answer."""
         due, logits = self._due, self._plan.logits
-        ids = [each.id for each in (*due, *self._waiting)]
-        rows = dict(zip(ids, range(len(ids)), strict=True))
+        ids = [each.id for each, _ in due] + [each.id for each in self._waiting]
+        places = dict(zip(ids, range(len(ids)), strict=True))
         if grammars:
-            named = zip(
-                grammars.structured_output_request_ids, grammars.grammar_bitmask, strict=True
-            )
-            for id, bitmask in named:
-                if rows[id] < len(due):
-                    apply_grammar(logits[rows[id]], bitmask)
+            bitmasks = iter(grammars.grammar_bitmask)
+            for id in grammars.structured_output_request_ids:
+                for row in logits[due[places[id]][1]]:
+                    apply_grammar(row, next(bitmasks))
         raw = {}
-        for row, request in enumerate(due):
+        for place, (request, rows) in enumerate(due):
             if request.state:
                 if request.sampling.num_logprobs is not None:
-                    raw[row] = torch.from_numpy(logits[row : row + 1]).log_softmax(-1)
+                    raw[place] = torch.from_numpy(logits[rows]).log_softmax(-1)
                 if request.state.constraints:
-                    request.state.constraints.apply(request, logits[row])
-            request.length += 1
+                    request.state.constraints.apply(request, logits[rows])
         if due:
             self._sampler.run(self._lasts)
-        tokens, logprobs = self._tokens[: len(due), None], _LogprobsByRow()
-        for row, scores in raw.items():
-            params = due[row].sampling
-            found = _rank(scores, tokens[row], params.num_logprobs, params.logprob_token_ids)
-            logprobs[row] = LogprobsLists(*(each.numpy() for each in found))
-        sampled = tokens.tolist() + [[] for _ in self._waiting]
-        return ModelRunnerOutput(ids, rows, sampled, logprobs or None, self._scores)
+        tokens, logprobs = self._tokens[: self._rows].tolist(), _LogprobsByRow()
+        sampled = [request.accept(tokens[rows]) for request, rows in due]
+        for place, scores in raw.items():
+            params, chosen = due[place][0].sampling, np.array(sampled[place])
+            wanted = (params.num_logprobs, params.logprob_token_ids)
+            logprobs[place] = [
+                each.numpy() for each in _rank(scores[: len(chosen)], chosen, *wanted)
+            ]
+        sampled += [[] for _ in self._waiting]
+        return CheckedOutput(ids, places, sampled, logprobs or None, self._scores)
 
     def _project(self, rows: Any, spans: Any) -> Any:
         plan = self._plan
@@ -124,7 +127,7 @@ class Generating:
 def _rank(logprobs: Any, chosen: Any, count: int, listed: Any = None) -> tuple[Any, Any, Any]:
     """For each row: the chosen token and its alternatives, their logprobs, and its rank."""
     if listed:
-        others = torch.tensor([listed])
+        others = torch.tensor([listed] * len(logprobs))
     else:
         others = logprobs.topk(logprobs.shape[1] if count < 0 else count).indices
     ids = torch.cat([torch.from_numpy(chosen)[:, None].long(), others], 1)

@@ -5,16 +5,18 @@ from collections import defaultdict
 from typing import Any, Final, NamedTuple
 
 import numpy as np
+import vllm
 
+from triton_vllm_server.config.kernel_cache import kernel_folder
 from triton_vllm_server.engine.cpu.kernels import amx
 from triton_vllm_server.engine.cpu.kernels.cache import Heads, cache_of
 from triton_vllm_server.engine.cpu.kernels.elementwise import elementwise
 from triton_vllm_server.engine.cpu.kernels.expansion import expansion
-from triton_vllm_server.engine.cpu.kernels.formats import FLOAT32, FORMATS
+from triton_vllm_server.engine.cpu.kernels.formats import FLOAT32, FORMATS, INPUT_LEVELS
 from triton_vllm_server.engine.cpu.kernels.matrices import Matrix
 from triton_vllm_server.engine.cpu.kernels.memory import LINE, Record, address_of, reserve, round_up
 from triton_vllm_server.engine.cpu.kernels.operand import convert, operand_stride
-from triton_vllm_server.engine.cpu.kernels.processor import PANEL
+from triton_vllm_server.engine.cpu.kernels.processor import HAS_AMX, PANEL
 from triton_vllm_server.engine.cpu.kernels.product import NO_SITE, product, reduce_rank
 from triton_vllm_server.engine.cpu.kernels.program import (
     ENCODER_BLOCK,
@@ -27,8 +29,8 @@ from triton_vllm_server.engine.cpu.step.layers import Expansion
 from triton_vllm_server.engine.cpu.step.traces import Traces
 from triton_vllm_server.engine.cpu.step.tracing import Node, Trace, Value
 from triton_vllm_server.engine.cpu.step.weights import Weights, as_floats
+from triton_vllm_server.engine.scheduling.drafts import MOST_DRAFT_ROWS
 
-_FEWEST_LOGITS: Final = 64  # rows, for scoring a prompt
 _FUSED_PARTS: Final = 4  # of a layer, each of which may have an adapter's full rank
 
 
@@ -48,7 +50,7 @@ class Plan:
         self._context = config.model_config.max_model_len
         heard = config.model_config.hf_config.max_source_positions if traces.encoder else 0
         self._longest = self._context if traces.is_encoder else heard  # of what cannot be cut
-        self.head_rows = max(config.scheduler_config.max_num_seqs, _FEWEST_LOGITS)
+        self.head_rows = config.scheduler_config.max_num_seqs + MOST_DRAFT_ROWS
         self._capacity = max(PASS_ROWS, self._longest, self.head_rows) + amx.ROWS
         self._angles: dict[tuple[int, int], Any] = {}
         self._buffers: dict[int, Any] = {}
@@ -118,6 +120,9 @@ class Plan:
                 start += self._heads(layer).block_bytes(tokens)
             stride = max(stride, start)
         self.blocks = blocks = reserve((config.num_blocks, stride), np.uint8, huge=True)
+        kernels = (kernel_folder().name, PANEL, HAS_AMX, INPUT_LEVELS, self.weights.float_format)
+        order = [(layer.layer_name, *rest) for layer, *rest in places]
+        self.cache_layout = repr((kernels, order, stride, self._context, vllm.__version__))
         self._caches = {
             layer: cache_of(self._heads(layer), blocks[:, start:], tokens, number, len(groups))
             for layer, start, tokens, number in places

@@ -21,7 +21,7 @@ class Request:
         self.sampling, self.pooling = new.sampling_params, new.pooling_params
         known = getattr(new, "prefill_token_ids", None) or new.prompt_token_ids
         self.prompt_length, self.length = len(new.prompt_token_ids), len(known)
-        self.media, self.adapter = new.mm_features, 0
+        self.media, self.adapter, self.drafts = new.mm_features, 0, list[int]()
         self.state: Any = None  # the sampler's or the pooler's
         fields: dict[str, Any] = {"prompt_length": self.prompt_length, "second_segment": context}
         longest = self.length
@@ -52,6 +52,19 @@ class Request:
         for group, numbers in enumerate(groups):
             start, self._filled[group] = self._filled[group], self._filled[group] + len(numbers)
             self.blocks[start : self._filled[group], group] = numbers
+
+    def add_drafts(self, drafts: list[int]) -> None:
+        """For one step."""
+        self.tokens[self.length : self.length + len(drafts)] = self.drafts = drafts
+
+    def accept(self, sampled: list[int]) -> list[int]:
+        """Of the tokens sampled at each draft and after the last, those up to the first miss."""
+        if self.drafts:
+            pairs = enumerate(zip(self.drafts, sampled, strict=False))
+            hits = next((at for at, (draft, token) in pairs if draft != token), len(self.drafts))
+            self.drafts, sampled = [], sampled[: hits + 1]
+        self.length += len(sampled)
+        return sampled
 
     def use_adapter(self, address: int) -> None:
         if address != self.adapter:

@@ -40,6 +40,8 @@ class Runner:
             for request in adapted:
                 request.use_adapter(addresses[request.lora.lora_int_id])
             batch.sort(key=operator.attrgetter("adapter"))  # so that each is read once
+        for id, drafts in step.scheduled_spec_decode_tokens.items():
+            self._requests[id].add_drafts(drafts)
         spans = np.array([(each.address, each.computed, counts[each.id]) for each in batch])
         return self._ending.take(batch, spans)
 
