@@ -34,6 +34,7 @@ check-deploy: $(VENV)/.dev runtime  ## Validate the compose file, the chart and 
 bench: $(VENV)/.bench runtime  ## Compare with other servers and libraries; ARGS runs a part of the first
 	$(BIN)/python -m benchmarks.serving $(ARGS)
 	$(if $(ARGS),,$(BIN)/python -m benchmarks.tasks)
+	$(if $(ARGS),,$(BIN)/python -m benchmarks.repeated)
 
 soak: $(VENV)/.bench runtime  ## Ten minutes of mixed load, bad input and kills
 	$(BIN)/python -m benchmarks.soak $(ARGS)

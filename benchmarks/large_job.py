@@ -95,7 +95,7 @@ def report(small, large):
     met = print_targets(
         (f"Peak MiB, {many}", large.peak_mib, small.peak_mib, "at most", 1.2),
         (f"Milliseconds a row, {many}", *per_row, "at most", 1.1),
-        ("Seconds until the slowest resume is answered", max(large.waits[1:]), 10, "at most", 1),
+        ("Seconds until the slowest resume is answered", max(large.waits[1:]), 3, "at most", 1),
     )
     print(f"\nEach row is there once, in order and with no error: {'yes' if once else 'NO'}.")
     print(f"{alike:,} of the first {small.rows:,} answers equal the undisturbed job's.")

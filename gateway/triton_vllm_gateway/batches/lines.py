@@ -29,6 +29,7 @@ from triton_vllm_protocol.values import refusal, suggest
 logger: Final = logging.getLogger(__name__)
 
 RETRY_SECONDS: Final = 2
+NumberedRequest = tuple[int, BatchRequest]
 
 
 class ModelChangedError(Exception):
@@ -56,8 +57,12 @@ class LineAnswerer:
         hint = suggest(value, (operation.path for _, operation in self._routes))
         raise InvalidArgumentError(refusal(name, "a route that takes JSON", value).message + hint)
 
-    async def answer(self, batch: BatchContext, number: int, line: BatchRequest) -> LineResult:
-        """Waits for as long as the fault is neither the line's nor one that must be mended."""
+    async def answer(self, batch: BatchContext, alike: list[NumberedRequest]) -> list[LineResult]:
+        """Identical lines get the first one's answer, and only that counts as usage.
+
+        Waits for as long as the fault is neither the line's nor one that must be mended.
+        """
+        number, line = alike[0]
         found = self._find(line.url)
         assert found, "its batch was made by a gateway with other routes"
         operation, parameters = found
@@ -78,13 +83,16 @@ class LineAnswerer:
                     await asyncio.sleep(RETRY_SECONDS)
                     continue
                 status, body = status_of(error), encode(operation.errors.fields(error))
-            result = LineResult(number, status != 200, response_line(line.custom_id, status, body))
+            result, *repeats = (
+                LineResult(place, status != 200, response_line(each.custom_id, status, body))
+                for place, each in alike
+            )
             if meter := request.meter:
                 meter.close(failed=result.failed)
-                return LineResult(
+                result = LineResult(
                     *result[:3], meter.model, meter.prompt_tokens, meter.completion_tokens
                 )
-            return result
+            return [result, *repeats]
 
     def _find(self, path: str) -> tuple[Operation, dict[str, str]] | None:
         for pattern, operation in self._routes:

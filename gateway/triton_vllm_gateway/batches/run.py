@@ -11,11 +11,17 @@ from typing import Any, Final
 from sqlalchemy import Connection, Row
 
 from triton_vllm_client.batch import CONCURRENCY_PER_ADDRESS
+from triton_vllm_client.batch.running.ordering import Window, likeness_of_line
 from triton_vllm_client.batch.running.runner import run_rows
 from triton_vllm_gateway.batches import files, store
 from triton_vllm_gateway.batches.file_routes import read_file
 from triton_vllm_gateway.batches.input_file import batch_error, numbered_lines, validate
-from triton_vllm_gateway.batches.lines import BatchContext, LineAnswerer, ModelChangedError
+from triton_vllm_gateway.batches.lines import (
+    BatchContext,
+    LineAnswerer,
+    ModelChangedError,
+    NumberedRequest,
+)
 from triton_vllm_gateway.batches.store import Lease, LeaseLostError, LineResult
 from triton_vllm_gateway.keys.ring import KeyRing
 from triton_vllm_gateway.keys.store import Key
@@ -80,9 +86,9 @@ class BatchRun:
             self._batch.id, key, self._fingerprints, {self._batch.model} - {None}
         )
 
-        async def answer(line: tuple[int, bytes]) -> None:
-            result = await self.lines.answer(context, line[0], parse_request(line[1]))
-            self._unsaved.append(result)
+        async def answer(alike: list[NumberedRequest]) -> None:
+            results = await self.lines.answer(context, alike)
+            self._unsaved.extend(results)
 
         async def save() -> bool:
             return await self._save_if_ours() and not (self._errors or is_ending(self._batch))
@@ -102,7 +108,7 @@ class BatchRun:
             self._unsaved.clear()
         return key is not None
 
-    async def _valid_lines(self) -> AsyncIterator[tuple[int, bytes]]:
+    async def _valid_lines(self) -> AsyncIterator[list[NumberedRequest]]:
         if not (batch := self._batch).in_progress_at:
             chunks = read_file(self.database, batch.input_file_id)
             total, self._errors = await validate(
@@ -113,8 +119,14 @@ class BatchRun:
             await self.database.write(
                 store.renew, self.lease, total=total, in_progress_at=time.time()
             )
-        async for line in self._unanswered():
-            yield line
+        window = Window[NumberedRequest]()
+        async for number, line in self._unanswered():
+            request = parse_request(line)
+            for alike in window.add((number, request), likeness_of_line(request)):
+                yield alike
+            await asyncio.sleep(0)  # a window's worth would hold up the gateway's streams
+        for alike in window.take():
+            yield alike
 
     async def _key(self) -> Key | None:
         """None if it is unknown here, or another deployment has taken our server's address."""

@@ -1,10 +1,12 @@
-"""JSON Lines, and a JSON array of any size. One decoder reads the rows of both."""
+"""JSON Lines, and a JSON array of any size."""
 
 import json
 import re
 from collections.abc import Iterator
 from itertools import chain
 from typing import Any, Final
+
+import msgspec
 
 from triton_vllm_client.batch.errors import JobError
 from triton_vllm_client.batch.reading.lines import split_lines
@@ -14,6 +16,7 @@ from triton_vllm_protocol.values import MAX_JSON_DEPTH, brief, check_json
 
 # Python writes NaN for a missing number, and Infinity, which JSON can hold only as text.
 _DECODER = json.JSONDecoder(parse_constant=lambda word: None if word == "NaN" else word)
+_OBJECTS = msgspec.json.Decoder(dict[str, Any])  # five times as fast, but only for strict JSON
 _NOT_BLANK = re.compile(r"[^\s\ufeff]")
 _TOO_DEEP: Final = f"the row nests deeper than {MAX_JSON_DEPTH} levels"
 _TOO_LONG: Final = "a number is too long"
@@ -36,9 +39,17 @@ def _read_lines(lines: Iterator[str], first: int) -> Iterator[Record]:
                 "convert it with jq -c ., or pick out its rows, as in jq .data"
             )
         try:
-            yield _record(number, _DECODER.decode(text))
-        except (ValueError, RecursionError) as error:
-            yield Record(number, {}, _cause(error))
+            is_shallow = text.count("{") + text.count("[") < MAX_JSON_DEPTH
+            yield Record(number, _OBJECTS.decode(text)) if is_shallow else _any_row(number, text)
+        except ValueError:
+            yield _any_row(number, text)
+
+
+def _any_row(number: int, text: str) -> Record:
+    try:
+        return _record(number, _DECODER.decode(text))
+    except (ValueError, RecursionError) as error:
+        return Record(number, {}, _cause(error))
 
 
 def _read_array(text: "_Cursor") -> Iterator[Record]:

@@ -30,7 +30,7 @@ class Reading:
     all_cells: bool = False
 
 
-class Record(Struct, array_like=True):
+class Record(Struct, array_like=True, gc=False):
     line: int  # where it starts; for Parquet and tables, its row number
     fields: dict[str, Any]
     fault: str | None = None  # why it could not be read
@@ -54,6 +54,12 @@ class Record(Struct, array_like=True):
         column = find_column(self.fields, name)
         value = None if column is None else self.fields[column]
         return None if isinstance(value, str) and (not value or value.isspace()) else value
+
+
+def fingerprints_of(records: Iterable[Record]) -> bytes:
+    """Each one's `fingerprint`, joined."""
+    lines = ENCODER.encode_lines([(each.fields, each.fault is None) for each in records])
+    return lines.replace(b"\n", b"")
 
 
 def as_text(value: Any) -> str:

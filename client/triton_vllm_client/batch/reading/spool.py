@@ -7,15 +7,16 @@ editing the file during a long run changes nothing.
 import hashlib
 import tempfile
 from collections.abc import Iterator
-from itertools import islice
+from itertools import chain, islice
 from typing import IO
 
 import msgspec
 
 from triton_vllm_client.batch.errors import JobError
-from triton_vllm_client.batch.reading.records import ENCODER, MAX_COLUMNS, Record
+from triton_vllm_client.batch.reading.records import ENCODER, MAX_COLUMNS, Record, fingerprints_of
 
 _DECODER = msgspec.json.Decoder(Record)
+_ROWS_AT_ONCE, _BYTES_AT_ONCE = 128, 1 << 20
 
 
 class Spool:
@@ -27,8 +28,10 @@ class Spool:
         self._digest = hashlib.sha256()
         try:
             self._file: IO[bytes] = tempfile.TemporaryFile(buffering=1 << 16)  # noqa: SIM115
-            for record in islice(records, limit):
-                self._add(record)
+            wanted, count = islice(records, limit), 1
+            while some := list(islice(wanted, count)):
+                fitting = _BYTES_AT_ONCE * len(some) // self._add(some)
+                count = max(min(2 * count, fitting, _ROWS_AT_ONCE), 1)
             self._file.flush()
             self.limited = self.rows == limit
         except OSError as error:
@@ -56,16 +59,26 @@ class Spool:
             digest.update(record.fingerprint)
         return digest.hexdigest()
 
-    def _add(self, record: Record) -> None:
+    def _add(self, records: list[Record]) -> int:
+        """Many at once, since a resume of a million rows waits for this. Returns their size."""
         try:
-            line = ENCODER.encode(record)
+            lines = ENCODER.encode_lines(records)
         except UnicodeEncodeError:
-            record = Record(record.line, {}, "the row holds half a character", record.file)
-            line = ENCODER.encode(record)
-        if not record.fields.keys() <= self.columns.keys():
-            self.columns.update(dict.fromkeys(record.fields))
-            if len(self.columns) > MAX_COLUMNS:
-                raise JobError(f"{record.place}: the input has over {MAX_COLUMNS:,} columns")
-        self._digest.update(record.fingerprint)
-        self._file.write(line + b"\n")
-        self.rows += 1
+            lines = ENCODER.encode_lines(records := list(map(_encodable, records)))
+        self.columns.update(dict.fromkeys(chain.from_iterable(each.fields for each in records)))
+        if len(self.columns) > MAX_COLUMNS:
+            excess = next(islice(self.columns, MAX_COLUMNS, None))
+            place = next(each.place for each in records if excess in each.fields)
+            raise JobError(f"{place}: the input has over {MAX_COLUMNS:,} columns")
+        self._digest.update(fingerprints_of(records))
+        self._file.write(lines)
+        self.rows += len(records)
+        return len(lines)
+
+
+def _encodable(record: Record) -> Record:
+    try:
+        ENCODER.encode(record)
+    except UnicodeEncodeError:
+        return Record(record.line, {}, "the row holds half a character", record.file)
+    return record

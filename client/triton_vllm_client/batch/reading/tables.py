@@ -57,6 +57,8 @@ def read_table(
 
 
 def _record(number: int, names: list[str], cells: list[str]) -> Record:
+    if len(cells) == len(names):
+        return Record(number, dict(zip(names, cells)))  # noqa: B905 (which takes as long again)
     fields = dict(zip(names, chain(cells, [""] * len(names)), strict=False))
     if any(map(str.strip, cells[len(names) :])):
         fault = f"{len(cells)} cells under {len(names)} columns; quote cells that hold a separator"

@@ -17,18 +17,28 @@ class PromptTemplate:
     """`{name}` is a column. Other braces, such as those of a JSON example, are plain text."""
 
     def __init__(self, text: str) -> None:
-        self._text = text
         # JSON never holds `{{`, so it marks a template written with doubled braces throughout.
-        self._pattern = re.compile(r"\{\{|\}\}|" + _FIELD if "{{" in text else _FIELD)
-        self.names = list(dict.fromkeys(filter(None, self._pattern.findall(text))))
+        pattern = re.compile(r"\{\{|\}\}|" + _FIELD if "{{" in text else _FIELD)
+        self.pieces, end = [""], 0
+        """Plain text and columns in their braces, by turns."""
+        for found in pattern.finditer(text):
+            self.pieces[-1] += text[end : found.start()] + ("" if found[1] else found[0][0])
+            self.pieces += [found[0], ""] if found[1] else []
+            end = found.end()
+        self.pieces[-1] += text[end:]
+        self.names = list(dict.fromkeys(each[1:-1] for each in self.pieces[1::2]))
         if not self.names:
             raise JobError("--template names no column; write one in braces, as in {prompt}")
 
     def render(self, fields: Mapping[str, Any]) -> str:
+        return "".join(self.parts(fields))
+
+    def parts(self, fields: Mapping[str, Any]) -> list[str]:
+        """The text of each of its `pieces`."""
         values = {name: as_text(_look_up(fields, name)) for name in self.names}
         if not any(map(str.strip, values.values())):
             raise RowError(f"nothing in {', '.join(map(repr, values))}")
-        return self._pattern.sub(lambda m: values[m[1]] if m[1] else m[0][0], self._text)
+        return [values[each[1:-1]] if at % 2 else each for at, each in enumerate(self.pieces)]
 
 
 def split_name(columns: Iterable[str], name: str) -> tuple[str | None, list[str]]:

@@ -21,6 +21,7 @@ from triton_vllm_client.batch.errors import JobError, RowError
 from triton_vllm_client.batch.rows import Row, RowResult, checksum_of
 from triton_vllm_client.batch.running.display import Display
 from triton_vllm_client.batch.running.options import JobOptions
+from triton_vllm_client.batch.running.ordering import WINDOW_ROWS, in_order
 from triton_vllm_client.batch.running.requests import RequestBuilder
 from triton_vllm_client.batch.running.runner import is_servers_fault, run_rows
 from triton_vllm_client.batch.running.schema import AnswerValidator
@@ -64,19 +65,29 @@ class RowAnswerer:
     async def run(self, rows: Iterator[Row]) -> None:
         options, open_rows = self.options, self.display.open_rows
 
-        async def opened() -> AsyncIterator[Row]:
-            for row in rows:
-                open_rows[row.position] = row, None
-                yield row
+        # A pipe's rows that wait for their turn are lost with the process.
+        ahead = WINDOW_ROWS if self.journal.file.resumable else options.concurrency
+        requests = in_order(rows, self.requests.likeness, ahead)
+        unanswered: dict[int, list[Row]] = {}
+
+        async def opened() -> AsyncIterator[list[Row]]:
+            for alike in requests:
+                open_rows[alike[0].position] = alike[0], None
+                unanswered[alike[0].position] = alike
+                yield alike
+
+        async def answer(alike: list[Row]) -> None:
+            result = await self._answer(first := alike[0])
+            for row in unanswered.pop(first.position):
+                row.files_checksum = first.files_checksum
+                self._add(row, result, is_repeat=row is not first)
 
         try:
             async with asyncio.timeout(timeout := options.stream_timeout):
-                await run_rows(
-                    opened(), self._answer, self._save, options.concurrency, _SAVE_SECONDS
-                )
+                await run_rows(opened(), answer, self._save, options.concurrency, _SAVE_SECONDS)
         except TimeoutError:
             late = DeadlineExceededError(f"unfinished after --stream-timeout {timeout:g} s")
-            for row in chain([row for row, _ in open_rows.values()], rows):
+            for row in chain.from_iterable(chain(unanswered.values(), requests)):
                 self._add(row, self._failed(row, None, late))
                 await asyncio.sleep(0)  # for Ctrl-C
 
@@ -85,12 +96,12 @@ class RowAnswerer:
         self.display.tick()
         return True
 
-    def _add(self, row: Row, result: RowResult) -> None:
+    def _add(self, row: Row, result: RowResult, *, is_repeat: bool = False) -> None:
         self.weights.record()
         self.journal.add(row, result)
-        self.display.add(row, result)
+        self.display.add(row, result, is_repeat=is_repeat)
 
-    async def _answer(self, row: Row) -> None:
+    async def _answer(self, row: Row) -> RowResult:
         result = None
         try:
             row.files_checksum = checksum_of((request := self.requests.build(row)).files)
@@ -99,7 +110,7 @@ class RowAnswerer:
                 result.answer, *_ = map(self.validator.parse, result.choices)
         except (RowError, TritonVLLMError) as error:
             result = self._failed(row, result, error)
-        self._add(row, result)
+        return result
 
     def _failed(
         self, row: Row, result: RowResult | None, error: RowError | TritonVLLMError

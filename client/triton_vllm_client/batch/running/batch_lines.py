@@ -9,6 +9,7 @@ from triton_vllm_client import Client, ModelStatus
 from triton_vllm_client.batch.errors import JobError, RowError
 from triton_vllm_client.batch.reading.records import Record
 from triton_vllm_client.batch.rows import Row
+from triton_vllm_client.batch.running.ordering import Likeness, likeness_of_line
 from triton_vllm_client.batch.running.requests import MAX_AUDIO_BYTES, RequestBuilder
 from triton_vllm_client.batch.running.server import language_models, reach
 from triton_vllm_client.batch.settings import JobSettings
@@ -31,7 +32,7 @@ class BatchLineBuilder(RequestBuilder):
     def names_files(self, columns: Sequence[str]) -> bool:
         return True
 
-    def omissions(self, columns: Sequence[str], records: Iterable[Record]) -> Iterator[str]:
+    def remarks(self, columns: Sequence[str], records: Iterable[Record]) -> Iterator[str]:
         yield "these are OpenAI's batch lines, so the results are in OpenAI's output format"
 
     async def check_server(self, client: Client, records: Iterable[Record]) -> ModelStatus | None:
@@ -49,6 +50,14 @@ class BatchLineBuilder(RequestBuilder):
             remedy = "" if self.settings.model else "; --model NAME runs every line on that one"
             raise JobError(f"{unknown}{remedy}")
         return None
+
+    def likeness(self, row: Row) -> Likeness:
+        try:
+            like = likeness_of_line(line := read_request(row.record.fields))
+        except InvalidArgumentError:
+            return Likeness(size=len(row.record.fingerprint))
+        is_sound = line.url in (TRANSCRIPTIONS, TRANSLATIONS)  # whose path depends on its shard
+        return like._replace(identity=None) if is_sound else like
 
     def build(self, row: Row) -> RowRequest:
         if row.record.fault:

@@ -69,9 +69,9 @@ class Display:
         )
         self._screen.show_progress(self._stats.fraction, figures, live_text)
 
-    def add(self, row: Row, result: RowResult) -> None:
+    def add(self, row: Row, result: RowResult, *, is_repeat: bool) -> None:
         self.open_rows.pop(row.position, None)
-        self._stats.add(result)
+        self._stats.add(result, is_repeat=is_repeat)
         if self.echoes:
             self._screen.print("\n" * self._echoed)
         elif self._prints and self._one_prompt and not result.error:

@@ -95,8 +95,8 @@ def read_input(
             requests = BatchLineBuilder(read_settings(lines, None), source.folder)
         if missing := requests.check_columns(columns):
             raise JobError(f"{name}: {missing}")
-        for omission in requests.omissions(columns, spool):
-            note(f"{name}: {omission}")
+        for remark in requests.remarks(columns, spool):
+            note(f"{name}: {remark}")
         yield spool, requests
 
 

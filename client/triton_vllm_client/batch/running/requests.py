@@ -17,7 +17,9 @@ from triton_vllm_client.batch.reading.chats import (
 )
 from triton_vllm_client.batch.reading.records import Record, find_column
 from triton_vllm_client.batch.reading.template import PromptTemplate, split_name
+from triton_vllm_client.batch.reading.template_advice import advice
 from triton_vllm_client.batch.rows import Row
+from triton_vllm_client.batch.running.ordering import Likeness, is_fixed, likeness
 from triton_vllm_client.batch.running.server import check_model
 from triton_vllm_client.batch.settings import JobSettings
 from triton_vllm_client.batch.tasks import RowRequest
@@ -67,14 +69,16 @@ class RequestBuilder:
             )
         return None
 
-    def omissions(self, columns: Sequence[str], records: Iterable[Record]) -> Iterator[str]:
-        """What a user might expect to be sent, and is not."""
+    def remarks(self, columns: Sequence[str], records: Iterable[Record]) -> Iterator[str]:
+        """What a user might expect to be sent and is not, and what would make the job faster."""
         settings, flag = self.settings, f"--{self.settings.task_name}"
         pictures = settings.image_column and find_column(columns, settings.image_column)
         if not pictures and settings.image_column not in ("", "image"):
             yield f"no column {settings.image_column!r} for --image-column, so no pictures are sent"
         if self.task.call and pictures:
             yield f"{flag} sends no pictures, so {pictures!r} is only data"
+        if self._template and not self.task.call:
+            yield from advice(self._template, records)
         if self._template or self.task.column != "prompt":
             return
         chats = [column for name in CHAT_COLUMNS if (column := find_column(columns, name))]
@@ -100,7 +104,32 @@ class RequestBuilder:
         except (RowError, InvalidArgumentError):
             return ""
 
+    def likeness(self, row: Row) -> Likeness:
+        """Files count by their names. People repeat a job's rows so that they are sent again."""
+        try:
+            request = self._without_files(row)
+        except RowError:
+            return Likeness(size=len(row.record.fingerprint))
+        task, record = self.task, row.record
+        shows = self.settings.image_column and not task.call
+        pictures = record.cell(self.settings.image_column) if shows else None
+        prompt = (request.adapter, request.tools, pictures, request.prompt)
+        folder = record.file if pictures or task.takes_a_file else ""
+        rest = (request.parameters, folder, row.iteration)
+        is_sampled = not task.call or request.parameters.get("temperature")
+        like = likeness(prompt, rest, is_fixed=not is_sampled or is_fixed(request.parameters))
+        size = like.size + len(record.fingerprint)
+        return Likeness(b"" if task.takes_a_file else like.beginning, like.identity, size)
+
     def build(self, row: Row) -> RowRequest:
+        request, task = self._without_files(row), self.task
+        if task.takes_a_file:
+            request.files = [self._file(task.column, row.record, request.prompt, MAX_AUDIO_BYTES)]
+        elif self.settings.image_column and not task.call:
+            request.files = self._pictures(row.record)
+        return request
+
+    def _without_files(self, row: Row) -> RowRequest:
         record, task = row.record, self.task
         if record.fault:
             raise RowError(record.fault)
@@ -115,10 +144,6 @@ class RequestBuilder:
             raise RowError(error.message) from error
         for name in task.more_columns:
             request.parameters = request.parameters | {name: _text(name, record.cell(name))}
-        if task.takes_a_file:
-            request.files = [self._file(task.column, record, text, MAX_AUDIO_BYTES)]
-        elif self.settings.image_column and not task.call:
-            request.files = self._pictures(record)
         return request
 
     def _shown(self, text: str) -> str:

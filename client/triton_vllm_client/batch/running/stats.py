@@ -42,7 +42,9 @@ class JobStats:
     done: int = 0
     failed: int = 0
     cut_off: int = 0
+    repeats: int = 0  # rows that got an identical one's answer
     prompt_tokens: int = 0
+    cached_tokens: int = 0
     completion_tokens: int = 0
     first_token: Latencies = field(default_factory=Latencies)
     whole_row: Latencies = field(default_factory=Latencies)
@@ -57,11 +59,15 @@ class JobStats:
     def seconds(self) -> float:
         return max(time.monotonic() - self.started, 1e-9)
 
-    def add(self, result: RowResult) -> None:
+    def add(self, result: RowResult, *, is_repeat: bool = False) -> None:
         self.done += 1
         self.failed += result.error is not None
         self.cut_off += any(choice.finish_reason == "length" for choice in result.choices)
+        if is_repeat:
+            self.repeats += 1
+            return
         self.prompt_tokens += result.usage.prompt_tokens
+        self.cached_tokens += result.usage.cached_tokens
         self.completion_tokens += result.usage.completion_tokens
         self.first_token.add(result.first_token_seconds)
         self.whole_row.add(result.total_seconds)
@@ -85,6 +91,12 @@ class JobStats:
         if self.cut_off:
             tokens += f"; {rows(self.cut_off)} reached the token limit"
         lines = [f"{rows(self.done)} in {duration(self.seconds)}, {self.failed:,} failed", tokens]
+        savings = {
+            f"{rows(self.repeats)} took the answer of an identical one": self.repeats,
+            f"{self.cached_tokens:,} tokens came from the server's cache": self.cached_tokens,
+        }
+        if saved := [words for words, count in savings.items() if count]:
+            lines.append(f"Saved: {'; '.join(saved)}")
         for name, latencies in (("First token", self.first_token), ("Whole row", self.whole_row)):
             if latencies:
                 figures = (f"p{p} {duration(latencies.percentile(p))}" for p in (50, 90, 99))

@@ -14,6 +14,7 @@ import zlib
 from collections.abc import Callable, Iterator
 from contextlib import closing, contextmanager, suppress
 from functools import cached_property
+from itertools import accumulate, pairwise
 from typing import IO, Final, NamedTuple
 
 from triton_vllm_client.batch.errors import JobError
@@ -30,6 +31,7 @@ from triton_vllm_client.batch.writing.results_file import (
 
 _SYNC_SECONDS: Final = 5.0
 _BUFFER_BYTES: Final = 1 << 18
+_CHECKED_AT_ONCE, _MOST_CHECKED_BYTES = 512, 16 << 20
 _SET_UP: Final = """
     PRAGMA locking_mode = EXCLUSIVE;  -- so WAL needs no shared memory, which NFS lacks
     PRAGMA auto_vacuum = FULL;
@@ -75,8 +77,10 @@ def finished_rows(file: ResultsFile) -> int:
 
 def _count(db: sqlite3.Connection) -> tuple[int, int]:
     finished, failed = db.execute(
-        "SELECT count(*), total(failed) FROM (SELECT failed FROM waiting UNION ALL "
-        "SELECT failed FROM written WHERE position NOT IN (SELECT position FROM waiting))"
+        "SELECT sum(rows), total(failed) FROM ("
+        "SELECT count(*) AS rows, total(failed) AS failed FROM written UNION ALL "
+        "SELECT count(*) - count(old.failed), total(waiting.failed) - total(old.failed) "
+        "FROM waiting LEFT JOIN written AS old USING (position))"
     ).fetchone()
     return finished, int(failed)
 
@@ -211,7 +215,8 @@ class ResultsJournal:
     def _check_written_rows(self) -> int:
         """Walk the file's whole rows. Return how far retried rows are already in it."""
         replaced = 0
-        for position, size, crc, retried in self._written_rows():
+        self._pass_intact_rows()
+        for position, size, crc, retried in self._written_rows(self._next):
             found = self.file.read(self._end, size)
             intact = len(found) == size and zlib.crc32(found) == crc
             if not intact and retried and self.file.read(self._end, len(retried)) == retried:
@@ -227,6 +232,18 @@ class ResultsJournal:
             self._next, self._end = position + 1, self._end + size
         return replaced
 
+    def _pass_intact_rows(self) -> None:
+        """Many at a time, up to the first run of them that needs a closer look."""
+        rows = self._db.execute("SELECT size, crc FROM written ORDER BY position")
+        while some := rows.fetchmany(_CHECKED_AT_ONCE):
+            sizes, crcs = zip(*some, strict=True)
+            ends = list(accumulate(sizes, initial=0))
+            data = self.file.read(self._end, min(ends[-1], _MOST_CHECKED_BYTES))
+            if tuple([zlib.crc32(data[start:end]) for start, end in pairwise(ends)]) != crcs:
+                break
+            self._next, self._end = self._next + len(some), self._end + ends[-1]
+        rows.close()
+
     def _is_torn(self, size: int) -> bool:
         """Whether the rest of the file is less than a row, and so no loss."""
         rest = self.file.size - self._end
@@ -234,10 +251,11 @@ class ResultsJournal:
             rest < size + _BUFFER_BYTES and b"\n" not in self.file.read(self._end, rest)
         )
 
-    def _written_rows(self) -> Iterator[tuple[int, int, int, bytes | None]]:
+    def _written_rows(self, first: int = 0) -> Iterator[tuple[int, int, int, bytes | None]]:
         yield from self._db.execute(
             "SELECT position, size, crc, body FROM written LEFT JOIN waiting USING (position) "
-            "ORDER BY position"
+            "WHERE position >= ? ORDER BY position",
+            (first,),
         )
 
     def _merged(self) -> Iterator[bytes]:
