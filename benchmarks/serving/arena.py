@@ -34,7 +34,8 @@ class Contender:
 
 
 def our_server(suite, **more):
-    model = Model(suite.settings | more, suite.adapters or None)
+    """Without drafts, since these small models often loop, which would flatter them."""
+    model = Model({"speculation": False} | suite.settings | more, suite.adapters or None)
     return Server({MODEL_NAME: model}, env=suite.env)
 
 

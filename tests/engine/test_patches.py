@@ -31,3 +31,8 @@ def test_a_small_request_is_rendered_at_once_and_a_heavy_one_apart(found):
 
 def test_the_core_is_forked(found):
     assert found["fork_core"] == ["spawn", "fork"]
+
+
+def test_the_cache_dir_of_a_gpu_names_what_vllm_has(found):
+    expected = ["OffloadingConnector", "TieringOffloadingSpec", "FileSystemTierManager"]
+    assert found["offloading"] == expected

@@ -27,6 +27,8 @@ INTERNALS: Listing = {
         "ModelConfig: architecture get_total_num_kv_heads renderer_num_workers skip_tokenizer_init",
         "ModelConfig: generation_config override_generation_config revision tokenizer_revision",
         "ModelConfig: get_diff_sampling_param get_pooling_task try_get_generation_config",
+        "KVTransferConfig: kv_connector kv_connector_extra_config kv_load_failure_policy kv_role",
+        "ModelConfig: is_hybrid use_mla",
         "ParallelConfig: worker_extension_cls",
         "VllmConfig: structured_outputs_config",
         "CacheConfig: gpu_memory_utilization kv_cache_memory_bytes",
@@ -135,7 +137,7 @@ INTERNALS: Listing = {
         "PrefillStats: num_cached_tokens",
         "PrefixCacheStats: hits queries",
         "SchedulerStats: kv_cache_usage num_running_reqs num_skipped_waiting_reqs",
-        "SchedulerStats: num_waiting_reqs prefix_cache_stats",
+        "SchedulerStats: num_waiting_reqs prefix_cache_stats spec_decoding_stats",
     ],
     # The scheduler, which we subclass
     "v1.core.sched.scheduler": [
@@ -144,18 +146,41 @@ INTERNALS: Listing = {
         "Scheduler: max_num_running_reqs max_num_scheduled_tokens requests running schedule",
         "Scheduler: need_mamba_block_aligned_split num_spec_tokens scheduler_config",
         "Scheduler: add_request kv_cache_config num_lookahead_tokens vllm_config waiting",
+        "Scheduler.update_draft_token_ids(draft_token_ids)",
+        "Scheduler.update_from_output(scheduler_output, model_runner_output)",
+        "Scheduler: block_size get_request_counts make_spec_decoding_stats",
     ],
-    "v1.core.kv_cache_manager": ["KVCacheManager: allocate_slots empty_kv_cache_blocks"],  # patched
+    "v1.core.kv_cache_manager": [  # patched
+        "KVCacheManager: allocate_slots block_pool empty_kv_cache_blocks enable_caching",
+        "KVCacheManager.free(request)",
+        "KVCacheManager.get_computed_blocks(request)",
+    ],
+    "v1.core.block_pool": [
+        "BlockPool.cache_full_blocks(request, blocks, num_cached_blocks, num_full_blocks,"
+        " block_size, kv_cache_group_id)",
+        "BlockPool.get_cached_block(block_hash, kv_cache_group_ids)",
+        "BlockPool.touch(blocks)",
+        "BlockPool: free_blocks get_new_blocks get_num_free_blocks null_block",
+    ],
+    "v1.structured_output": ["StructuredOutputManager: _grammar_bitmask backend tokenizer"],
+    "v1.structured_output.backend_types": [
+        "StructuredOutputBackend: allocate_token_bitmask",
+        "StructuredOutputGrammar: accept_tokens fill_bitmask is_terminated rollback",
+    ],
+    "v1.spec_decode.metrics": ["SpecDecodingStats: new num_accepted_tokens num_draft_tokens"],
     "v1.kv_cache_interface": ["FullAttentionSpec: block_size"],
     "v1.core.sched.async_scheduler": ["AsyncScheduler"],
     "v1.core.sched.output": [
         "GrammarOutput(structured_output_request_ids, grammar_bitmask)",
         "GrammarOutput: grammar_bitmask structured_output_request_ids",
+        "SchedulerOutput: scheduled_spec_decode_tokens",
         "SchedulerOutput: num_scheduled_tokens preempted_req_ids total_num_scheduled_tokens",
     ],
     "v1.request": [
         "Request: is_prefill_chunk num_computed_tokens num_prompt_tokens sampling_params",
         "Request: arrival_time is_finished num_tokens priority status __lt__",
+        "Request: all_token_ids block_hashes cache_salt num_output_tokens spec_token_ids",
+        "Request: max_tokens mm_features skip_reading_prefix_cache structured_output_request",
         "RequestStatus: PREEMPTED RUNNING WAITING",
     ],
     # Prompts
@@ -305,6 +330,7 @@ CPU_INTERNALS: Listing = {
         "SchedulerOutput: scheduled_encoder_inputs scheduled_new_reqs",
     ],
     "v1.outputs": [
+        "DraftTokenIds(req_ids, draft_token_ids)",
         "EMPTY_MODEL_RUNNER_OUTPUT",
         "LogprobsLists: slice_request",
         "LogprobsTensors(logprob_token_ids, logprobs, selected_token_ranks)",
@@ -321,6 +347,9 @@ CPU_INTERNALS: Listing = {
     "lora.layers": ["LoRAMapping(index_mapping, prompt_mapping, is_prefill=)"],
     "lora.worker_manager": ["WorkerLoRAManager: add_adapter list_adapters set_active_adapters"],
     # All that follows is patched, for the models that vLLM runs itself.
+    "v1.sample.rejection_sampler": [
+        "expand_batch_to_tokens(x, cu_num_tokens, num_tokens, replace_from=, replace_to=)"
+    ],
     "v1.sample.ops.topk_topp_sampler": ["apply_top_k_top_p(logits, k, p)"],
     "lora.model_manager": ["LoRAModelManager.activate_adapter(lora_id)"],
     "lora.ops.torch_ops.lora_ops": [

@@ -1,10 +1,14 @@
 """Runs vLLM in this process with our changes, and prints what each of them has done."""
 
+import inspect
 import json
 import os
 import sys
 import threading
+from pathlib import Path
 from unittest import mock
+
+from triton_vllm_server.engine.lasting.settings import offloading
 
 os.environ |= {"VLLM_ENABLE_V1_MULTIPROCESSING": "0", "VLLM_HOST_IP": "127.0.0.1"}
 
@@ -75,6 +79,21 @@ def fork():
     return [before, utils.get_mp_context().get_start_method()]
 
 
+def offloading_for_a_gpu():
+    from vllm.distributed.kv_transfer.kv_connector.factory import KVConnectorFactory
+    from vllm.v1.kv_offload.factory import OffloadingSpecFactory
+    from vllm.v1.kv_offload.tiering.factory import SecondaryTierFactory
+
+    transfer = offloading(Path("folder"), 1 << 30)
+    [tier] = (extra := transfer.kv_connector_extra_config)["secondary_tiers"]
+    kind = SecondaryTierFactory._registry[tier.pop("type")]()
+    inspect.signature(kind).bind_partial(**tier)
+    spec = OffloadingSpecFactory._registry[extra["spec_name"]]()
+    return [
+        each.__name__ for each in (KVConnectorFactory.get_connector_class(transfer), spec, kind)
+    ]
+
+
 found = {"decode_slots": decode_slots(), "grammar_check": grammars(), "fork_core": fork()}
-found |= {"renderer_threads": renderer_threads()}
+found |= {"renderer_threads": renderer_threads(), "offloading": offloading_for_a_gpu()}
 print(json.dumps(found))

@@ -12,7 +12,7 @@ SIZES = [200_000, 64, 70_000, 5_000]
 
 @pytest.mark.parametrize("changed", range(len(SIZES)))
 def test_a_change_to_any_one_tensor_shows_and_a_copy_does_not(tmp_path, monkeypatch, changed):
-    monkeypatch.setattr(fingerprints, "_WHOLE_BYTES", 1000)
+    monkeypatch.setattr(fingerprints, "WHOLE_BYTES", 1000)
 
     def digest(name, seeds):
         ends = [sum(SIZES[:count]) for count in range(len(SIZES) + 1)]

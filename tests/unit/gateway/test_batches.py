@@ -230,3 +230,20 @@ async def test_a_batch_stops_when_its_key_has_no_room_left(start, one_at_a_time)
     assert (batch.status, batch.errors.data[0].code) == ("failed", "storage_limit")
     assert await ids(gateway, batch.output_file_id) == [0, 1]
     assert await ids(gateway, batch.error_file_id) == [2]
+
+
+async def test_lines_with_one_beginning_run_together_and_identical_ones_once(start, one_at_a_time):
+    gateway = await start()
+    prompts = [letter * 200 + end for end in "12" for letter in "ab"] * 2
+    content = b"".join(line(id, prompt=each, temperature=0) for id, each in enumerate(prompts))
+    batch = await reached(gateway, await submit(gateway, content + line(8) + line(9, prompt="p8")))
+    assert await ids(gateway, batch.output_file_id) == list(range(10))
+    assert [call["prompt"][-2:] for call in gateway.sdk.calls] == [
+        "a1",
+        "a2",
+        "b1",
+        "b2",
+        "p8",
+        "p8",
+    ]
+    assert batch.usage.total_tokens == 6 * 3

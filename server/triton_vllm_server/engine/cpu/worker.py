@@ -20,6 +20,7 @@ from triton_vllm_server.engine.cpu.step.plan import Plan
 from triton_vllm_server.engine.cpu.step.runner import Runner
 from triton_vllm_server.engine.cpu.step.weights import Weights
 from triton_vllm_server.engine.lasting import keeping
+from triton_vllm_server.engine.patches.cpu_drafts import mend_sampling_of_drafts
 from triton_vllm_server.engine.patches.cpu_nucleus import spare_the_sort
 from triton_vllm_server.engine.patches.cpu_seeds import SeedKeepingWorker
 
@@ -36,6 +37,7 @@ class Worker(SeedKeepingWorker):
 
             mend_lora()
         spare_the_sort()
+        mend_sampling_of_drafts()
         # PyTorch read these as it was imported, which in a forked process was long ago.
         if (threads := os.environ.get("OMP_NUM_THREADS", "")).isdecimal():
             _set_threads(int(threads))

@@ -106,8 +106,8 @@ def floor_of_worth(due: int, overhead: float) -> float:
 
 
 def _weighed(due: int) -> float:
-    """The others count twice, since they wait for a draft and gain nothing by it."""
-    return 2.0 * due - 1 if due else 1.0
+    """The others count three times, since they wait for a draft and gain nothing by it."""
+    return 3.0 * due - 2 if due else 1.0
 
 
 def paying(
