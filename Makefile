@@ -4,7 +4,7 @@ BIN := $(VENV)/bin
 # Most tests wait on a server, so three at a time suit even two cores.
 WORKERS ?= --numprocesses 3 --dist loadgroup
 
-.PHONY: demo quick test lint test-extended test-compat check-deploy bench soak runtime
+.PHONY: demo quick test lint test-extended test-compat test-gpu check-deploy bench soak runtime
 
 demo: runtime  ## Answer the sample prompts with a private server
 	$(BIN)/llm-client --local --input-prompts prompts/prompts.txt --results-file results.txt
@@ -27,6 +27,11 @@ test-extended: $(VENV)/.dev runtime  ## Slow tests, and outside programs as clie
 
 test-compat: $(VENV)/.dev runtime  ## Other releases of vLLM and NVIDIA's pins; one with ARGS="-k 26.10"
 	$(BIN)/python -m tests.compat $(ARGS)
+
+test-gpu: $(VENV)/.base  ## On a machine with a GPU: tests, a kill, a sleep and a race; writes results/gpu.md
+	$(BIN)/python -m tests.gpu --check
+	$(MAKE) $(VENV)/.bench runtime
+	$(BIN)/python -m tests.gpu
 
 check-deploy: $(VENV)/.dev runtime  ## Validate the compose file, the chart and the alert rules
 	$(BIN)/python -m tests.deploy $(ARGS)

@@ -33,6 +33,10 @@ _MIN_BACKOFF: Final = 0.05
 _MAX_BACKOFF: Final = 2.0
 
 
+class EngineLoadingError(UnavailableError):
+    """A replica's last probe has found it loading a new engine, and making progress."""
+
+
 class Destination(Protocol):
     """A replica, as the policy sees it."""
 
@@ -184,6 +188,8 @@ class Attempts:
         if isinstance(choice, TritonVLLMError):
             self._report_due |= not self._in_outage
             self.error, self._in_outage = choice, True
+            if isinstance(choice, EngineLoadingError) and (self._resuming or self._dead_engines):
+                self._waiting_since = now  # on a GPU that can take many minutes
             return self._wait_or_give_up(choice)
         if self.error and self.error.reason == Reason.LOAD_FAILED and choice in self._unloadable:
             return self.error  # such a replica is chosen last, so no other is left

@@ -33,6 +33,7 @@ class ModelStatus(Struct, frozen=True, kw_only=True):
     state: str  # "serving", "sleeping", "waking", "recovering", "failed" or "draining"
     detail: str = ""  # why it is not serving, or why its changed settings are not
     removed: bool = False  # it drains because its folder is gone, and Triton has yet to notice
+    is_loading: bool = False  # a new engine is on its way, and making progress
     task: str  # of `tasks.TASKS`, or "other" for another backend's model
     other_tasks: tuple[str, ...] = ()  # a reranker also classifies, for one
     pipeline_inputs: tuple[str, ...] = ()  # the tensors, if it is reached by plain ones alone
@@ -47,6 +48,7 @@ class ModelStatus(Struct, frozen=True, kw_only=True):
     deployments: tuple[str, ...] = ()  # the names of those that its replicas belong to
     open_requests: int = 0  # admitted and not ended
     open_responses: int = 0  # Triton requests not yet closed, apart from control requests
+    max_running: int = 0  # the requests that its engines can run at once
     running: int = 0
     waiting: int = 0
     kv_cache_usage: float = 0.0

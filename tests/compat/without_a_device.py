@@ -82,6 +82,14 @@ async def build_all_but_the_engine_core():
         (prompt,) = await renderer.render(Generate([chat], echo=True), None)
     expect.assertIn("Hello", prompt.text)
 
+    args.chat_template, args.default_chat_template_kwargs = "{{ mark }}!", {"mark": "Own"}
+    for chat.parse in (True, False):
+        with working_for("caller", 0):
+            (prompt,) = await Renderer(llm, args, settings()).render(
+                Generate([chat], echo=True), None
+            )
+        expect.assertIn("Own!", prompt.text)
+
 
 check_every_list_argument()
 asyncio.run(build_all_but_the_engine_core())

@@ -20,9 +20,10 @@ P = "one, two, three,"
 
 @pytest.fixture(scope="module")
 def server():
+    two = {"max_num_seqs": 2, "speculation": False}  # so that an answer takes a step a token
     models = {
-        "vllm_model": tiny(max_num_seqs=2, enable_log_requests=True, log_format="json"),
-        "as_set": tiny(max_num_seqs=2, scheduling_policy="fcfs"),
+        "vllm_model": tiny(**two, enable_log_requests=True, log_format="json"),
+        "as_set": tiny(**two, scheduling_policy="fcfs"),
     }
     with Server(models, verbose=False) as running:
         yield running

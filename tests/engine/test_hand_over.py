@@ -39,6 +39,9 @@ def reasoning_cases():
     return thinking | {"message": CASES["message"]}
 
 
+BY_THE_CACHE = ["input_tokens_details", "cache_read_input_tokens", "input_tokens"]
+
+
 async def by_http(url, path, body):
     official = openai.AsyncOpenAI(base_url=f"{url}/v1", api_key="unused", max_retries=0)
     claude = anthropic.AsyncAnthropic(base_url=url, api_key="unused", max_retries=0)
@@ -114,5 +117,5 @@ async def test_every_stream_outlives_its_engine(model, cases, sampling, kill_at,
                 moved |= await read_all(server, again, kill_at)
     assert moved.keys() == undisturbed.keys()
     for name, events in moved.items():
-        assert_same_answer(events, undisturbed[name], ignoring=["input_tokens_details"])
+        assert_same_answer(events, undisturbed[name], ignoring=BY_THE_CACHE)
     assert [kind for kind in expected if kind not in str(moved)] == []

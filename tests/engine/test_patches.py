@@ -29,10 +29,14 @@ def test_a_small_request_is_rendered_at_once_and_a_heavy_one_apart(found):
     assert small == "MainThread" and heavy.startswith("heavy")
 
 
-def test_the_core_is_forked(found):
-    assert found["fork_core"] == ["spawn", "fork"]
+def test_the_core_is_forked_if_that_is_safe_at_the_moment(found):
+    assert found["fork_core"] == ["spawn", "fork", "spawn"]
 
 
 def test_the_cache_dir_of_a_gpu_names_what_vllm_has(found):
     expected = ["OffloadingConnector", "TieringOffloadingSpec", "FileSystemTierManager"]
     assert found["offloading"] == expected
+
+
+def test_our_worker_finds_all_that_it_uses_of_vllm(found):
+    assert found["cpu_internals"] == []

@@ -35,7 +35,8 @@ def start(tmp_path, monkeypatch):
 
 
 def submit(gateway, count, **body):
-    lines = ({"custom_id": str(id), "url": "/generate", "body": BODY | body} for id in range(count))
+    bodies = (BODY | body | {"seed": id} for id in range(count))  # so that each is sent
+    lines = ({"custom_id": str(e["seed"]), "url": "/generate", "body": e} for e in bodies)
     with gateway.openai() as client:
         file = client.files.create(file="\n".join(map(json.dumps, lines)).encode(), purpose="batch")
         return client.batches.create(

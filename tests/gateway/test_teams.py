@@ -171,6 +171,7 @@ def test_a_batch_goes_on_after_its_gateway_is_killed(stack, database, reference)
     key, line = add_key(database, "ann"), (stack.grpc, "--database", database)
     prompts = [f"Story {number % 3}:" for number in range(1500)]
     bodies = [{"model": "tiny", "prompt": each, "temperature": 0} for each in prompts]
+    bodies = [body | {"seed": number} for number, body in enumerate(bodies)]  # so that each is sent
     with Gateway(*line) as gateway:
         batch = submit(client := gateway.openai(key), "/v1/completions", bodies)
         wait_until(lambda: answered(client, batch), "some answers")

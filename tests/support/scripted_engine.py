@@ -18,15 +18,19 @@ import zlib
 from array import array
 from pathlib import Path
 
+import msgspec
+
 from triton_vllm_protocol.errors import InvalidArgumentError, Reason
 from triton_vllm_protocol.events import Delta, Started, Tokens, Transcribed, Vector
 from triton_vllm_protocol.requests import Chat, Classify, Generate, Pool, Rerank, Tokenize
+from triton_vllm_server.config.planner import Demand, Room
 from triton_vllm_server.config.settings import SettingsError
-from triton_vllm_server.engine.interface import MAIN_MEMORY, EngineFacts, MemoryNeed
+from triton_vllm_server.engine.interface import EngineFacts
 
 NATURAL_LENGTH = 20
 CONTEXT_LENGTH = 100_000
 _SETTINGS = {"model", "runner", "enable_lora", "gib", "device", "load_seconds"}
+_SETTINGS.add("gpu_memory_utilization")
 
 MODEL_PY = f"""\
 import os, runpy, sys
@@ -80,13 +84,13 @@ def _vector(job, request, index, prompt):
 
 
 def create(spec, stats, server):
-    return ScriptedEngine(spec.settings, stats)
+    return ScriptedEngine(spec, stats)
 
 
 class ScriptedEngine:
-    def __init__(self, settings, stats):
+    def __init__(self, spec, stats):
         self.steps = 0
-        self._settings = settings
+        self._settings, self._placement = spec.settings, spec.placement
         self._stats = stats
         self._death = None
         self._stalled = False
@@ -98,13 +102,21 @@ class ScriptedEngine:
         if typos := args.keys() - _SETTINGS:
             raise SettingsError(f"model.json: unknown key {min(typos)!r}")
         task = args.get("runner", "generate").replace("pooling", "embed")
-        limit = self._settings.max_memory or 1 << 40
-        need = MemoryNeed(
-            (args.get("device", MAIN_MEMORY),), int(args.get("gib", 0) * 2**30), limit
+        settings, weights = self._settings, int(args.get("gib", 0) * 2**30)
+        demand = Demand(room=Room(total=1 << 40, budget=settings.max_memory), cache=weights or 1)
+        if device := args.get("device"):
+            room = Room(
+                (device,), 80 << 30, settings.max_memory, self._placement.engines_on_its_gpus
+            )
+            demand = Demand(room=room, weights=weights, all_contexts=1 << 40)
+        share = args.get("gpu_memory_utilization")
+        room = msgspec.structs.replace(demand.room, on_demand=settings.on_demand, share=share)
+        demand = msgspec.structs.replace(demand, room=room)
+        return EngineFacts(
+            task, args["model"], CONTEXT_LENGTH, False, True, demand, max_running=600
         )
-        return EngineFacts(task, args["model"], CONTEXT_LENGTH, False, True, need)
 
-    async def load(self):
+    async def load(self, allotment):
         if (self._settings.folder / "refuse_build").exists():
             raise RuntimeError("the script refuses to build")
         while (self._settings.folder / "hang_build").exists():

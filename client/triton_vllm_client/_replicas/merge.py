@@ -6,6 +6,7 @@ from typing import Final, TypeVar
 
 import msgspec
 
+from triton_vllm_client._policy import EngineLoadingError
 from triton_vllm_protocol.control import ModelStatus
 from triton_vllm_protocol.errors import TritonVLLMError
 
@@ -15,6 +16,7 @@ _STATES: Final = ("serving", "waking", "sleeping", "recovering", "failed", "drai
 _COUNTS: Final = (
     "open_requests",
     "open_responses",
+    "max_running",
     "running",
     "waiting",
     "prompt_tokens",
@@ -55,11 +57,12 @@ async def collect(
 
 
 def merge_errors(errors: Sequence[TritonVLLMError]) -> TritonVLLMError:
-    """A new error of the first one's kind, with the reasons of all."""
+    """One with the reasons of all, of the first one's kind or of one that is worth waiting for."""
     reasons = list(dict.fromkeys(error.message for error in errors))
     if len(reasons) > _MAX_REASONS:
         reasons[_MAX_REASONS:] = [f"and {len(reasons) - _MAX_REASONS} more"]
-    return errors[0].copy("; ".join(reasons))
+    loading = (error for error in errors if isinstance(error, EngineLoadingError))
+    return next(loading, errors[0]).copy("; ".join(reasons))
 
 
 def rank_state(state: str) -> int:

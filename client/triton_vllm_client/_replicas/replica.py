@@ -6,6 +6,7 @@ import random
 from collections.abc import Callable
 from typing import Final
 
+from triton_vllm_client._policy import EngineLoadingError
 from triton_vllm_client._replicas.merge import rank_state
 from triton_vllm_client._request import PreparedRequest
 from triton_vllm_client._transport.addresses import Endpoint
@@ -192,7 +193,7 @@ class Replica:
         if status.healthy or status.state == "failed":  # a request makes that one try again
             return None
         detail = f": {status.detail}" if status.detail else ""
-        return UnavailableError(
+        return (EngineLoadingError if status.is_loading else UnavailableError)(
             f"{self._model!r} on {self._endpoint} is {status.state}{detail}",
             Reason.RECOVERING if status.state == "recovering" else "",
         )

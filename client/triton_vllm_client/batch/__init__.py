@@ -1,4 +1,4 @@
 """`llm-client`: run a model over a file of prompts, and lose nothing."""
 
-CONCURRENCY_PER_ADDRESS = 512
+LEAST_CONCURRENCY = 512
 """The rows that a job keeps open, unless it is told otherwise."""

@@ -12,7 +12,6 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Final, TypeVar
 
-from triton_vllm_client.batch import CONCURRENCY_PER_ADDRESS
 from triton_vllm_client.batch.errors import JobError
 from triton_vllm_client.batch.frames import MapRows, rows_of
 from triton_vllm_client.batch.running.job import BatchJob, open_job
@@ -102,10 +101,11 @@ class MapCall:
             raise refusal(
                 "results_file", "a path that ends in .jsonl, .csv, .parquet or .xlsx", path
             )
-        concurrency = CONCURRENCY_PER_ADDRESS if self.concurrency is None else self.concurrency
+        if (concurrency := self.concurrency) is not None:
+            concurrency = integer(1, 65_536)("concurrency", concurrency)
         return JobOptions(
             results_file=os.path.expanduser(path),
-            concurrency=integer(1, 65_536)("concurrency", concurrency),
+            concurrency=concurrency,
             max_wait=self.max_wait,
             resume=not self.retry_failed,
             retry_failed=self.retry_failed,

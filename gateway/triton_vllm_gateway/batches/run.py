@@ -10,9 +10,8 @@ from typing import Any, Final
 
 from sqlalchemy import Connection, Row
 
-from triton_vllm_client.batch import CONCURRENCY_PER_ADDRESS
 from triton_vllm_client.batch.running.ordering import Window, likeness_of_line
-from triton_vllm_client.batch.running.runner import run_rows
+from triton_vllm_client.batch.running.runner import concurrency_for, run_rows
 from triton_vllm_gateway.batches import files, store
 from triton_vllm_gateway.batches.file_routes import read_file
 from triton_vllm_gateway.batches.input_file import batch_error, numbered_lines, validate
@@ -33,7 +32,7 @@ from triton_vllm_gateway.store.tables import Owner
 from triton_vllm_protocol.errors import TritonVLLMError
 from triton_vllm_protocol.openai_batch import error_line, parse_request
 
-OPEN_LINES: Final = CONCURRENCY_PER_ADDRESS
+_SAVED_AT_ONCE: Final = 512
 SAVE_SECONDS: Final = 0.5
 _UNANSWERED: Final = {
     "cancelled": ("batch_cancelled", "the batch was cancelled before this request was answered"),
@@ -93,8 +92,11 @@ class BatchRun:
         async def save() -> bool:
             return await self._save_if_ours() and not (self._errors or is_ending(self._batch))
 
+        # Its lines may name any model.
+        models = self.deployment.catalog.models
+        open_lines = concurrency_for(max((each.max_running for each in models), default=0))
         try:
-            await run_rows(self._valid_lines(), answer, save, OPEN_LINES, SAVE_SECONDS)
+            await run_rows(self._valid_lines(), answer, save, open_lines, SAVE_SECONDS)
         except ModelChangedError as change:
             with suppress(TritonVLLMError):
                 await self.deployment.catalog.refresh()
@@ -183,7 +185,7 @@ class BatchRun:
             self._unsaved.append(
                 LineResult(number, True, error_line(parse_request(line).custom_id, *why))
             )
-            if len(self._unsaved) == OPEN_LINES:
+            if len(self._unsaved) == _SAVED_AT_ONCE:
                 await self._save()
         await self._save()
 

@@ -33,6 +33,7 @@ class InstanceSpec:
     config: TritonConfig
     gpu: int | None  # the device of a KIND_GPU instance
     server: ServerFolder
+    instance: str = ""  # its name, which a reload keeps
 
 
 class Instance:
@@ -69,7 +70,8 @@ class Instance:
 
     def _engine_spec(self, settings: Settings) -> EngineSpec:
         spec = self._spec
-        return EngineSpec(spec.name, settings, place(settings, spec.config, spec.gpu))
+        seat = f"{spec.name}/{spec.folder.name}/{spec.instance}/{spec.gpu}"
+        return EngineSpec(spec.name, settings, place(settings, spec.config, spec.gpu), seat=seat)
 
     async def _keep_house(self) -> None:
         if is_draining():

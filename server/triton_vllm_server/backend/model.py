@@ -93,6 +93,7 @@ class TritonPythonModel:
             config=msgspec.json.decode(args["model_config"], type=TritonConfig),
             gpu=int(args["model_instance_device_id"]) if is_on_gpu else None,
             server=ServerFolder.of(triton),
+            instance=args["model_instance_name"],
         )
         self._instance = Instance(spec, type(self).engine_factory)
         self._watching = asyncio.create_task(self._watch_triton(spec.server, self._instance))

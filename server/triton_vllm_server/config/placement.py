@@ -1,4 +1,4 @@
-"""Which devices an engine gets, and what part of their memory."""
+"""Which devices an engine gets, and how many others share them."""
 
 import contextlib
 import math
@@ -6,7 +6,7 @@ import re
 from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Final, NamedTuple
+from typing import Final
 
 from triton_vllm_protocol.values import brief
 from triton_vllm_server.config.repository import (
@@ -17,9 +17,8 @@ from triton_vllm_server.config.repository import (
 )
 from triton_vllm_server.config.settings import Settings, SettingsError, read_settings
 
-_GPU_MEMORY: Final = 0.9
-"""The part of a GPU that all its engines take together."""
 _PARALLEL_SIZES: Final = ("tensor_parallel_size", "pipeline_parallel_size", "data_parallel_size")
+_ON_ONE_GPU: Final = ("KIND_GPU", "KIND_AUTO")
 _ID_LIST: Final = re.compile(r"\s*\d+\s*(,\s*\d+\s*)*", re.ASCII)
 
 
@@ -31,58 +30,59 @@ class Placement:
     gpus: tuple[int | str, ...] = (0,)  # those that it uses, if the machine has any
     instances: int = 1  # of this model
     may_spread: bool = True  # over several devices
-    memory_share: float = 1.0  # of main memory
-    gpu_share: float | None = None  # of each of its GPUs; None if it has them to itself
+    engines: int = 1  # of the whole repository
+    engines_on_its_gpus: int = 1  # with this one
 
 
-class _Tenant(NamedTuple):
-    gpus: tuple[int | str, ...] | None  # None: there is one of it on every GPU
-    share: float | None  # as its model.json sets it
+_Gpus = tuple[int | str, ...] | None
+"""Of one engine. With None, there is one of it on every GPU."""
 
 
 def place(settings: Settings, config: TritonConfig, gpu: int | None) -> Placement:
     """`gpu` is the device of a KIND_GPU instance."""
     visible = _listed_gpus(settings, config) if gpu is None else (gpu,)
-    gpus = _used_gpus(settings, visible)
-    own = list(_tenants(settings, config))
-    others = list(_other_models(settings.model_folder))
-    tenants = own + [tenant for model in others for tenant in model]
-    shares = [share for each in gpus if (share := _share_of(each, tenants)) is not None]
+    gpus, own = _used_gpus(settings, visible), list(_engines(settings, config))
+    everyone = own.copy()
+    for folder, version, other in _models(settings.model_folder.parent):
+        with contextlib.suppress(SettingsError):  # that model's own load reports it
+            if folder != settings.model_folder:
+                everyone += list(_engines(read_settings(version), other))
     return Placement(
         visible_gpus=visible,
         gpus=gpus,
         instances=len(own),
         may_spread=gpu is None and len(own) == 1,
-        memory_share=1 / (1 + len(others)) / len(own),
-        gpu_share=min(shares, default=None),
+        engines=len(everyone),
+        engines_on_its_gpus=sum(each is None or bool({*each} & {*gpus}) for each in everyone),
     )
 
 
-def _share_of(gpu: int | str, tenants: list[_Tenant]) -> float | None:
-    """An even part of what the engines with a share of their own leave."""
-    shares = [each.share for each in tenants if each.gpus is None or gpu in each.gpus]
-    if len(shares) < 2 or None not in shares:
-        return None
-    return round((_GPU_MEMORY - sum(filter(None, shares))) / shares.count(None), 4)
+def instances_of(repository: Path) -> Iterator[tuple[str, Settings, Placement]]:
+    """Of every model. One that Triton puts on every GPU counts once."""
+    for folder, version, config in _models(repository):
+        try:
+            settings = read_settings(version)
+        except SettingsError as error:
+            raise SettingsError(f"{folder.name}: {error}") from None
+        for group in config.instance_group or [InstanceGroup()]:
+            gpus: list[int | None] = [*group.gpus] if group.kind in _ON_ONE_GPU else []
+            for gpu in (gpus or [None]) * max(group.count, 1):
+                yield folder.name, settings, place(settings, config, gpu)
 
 
-def _other_models(model: Path) -> Iterator[list[_Tenant]]:
-    for folder, config in read_configs(model.parent):
-        versions = settings_folders(folder)
-        if versions and folder != model:
-            newest = max(versions, key=lambda version: (len(version.name), version.name))
-            with contextlib.suppress(SettingsError):  # that model's own load reports it
-                yield list(_tenants(read_settings(newest), config))
+def _models(repository: Path) -> Iterator[tuple[Path, Path, TritonConfig]]:
+    """Each one's folder, newest version and config."""
+    for folder, config in read_configs(repository):
+        if versions := settings_folders(folder):
+            yield folder, max(versions, key=lambda each: (len(each.name), each.name)), config
 
 
-def _tenants(settings: Settings, config: TritonConfig) -> Iterator[_Tenant]:
-    share = _number(settings, "gpu_memory_utilization")
+def _engines(settings: Settings, config: TritonConfig) -> Iterator[_Gpus]:
     for group in config.instance_group or [InstanceGroup()]:
-        if group.kind in ("KIND_GPU", "KIND_AUTO"):
-            tenants = [_Tenant((each,), share) for each in group.gpus] or [_Tenant(None, share)]
-        else:
-            tenants = [_Tenant(_used_gpus(settings, _listed_gpus(settings, config)), share)]
-        yield from tenants * max(group.count, 1)
+        engines: list[_Gpus] = [(each,) for each in group.gpus] or [None]
+        if group.kind not in _ON_ONE_GPU:
+            engines = [_used_gpus(settings, _listed_gpus(settings, config))]
+        yield from engines * max(group.count, 1)
 
 
 def _listed_gpus(settings: Settings, config: TritonConfig) -> tuple[int, ...] | None:

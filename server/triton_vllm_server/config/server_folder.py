@@ -53,8 +53,8 @@ def socket_address(file: Path) -> Iterator[str]:
 class Records(Generic[_T]):
     """A small record that each stub keeps up to date for all to read. It ends with its process."""
 
-    def __init__(self, folder: ServerFolder, topic: str, kind: type[_T]) -> None:
-        self.key = f"{os.getpid()}-{id(self)}"
+    def __init__(self, folder: ServerFolder, topic: str, kind: type[_T], key: str = "") -> None:
+        self.key = key or f"{os.getpid()}-{id(self)}"
         self._folder = folder
         self._topic = topic
         self._decode = msgspec.json.Decoder(kind).decode

@@ -8,6 +8,7 @@ import os
 from collections.abc import Mapping
 from typing import Any
 
+from vllm.config import SpeculativeConfig
 from vllm.engine.arg_utils import AsyncEngineArgs
 from vllm.platforms import current_platform
 from vllm.reasoning import ReasoningParserManager
@@ -19,12 +20,13 @@ from triton_vllm_protocol.values import boolean, brief, suggest
 from triton_vllm_server.config import adapter_files
 from triton_vllm_server.config.peft_config import LORA_RANKS
 from triton_vllm_server.config.placement import Placement
+from triton_vllm_server.config.planner import Room, main_memory_for
 from triton_vllm_server.config.settings import READERS, Settings, SettingsError
 from triton_vllm_server.engine import internals
 from triton_vllm_server.engine.checkpoint.identity import refuse_an_adapter
 from triton_vllm_server.engine.checkpoint.lora_modules import WORKER_EXTENSION
 from triton_vllm_server.engine.cpu.defaults import apply_cpu_defaults
-from triton_vllm_server.engine.memory import main_memory_for
+from triton_vllm_server.engine.memory import room_of
 from triton_vllm_server.engine.scheduling.speculation import FOR_VLLMS_RUNNER, SPECULATION
 
 _log = logging.getLogger(__name__)
@@ -50,7 +52,10 @@ _GPU_8_BITS = "fp8_per_tensor"  # vLLM quantizes so as it loads
 _LORA_SLOTS = range(4, 9)
 
 
-def build_arguments(settings: Settings, placement: Placement) -> argparse.Namespace:
+def build_arguments(
+    settings: Settings, placement: Placement, gpu_bytes: int = 0
+) -> tuple[argparse.Namespace, Room]:
+    """`gpu_bytes` are those of a card that need not be there."""
     given = dict(settings.engine_args)
     for key in _PATH_KEYS:
         if isinstance(given.get(key), str) and os.path.exists(settings.folder / given[key]):
@@ -67,17 +72,18 @@ def build_arguments(settings: Settings, placement: Placement) -> argparse.Namesp
             os.environ.setdefault(name, value)
     if settings.weight_bits:
         _check_quantizable(args)
-    if current_platform.is_cpu():
-        memory = main_memory_for(settings, placement)
-        apply_cpu_defaults(args, given, memory, settings.weight_bits)
+    if not (room := room_of(settings, placement, args, gpu_bytes)).is_gpu:
+        apply_cpu_defaults(args, given, main_memory_for(room), settings.weight_bits)
     elif settings.weight_bits == 4:
         raise SettingsError(
             "model.json: weight_bits 4 is for a CPU; on a GPU, use 8 or a checkpoint in AWQ or GPTQ"
         )
+    elif gpu_bytes:  # a CPU's build would refuse the quantization, and choose another precision
+        args.dtype = given.get("dtype", "bfloat16")
     elif settings.weight_bits:
         args.quantization = _GPU_8_BITS
     _choose_speculation(args, settings.speculation)
-    return args
+    return args, room
 
 
 def _choose_speculation(args: argparse.Namespace, is_wanted: bool | None) -> None:
@@ -88,6 +94,11 @@ def _choose_speculation(args: argparse.Namespace, is_wanted: bool | None) -> Non
     elif is_wanted or (is_wanted is None and current_platform.is_cpu()):
         args.additional_config = {**args.additional_config, SPECULATION: True}
         if is_wanted and not current_platform.is_cpu():
+            if "custom_class" not in str(SpeculativeConfig.__annotations__["method"]):
+                raise SettingsError(
+                    "model.json: speculation on a GPU needs a vLLM that takes others' drafts, such "
+                    'as 0.32; with this one, set "speculative_config": {"method": "ngram", ...}'
+                )
             args.speculative_config, args.async_scheduling = dict(FOR_VLLMS_RUNNER), False
 
 

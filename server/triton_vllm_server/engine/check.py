@@ -9,7 +9,7 @@ import sys
 
 from triton_vllm_server import engine
 from triton_vllm_server.config.settings import SettingsError
-from triton_vllm_server.engine.versions import check_internals, check_versions
+from triton_vllm_server.engine.versions import check_internals, check_versions, is_tested_on_a_cpu
 
 
 def check() -> str:
@@ -19,7 +19,7 @@ def check() -> str:
     from vllm.platforms import current_platform
 
     for module in pkgutil.walk_packages(engine.__path__, f"{engine.__name__}."):
-        if ".cpu" not in module.name or current_platform.is_cpu():
+        if ".cpu" not in module.name or (current_platform.is_cpu() and is_tested_on_a_cpu()):
             importlib.import_module(module.name)
 
     return f"the backend can use vLLM {version}"

@@ -38,7 +38,7 @@ class Sequence(ABC):
         self.request = copy.copy(request)
 
     @abstractmethod
-    def take(self, output: Any) -> str | None:
+    def take(self, output: Any, logprobs: Any) -> str | None:
         """What a step has made for it. Returns its finish reason, once it has one."""
 
 
@@ -135,7 +135,8 @@ class Core:
     def _take_step(self, step: Any) -> list[str]:
         """Returns the ids of the sequences that a stop string has ended."""
         find, now, stopped, tokens = self._sequences.get, step.timestamp, [], 0
-        for output in step.outputs:
+        packed = getattr(step, "packed_logprobs", None)  # from vLLM 0.36
+        for place, output in enumerate(step.outputs):
             if (sequence := find(output.request_id)) is None or sequence.group.ended.done():
                 continue
             try:
@@ -145,7 +146,10 @@ class Core:
                     self._check_ending(output)
                 sequence.made += (count := len(output.new_token_ids))
                 tokens += count
-                if reason := sequence.take(output):
+                logprobs = (
+                    packed.slice_request(place) if packed else getattr(output, "new_logprobs", None)
+                )
+                if reason := sequence.take(output, logprobs):
                     self._finish(sequence, output, reason, now)
                     stopped += [output.request_id] * (output.finish_reason is None)
             except Exception as error:  # such as a parser's, which is this request's alone

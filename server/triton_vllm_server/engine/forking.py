@@ -3,6 +3,7 @@
 import contextlib
 import ctypes
 import importlib
+import logging
 import os
 from typing import Any, Final
 
@@ -10,6 +11,9 @@ from vllm.platforms import current_platform
 from vllm.platforms.interface import in_wsl
 
 from triton_vllm_server.engine.patches.fork_core import fork_the_core
+from triton_vllm_server.engine.versions import is_tested_on_a_cpu
+
+_log = logging.getLogger(__name__)
 
 _OURS: Final = ("process.main", "vllm_engine", "scheduling.scheduler")
 _CUDA_ERROR_NOT_INITIALIZED: Final = 3
@@ -19,11 +23,11 @@ _OMP_PAUSE_HARD: Final = 2
 def preload() -> None:
     modules = [f"{__package__}.{name}" for name in _OURS]
     modules.append("vllm.model_executor.models.llama")  # and so the layers that most models use
-    if current_platform.is_cpu():
+    if has_our_step := current_platform.is_cpu() and is_tested_on_a_cpu():
         modules.append(f"{__package__}.cpu.worker")
     for module in modules:
         importlib.import_module(module)
-    if current_platform.is_cpu():
+    if has_our_step:
         importlib.import_module(f"{__package__}.cpu.kernels.compiling").load_all()
 
 
@@ -34,25 +38,36 @@ def obstacle() -> str:
     if not current_platform.is_cuda() or in_wsl():
         return "forking is known to be safe only on a CPU, or with CUDA outside WSL"
     if _cuda_has_started():
-        return "importing vLLM has started CUDA"
+        return "CUDA has started"
     # vLLM remembers what it has learnt of GPU 0, which is another one for each engine.
-    if len(set(map(current_platform.get_device_name, range(current_platform.device_count())))) > 1:
-        return "the GPUs are of different kinds"
-    return ""
+    try:
+        kinds = set(map(current_platform.get_device_name, range(current_platform.device_count())))
+    except Exception:  # as for a MIG slice that is named by its UUID
+        return "NVML does not name the GPUs"
+    return "the GPUs are of different kinds" if len(kinds) > 1 else ""
 
 
-def choose_core_start(config: Any) -> bool:
-    """Fork vLLM's core where it runs the model itself. Workers need variables set at a start."""
-    parallel = config.parallel_config
-    is_alone = parallel.distributed_executor_backend == "uni" and parallel.data_parallel_size == 1
-    # On a CPU, only our worker sets its threads after the start.
-    is_ready = not current_platform.is_cpu() or str(parallel.worker_cls).startswith(__package__)
-    forks = _may_fork and is_alone and is_ready and not parallel.numa_bind and not obstacle()
-    if forks:
-        fork_the_core()
-        os.register_at_fork(before=_end_openmp_threads)
-    os.environ["VLLM_WORKER_MULTIPROC_METHOD"] = "spawn"
-    return forks
+class CoreStart:
+    """Forks vLLM's core where it runs the model itself. Workers need variables set at a start."""
+
+    def __init__(self, config: Any) -> None:
+        self.has_forked, parallel = False, config.parallel_config
+        is_alone = (
+            parallel.distributed_executor_backend == "uni" and parallel.data_parallel_size == 1
+        )
+        # On a CPU, only our worker sets its threads after the start.
+        is_ready = not current_platform.is_cpu() or str(parallel.worker_cls).startswith(__package__)
+        if _may_fork and is_alone and is_ready and not parallel.numa_bind:
+            fork_the_core(self._may_fork_now)
+            os.register_at_fork(before=_end_openmp_threads)
+        os.environ["VLLM_WORKER_MULTIPROC_METHOD"] = "spawn"
+
+    def _may_fork_now(self) -> bool:
+        """Loading a tokenizer or a picture processor may have started CUDA."""
+        if cause := obstacle():
+            _log.info("its core imports vLLM itself: %s", cause)
+        self.has_forked = not cause
+        return self.has_forked
 
 
 def _cuda_has_started() -> bool:

@@ -15,11 +15,11 @@ from triton_vllm_protocol.requests import Request
 from triton_vllm_server.config.adapter_files import Source
 from triton_vllm_server.config.peft_config import LORA_RANKS
 from triton_vllm_server.config.placement import Placement
+from triton_vllm_server.config.planner import Allotment, Demand
 from triton_vllm_server.config.server_folder import ServerFolder
 from triton_vllm_server.config.settings import Settings
 from triton_vllm_server.engine.stats import Stats
 
-MAIN_MEMORY: Final = "main memory"
 PROCESS_DIED: Final = "its process died"
 
 
@@ -90,21 +90,9 @@ class EngineSpec:
     settings: Settings
     placement: Placement
     import_path: tuple[str, ...] = tuple(sys.path)  # the stub's, which has the model's folder
+    seat: str = ""  # the same for an engine and one that is to replace it
     temporary_folder: str = ""  # for its processes alone; it goes with them
     server_folder: Path = Path()  # for all engines of its Triton
-
-
-class MemoryNeed(msgspec.Struct, frozen=True):
-    """Sizes are bytes on each of the devices."""
-
-    devices: tuple[str, ...] = (MAIN_MEMORY,)
-    size: int = 0
-    limit: int = 0  # for all engines together: the budget, or else what the device has
-    shared: int = 0  # the part of the limit that they hold in common
-
-    @property
-    def room(self) -> int:
-        return self.limit - self.shared
 
 
 @dataclass(frozen=True)
@@ -114,9 +102,10 @@ class EngineFacts:
     context_length: int
     takes_images: bool
     takes_adapters: bool
-    memory: MemoryNeed = field(default_factory=MemoryNeed)
+    demand: Demand = field(default_factory=Demand)
     other_tasks: tuple[str, ...] = ()
     max_lora_rank: int = LORA_RANKS[-1]
+    max_running: int = 0  # requests in a batch
     fingerprint: str = ""  # once it has loaded
 
     @property
@@ -130,7 +119,7 @@ class Engine(Protocol):
     async def describe(self) -> EngineFacts:
         """Check the settings, without loading any weights."""
 
-    async def load(self) -> EngineFacts: ...
+    async def load(self, allotment: Allotment) -> EngineFacts: ...
 
     async def run(self, job: Job, request: Request, adapter: Adapter | None) -> None:
         """Emit the request's events, short of its ending. Cancelling the task frees the work."""

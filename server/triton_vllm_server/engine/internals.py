@@ -5,6 +5,7 @@ A key is a module under `vllm`, or the modules that releases have had it in, new
     name                     exists
     name(first, keyword=)    can be called so, with `first` in that place; `self` is left out
     Class: one two           has these attributes or fields
+    this or that             one of two entries holds, where releases differ
 
 Code takes a name that has moved from `find`, and imports the others as usual.
 """
@@ -29,6 +30,7 @@ INTERNALS: Listing = {
         "ModelConfig: get_diff_sampling_param get_pooling_task try_get_generation_config",
         "KVTransferConfig: kv_connector kv_connector_extra_config kv_load_failure_policy kv_role",
         "ModelConfig: is_hybrid use_mla",
+        "SpeculativeConfig: method",
         "ParallelConfig: worker_extension_cls",
         "VllmConfig: structured_outputs_config",
         "CacheConfig: gpu_memory_utilization kv_cache_memory_bytes",
@@ -117,8 +119,9 @@ INTERNALS: Listing = {
         "EngineCoreEventType: QUEUED SCHEDULED",
         "EngineCoreRequest: arrival_time external_req_id mm_features params prompt_token_ids",
         "EngineCoreRequest: reasoning_ended reasoning_parser_kwargs request_id sampling_params",
-        "EngineCoreOutput: events finish_reason new_logprobs new_prompt_logprobs_tensors",
+        "EngineCoreOutput: events finish_reason new_prompt_logprobs_tensors",
         "EngineCoreOutput: new_token_ids pooling_output prefill_stats request_id stop_reason",
+        "EngineCoreOutput: new_logprobs or EngineCoreOutputs: packed_logprobs",
         "EngineCoreOutputs: engine_index outputs scheduler_stats timestamp",
     ],
     "v1.engine.input_processor": [
@@ -162,13 +165,12 @@ INTERNALS: Listing = {
         "BlockPool.touch(blocks)",
         "BlockPool: free_blocks get_new_blocks get_num_free_blocks null_block",
     ],
-    "v1.structured_output": ["StructuredOutputManager: _grammar_bitmask backend tokenizer"],
+    "v1.structured_output": ["StructuredOutputManager: _grammar_bitmask tokenizer"],
     "v1.structured_output.backend_types": [
-        "StructuredOutputBackend: allocate_token_bitmask",
         "StructuredOutputGrammar: accept_tokens fill_bitmask is_terminated rollback",
     ],
     "v1.spec_decode.metrics": ["SpecDecodingStats: new num_accepted_tokens num_draft_tokens"],
-    "v1.kv_cache_interface": ["FullAttentionSpec: block_size"],
+    "v1.kv_cache_interface": ["KVCacheConfig"],
     "v1.core.sched.async_scheduler": ["AsyncScheduler"],
     "v1.core.sched.output": [
         "GrammarOutput(structured_output_request_ids, grammar_bitmask)",
@@ -180,7 +182,7 @@ INTERNALS: Listing = {
         "Request: is_prefill_chunk num_computed_tokens num_prompt_tokens sampling_params",
         "Request: arrival_time is_finished num_tokens priority status __lt__",
         "Request: all_token_ids block_hashes cache_salt num_output_tokens spec_token_ids",
-        "Request: max_tokens mm_features skip_reading_prefix_cache structured_output_request",
+        "Request: max_tokens mm_features structured_output_request",
         "RequestStatus: PREEMPTED RUNNING WAITING",
     ],
     # Prompts
@@ -196,11 +198,13 @@ INTERNALS: Listing = {
         "BaseRenderer.get_eos_token_id()",
     ],
     "renderers.online_renderer": [
-        "OnlineRenderer: chat_template_content_format default_chat_template_kwargs parser",
-        "OnlineRenderer: use_harmony",
+        "OnlineRenderer: parser use_harmony",
+        "OnlineRenderer: chat_template_content_format default_chat_template_kwargs"
+        " or OnlineRenderer: chat_template_config effective_chat_template_kwargs",
         "OnlineRenderer.render_chat(request)",
         "OnlineRenderer.preprocess_chat(request, messages, default_template,"
-        " default_template_content_format, default_template_kwargs, tool_dicts=, skip_mm_cache=)",
+        " default_template_content_format, default_template_kwargs, tool_dicts=, skip_mm_cache=)"
+        " or OnlineRenderer.preprocess_chat(request, messages, tool_dicts=, skip_mm_cache=)",
     ],
     "entrypoints.openai.chat_completion.protocol": [
         "ChatCompletionRequest: build_chat_params build_tok_params extract_structured_outputs",
@@ -214,6 +218,9 @@ INTERNALS: Listing = {
         "CrossEncoderIOProcessor: get_request_factory_online render"
     ],
     "entrypoints.pooling.scoring.protocol": ["ScoreDataRequest: data_1 data_2 max_tokens_per_doc"],
+    "renderers.types | renderers.chat_utils.chat_template | entrypoints.chat_utils": [
+        "ChatTemplateConfig"
+    ],
     "renderers.chat_utils | entrypoints.chat_utils": ["load_chat_template(chat_template)"],
     "model_executor.models.idefics3": ["Idefics3ProcessingInfo.get_num_patches"],  # patched
     # Requests and answers
@@ -385,10 +392,7 @@ def find(name: str) -> Any:
 
 def differences() -> list[str]:
     """How the installed vLLM departs from the list. This imports much of it, which is slow."""
-    from vllm.platforms import current_platform
-
-    listings = (INTERNALS, CPU_INTERNALS) if current_platform.is_cpu() else (INTERNALS,)
-    return [each for listing in listings for each in compare(listing)]
+    return list(compare(INTERNALS))
 
 
 def compare(listing: Listing) -> Iterator[str]:
@@ -402,7 +406,8 @@ def compare(listing: Listing) -> Iterator[str]:
                 yield f"vllm.{modules} cannot be imported: {cause}"
             continue
         for entry in entries if module else ():
-            yield from (f"{module.__name__}.{each}" for each in _compare_entry(module, entry))
+            found = [list(_compare_entry(module, each)) for each in entry.split(" or ")]
+            yield from (f"{module.__name__}.{each}" for each in min(found, key=len))
 
 
 def _import(modules: str) -> Any:

@@ -1,110 +1,110 @@
-"""How much memory an engine will take, worked out before any weights are loaded."""
+"""Between vLLM's settings and the planner: what a model would take, and what it is given."""
 
-from pathlib import Path
+import contextlib
+import logging
+import math
+import os
+import subprocess
+import sys
 from typing import Any, Final
 
 from vllm.platforms import current_platform
 
 from triton_vllm_server.config import machine
 from triton_vllm_server.config.placement import Placement
+from triton_vllm_server.config.planner import CUDA_CONTEXT, MAIN_MEMORY, Allotment, Demand, Room
 from triton_vllm_server.config.settings import Settings, SettingsError
-from triton_vllm_server.engine.checkpoint.identity import local_folder
-from triton_vllm_server.engine.interface import MAIN_MEMORY, MemoryNeed
+from triton_vllm_server.engine.checkpoint import sizes
 
-_MIB: Final = 1 << 20
-_SHARED_BYTES: Final = 900 * _MIB
-"""vLLM's code, which all engines share with the warm parent."""
+_log = logging.getLogger(__name__)
+
+_MIB, _GIB = 1 << 20, 1 << 30
 _PROCESS_BYTES: Final = 500 * _MIB
-"""What an engine's processes hold on a CPU beside weights and KV cache."""
-_GPU_WORKING_BYTES: Final = 2048 * _MIB
-"""CUDA's context, activations and graphs."""
-_UNBUDGETED_SHARE: Final = 0.8
-_CACHE_SHARE: Final = 1 / 8
-"""Of what the weights leave, what the KV cache takes. There is other work too."""
-_MAX_SEQUENCES: Final = 256
-_BLOCK_TOKENS: Final = 128
+_GPU_WORK: Final = 512 * _MIB  # libraries' kernels and workspaces
+_GRAPHS_A_LAYER: Final = 32 * _MIB
+_TOWER_WORK: Final = 2 * _GIB
+_LOGIT_BYTES: Final = 16  # the sampler holds four copies in float32
+_FITTED_CONTEXT: Final = 2048  # the least, where vLLM is to fit the context to the memory
+_ASK_THE_DRIVER: Final = """
+import ctypes
+driver, total = ctypes.CDLL("libcuda.so.1"), ctypes.c_size_t()
+assert not driver.cuInit(0) and not driver.cuDeviceTotalMem_v2(ctypes.byref(total), 0)
+print(total.value)
+"""
 
 
-def main_memory_for(settings: Settings, placement: Placement) -> float:
-    """What a CPU engine's defaults go by. Models on demand take turns with all of it."""
-    total = settings.max_memory - _SHARED_BYTES if settings.max_memory else machine.usable_memory()
-    return total if settings.on_demand else total * placement.memory_share
+def room_of(settings: Settings, placement: Placement, args: Any, gpu_bytes: int = 0) -> Room:
+    """`gpu_bytes` are those of a card that need not be there."""
+    share = (
+        args.gpu_memory_utilization if "gpu_memory_utilization" in settings.engine_args else None
+    )
+    terms = (settings.on_demand, share)
+    if current_platform.is_cpu() and not gpu_bytes:
+        total = machine.usable_memory()
+        return Room((MAIN_MEMORY,), total, settings.max_memory, placement.engines, *terms)
+    devices, total = tuple(f"GPU {each}" for each in placement.gpus), gpu_bytes or gpu_memory()
+    return Room(devices, total, settings.max_memory, placement.engines_on_its_gpus, *terms)
 
 
-def count_parameters(model: Any) -> int:
-    """An estimate from the configuration, since the weights may not be downloaded yet."""
-    hidden = model.get_hidden_size()
-    config = model.hf_text_config
-    inner = getattr(config, "intermediate_size", None)
-    inner = inner if isinstance(inner, int) else 4 * hidden
-    if experts := model.get_num_experts():
-        inner = experts * (getattr(config, "moe_intermediate_size", None) or inner)
-    layer = 4 * hidden * hidden + 3 * hidden * inner
-    return int(model.get_total_num_hidden_layers() * layer + model.get_vocab_size() * hidden)
-
-
-def cache_bytes(model: Any, sequences: int | None, element_bytes: int, spare: float) -> int:
-    """At least one full context, and no more than a full batch could use."""
-    width = model.get_total_num_kv_heads() * model.get_head_size()
-    token_bytes = 2 * model.get_total_num_hidden_layers() * width * element_bytes
-    heard = getattr(model.hf_config, "max_source_positions", 0)  # Whisper caches its audio too
-    context_bytes = token_bytes * (model.max_model_len + heard + 2 * _BLOCK_TOKENS)
-    useful = context_bytes * (1 if model.runner_type == "pooling" else sequences or _MAX_SEQUENCES)
-    return int(max(context_bytes, min(useful, spare * _CACHE_SHARE), 64 * _MIB))
-
-
-def plan_memory(config: Any, settings: Settings, placement: Placement) -> MemoryNeed:
-    """On a GPU this also sets vLLM's share of it, unless model.json does."""
-    workers = config.parallel_config.world_size
-    if current_platform.is_cpu():
-        each = config.cache_config.kv_cache_memory_bytes + _PROCESS_BYTES
-        size = _weight_bytes(config.model_config, settings.weight_bits) + workers * each
-        total = settings.max_memory or int(machine.usable_memory() * _UNBUDGETED_SHARE)
-        return MemoryNeed((MAIN_MEMORY,), size, total, _SHARED_BYTES)
-    devices = tuple(f"GPU {each}" for each in placement.gpus)
+def gpu_memory() -> int:
+    """Without starting CUDA in this process, which could then not fork."""
     if not current_platform.is_cuda_alike() or not current_platform.device_count():
-        return MemoryNeed(devices)  # such as a head node whose workers are all elsewhere
-    capacity = current_platform.get_device_total_memory()
-    limit = min(settings.max_memory or capacity, capacity)
-    if "gpu_memory_utilization" not in settings.engine_args:
-        share = _gpu_share(config, settings, placement, capacity, limit)
-        config.cache_config.gpu_memory_utilization = share
-    return MemoryNeed(devices, int(capacity * config.cache_config.gpu_memory_utilization), limit)
+        return 0
+    with contextlib.suppress(Exception):  # NVML will not say, of a MIG slice or a DGX Spark
+        if "MIG-" not in os.environ.get("CUDA_VISIBLE_DEVICES", ""):
+            return int(current_platform.get_device_total_memory())
+    asked = subprocess.run([sys.executable, "-c", _ASK_THE_DRIVER], capture_output=True, text=True)
+    if asked.returncode:
+        raise SettingsError("NVIDIA's driver does not say how much memory the GPU has")
+    return int(asked.stdout)
 
 
-def _gpu_share(
-    config: Any, settings: Settings, placement: Placement, capacity: int, limit: int
-) -> float:
-    most: float = min(config.cache_config.gpu_memory_utilization, limit / capacity)
-    if settings.on_demand:  # only what it needs, so that others can be awake beside it
-        model, workers = config.model_config, config.parallel_config.world_size
-        weights, sequences = _weight_bytes(model), config.scheduler_config.max_num_seqs
-        cache = cache_bytes(model, sequences, model.dtype.itemsize, limit * workers - weights)
-        needed: float = ((weights + cache) / workers + _GPU_WORKING_BYTES) / capacity
-        return min(needed, max(most, weights / workers / capacity))
-    if placement.gpu_share is None:
-        return most
-    if placement.gpu_share < 0.01:
-        raise SettingsError(
-            "the other models on its GPU leave it no memory: lower their gpu_memory_utilization, "
-            "or set this one's"
-        )
-    return placement.gpu_share * limit / capacity
+def demand_of(model: Any, args: Any, room: Room, bits: int | None) -> Demand:
+    """`model` is vLLM's `ModelConfig`."""
+    workers = args.tensor_parallel_size * args.pipeline_parallel_size
+    tokens, sequences = _batch_of(args, room)
+    element = model.dtype.itemsize
+    is_fitted = getattr(model, "original_max_model_len", None) == -1
+    context = min(model.max_model_len, _FITTED_CONTEXT) if is_fitted else model.max_model_len
+    cached = 1 if str(args.kv_cache_dtype).startswith("fp8") else element
+    one, full = (
+        cached * sizes.cached_values(model, n, tokens) for n in (context, model.max_model_len)
+    )
+    is_pooling = model.runner_type == "pooling"
+    weights = sizes.weight_bytes(model, bits, keeps_head=room.is_gpu)
+    weights += element * sizes.adapter_values(model, args)
+    if not room.is_gpu:
+        gibibytes = os.environ.get("VLLM_CPU_KVCACHE_SPACE")  # which wins over vLLM's argument
+        given = int(gibibytes) * _GIB if gibibytes else args.kv_cache_memory_bytes
+        work, given = workers * _PROCESS_BYTES, given and given * workers
+    else:
+        # A head of the cache is not split, so with few of them each worker holds a copy.
+        heads = min(args.tensor_parallel_size, model.get_total_num_kv_heads())
+        one, full = (each // (heads * args.pipeline_parallel_size) for each in (one, full))
+        weights, given = weights // workers, args.kv_cache_memory_bytes
+        work = _GPU_WORK + element * max(tokens, context * is_pooling) * sizes.active_values(model)
+        work += 0 if is_pooling else _LOGIT_BYTES * sequences * model.get_vocab_size()
+        work += 0 if args.enforce_eager else _GRAPHS_A_LAYER * model.get_total_num_hidden_layers()
+        work += _TOWER_WORK * model.is_multimodal_model
+    batch = math.ceil(tokens / context) if is_pooling and room.is_gpu else 1
+    caches = {"one_context": one, "all_contexts": full * (batch if is_pooling else sequences)}
+    return Demand(room=room, weights=weights, work=work, cache=given, **caches)
 
 
-def _weight_bytes(model: Any, bits: int | None = None) -> int:
-    """The files tell of picture towers and quantization, but may have yet to be downloaded."""
-    stored = sum(file.stat().st_size for file in _checkpoint(model))
-    if model.quantization:
-        return stored or count_parameters(model)
-    stored_type = getattr(model.hf_config, "dtype", None) or model.dtype
-    parameters = stored // getattr(stored_type, "itemsize", 2) or count_parameters(model)
-    if not bits:
-        return int(parameters * model.dtype.itemsize)
-    tables = 2 * model.get_vocab_size() * model.get_hidden_size()  # which keep 8 or 16 bits
-    return int(parameters * (bits + 0.5) / 8 + tables)
+def _batch_of(args: Any, room: Room) -> tuple[int, int]:
+    """The tokens and the sequences of a step. vLLM's defaults go by the size of the card."""
+    is_large = room.is_gpu and room.total >= 70 * _GIB
+    tokens = (16384 if room.total >= 160 * _GIB else 8192) if is_large else 2048
+    return args.max_num_batched_tokens or tokens, args.max_num_seqs or (1024 if is_large else 256)
 
 
-def _checkpoint(model: Any) -> list[Path]:
-    folder = local_folder(model.model, model.revision)
-    return [file for file in folder.glob("model*.safetensors") if file.exists()] if folder else []
+def apply_allotment(config: Any, room: Room, allotment: Allotment) -> None:
+    cache = config.cache_config
+    if not room.is_gpu:
+        cache.kv_cache_memory_bytes = allotment.cache // config.parallel_config.world_size
+    elif room.total:
+        # vLLM wants that much to be free, also where it is told the size of its cache.
+        cache.gpu_memory_utilization = round((allotment.size - CUDA_CONTEXT) / room.total, 5)
+        if not allotment.is_measured:
+            cache.kv_cache_memory_bytes = allotment.cache
+    _log.info("it gets %d MiB, with a KV cache of %d", allotment.size >> 20, allotment.cache >> 20)

@@ -1,7 +1,6 @@
 """Runs a request that embeds, classifies or reranks, and emits a vector for each of its inputs."""
 
 import functools
-from argparse import Namespace
 from collections.abc import Iterator
 from types import SimpleNamespace
 from typing import Any
@@ -13,6 +12,7 @@ from triton_vllm_protocol.errors import InvalidArgumentError
 from triton_vllm_protocol.events import Vector
 from triton_vllm_protocol.requests import Chat, Embed, Pool, Prompt, Rerank
 from triton_vllm_protocol.values import refusal
+from triton_vllm_server.engine import internals
 from triton_vllm_server.engine.bundles import Input, bundles, joined
 from triton_vllm_server.engine.checkpoint.sentence_model import SentenceModel
 from triton_vllm_server.engine.core import Core, Sequence
@@ -28,7 +28,7 @@ class _Bundle(Sequence):
         super().__init__(request)
         self._inputs = inputs
 
-    def take(self, output: Any) -> str:
+    def take(self, output: Any, _: Any) -> str:
         data = output.pooling_output.float().numpy()
         for each, own in zip(self._inputs, data if len(self._inputs) > 1 else [data], strict=True):
             each.on_output(own, len(each.token_ids))
@@ -125,11 +125,7 @@ class Pooler:
     def _cross_encoder(self) -> Any:
         from vllm.entrypoints.pooling.scoring.io_processor import CrossEncoderIOProcessor
 
-        template = Namespace(
-            chat_template=self._renderer.template,
-            chat_template_content_format="auto",
-            trust_request_chat_template=False,
-        )
+        template = internals.find("ChatTemplateConfig")(chat_template=self._renderer.template)
         return CrossEncoderIOProcessor(self._llm.vllm_config, self._llm.renderer, template)
 
     async def _pairs(self, request: Rerank, params: Any) -> list[tuple[Any, Any]]:

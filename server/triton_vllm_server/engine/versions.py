@@ -9,7 +9,8 @@ from triton_vllm_server.engine import internals
 
 _log = logging.getLogger(__name__)
 
-OLDEST_VLLM, NEWEST_TESTED_VLLM = "0.29", "0.35"
+OLDEST_VLLM, NEWEST_TESTED_VLLM = "0.29", "0.36"
+_NEWEST_ON_A_CPU = "0.32"
 _SUPPORTED = f"{OLDEST_VLLM} to {NEWEST_TESTED_VLLM}"
 # NVIDIA installs Triton's own pins over those of vLLM.
 _OLDEST_LIBRARIES = {"openai": "2.25", "pydantic": "2.12"}
@@ -37,6 +38,10 @@ def check_if_untested(version: str) -> None:
     if _release(version) > _release(NEWEST_TESTED_VLLM):
         _log.warning("vLLM %s is untested; the backend supports %s", version, _SUPPORTED)
         check_internals(version)
+
+
+def is_tested_on_a_cpu() -> bool:
+    return _release(check_versions()) <= _release(_NEWEST_ON_A_CPU)
 
 
 def check_internals(version: str) -> None:

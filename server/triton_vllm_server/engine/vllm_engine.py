@@ -16,6 +16,7 @@ from triton_vllm_protocol.errors import InternalError
 from triton_vllm_protocol.events import Tokens
 from triton_vllm_protocol.requests import Generate, Pool, Request, Tokenize, Transcribe
 from triton_vllm_server.config.placement import Placement
+from triton_vllm_server.config.planner import Allotment
 from triton_vllm_server.config.settings import Settings, SettingsError
 from triton_vllm_server.engine.arguments import build_arguments, spans_machines
 from triton_vllm_server.engine.checkpoint.adapter_shapes import check_adapter
@@ -29,12 +30,12 @@ from triton_vllm_server.engine.checkpoint.identity import (
 from triton_vllm_server.engine.checkpoint.lora_modules import check_all_modules_are_used
 from triton_vllm_server.engine.core import Core
 from triton_vllm_server.engine.errors import translate
-from triton_vllm_server.engine.forking import choose_core_start
+from triton_vllm_server.engine.forking import CoreStart
 from triton_vllm_server.engine.generation.generate import Generator
 from triton_vllm_server.engine.generation.grammars import Grammars
 from triton_vllm_server.engine.interface import PROCESS_DIED, Adapter, EngineFacts, Job
 from triton_vllm_server.engine.lasting.settings import choose_lasting_cache
-from triton_vllm_server.engine.memory import plan_memory
+from triton_vllm_server.engine.memory import apply_allotment, demand_of
 from triton_vllm_server.engine.offload.work import USUAL_THRESHOLDS, working_for
 from triton_vllm_server.engine.parsers.choice import choose_parsers
 from triton_vllm_server.engine.patches.core_failure import with_the_cores_cause
@@ -64,18 +65,20 @@ class VllmEngine:
 
     async def describe(self) -> EngineFacts:
         with naming_an_unknown_architecture():
-            self._args = build_arguments(self._settings, self._placement)
+            self._args, room = build_arguments(self._settings, self._placement)
             choose_lasting_cache(self._args, self._settings, self._server_folder)
             choose_parsers(self._args, self._settings.engine_args)
             self._config = AsyncEngineArgs.from_cli_args(self._args).create_engine_config(_CONTEXT)
         self._carried = Carried.adopt(self._config, self._settings.engine_args)
         install_scheduler(self._config, fair="scheduling_policy" not in self._settings.engine_args)
-        self._memory = plan_memory(self._config, self._settings, self._placement)
+        model, bits = self._config.model_config, self._settings.weight_bits
+        self._demand = demand_of(model, self._args, room, bits)
         return self._facts()
 
-    async def load(self) -> EngineFacts:
+    async def load(self, allotment: Allotment) -> EngineFacts:
+        apply_allotment(self._config, self._demand.room, allotment)
         gc.set_threshold(*USUAL_THRESHOLDS)  # a forked core inherits them
-        self._is_forked = choose_core_start(self._config)
+        self._start = CoreStart(self._config)
         files = checkpoint_state(self._config.model_config)
         if "generate" in self._facts().tasks:
             self._grammars = Grammars(self._config, self._settings)
@@ -158,7 +161,7 @@ class VllmEngine:
             if handler := self._llm.output_handler:  # first, or it reports the end as a crash
                 handler.cancel()
             # Workers have shared memory to remove. A lone core would only collect its garbage.
-            self._llm.shutdown(timeout=0 if self._is_forked else _SHUTDOWN_SECONDS)
+            self._llm.shutdown(timeout=0 if self._start.has_forked else _SHUTDOWN_SECONDS)
 
     def _facts(self) -> EngineFacts:
         model, source = self._config.model_config, self._args.model
@@ -171,7 +174,8 @@ class VllmEngine:
             takes_images=model.is_multimodal_model and task != "transcribe",
             takes_adapters=self._config.lora_config is not None,
             max_lora_rank=self._args.max_lora_rank,
-            memory=self._memory,
+            demand=self._demand,
+            max_running=self._config.scheduler_config.max_num_seqs * self._args.data_parallel_size,
         )
 
     def _lora_request(self, adapter: Adapter) -> Any:

@@ -32,6 +32,10 @@ def _run(options: Options) -> int:
         return check(options)
     if sys.platform != "linux":
         machine.check_platform()
+    if options.plan:
+        from triton_vllm_server.launcher.plan import plan
+
+        return plan(options)
     if options.setup:
         from triton_vllm_server.config.kernel_cache import compiling_kernels
         from triton_vllm_server.launcher.runtime.choose import choose_runtime

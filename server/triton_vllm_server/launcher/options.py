@@ -48,6 +48,8 @@ class Options:
     probe_timeout: float
     max_triton_growth: float
     setup: bool
+    plan: bool
+    gpu_memory: float | None
     runtime: Path | None
     vllm_wheel: Path | None
     device: Device | None
@@ -100,6 +102,8 @@ def _conflict(options: Options) -> str | None:
     for flag in ("live", "url", "tls", "tls_server_name", "metadata"):
         if getattr(options, flag) and not options.check:
             return f"--{flag.replace('_', '-')} needs --check"
+    if options.gpu_memory and not options.plan:
+        return "--gpu-memory needs --plan"
     if options.tls_ca and not (options.check or options.tls_cert):
         return "--tls-ca needs --check, or --tls-cert and --tls-key"
     return None
@@ -136,6 +140,9 @@ def _add_flags(parser: argparse.ArgumentParser) -> None:
         help="put a model on demand to sleep when it has been unused for this long")
     add("--max-memory", type=real(0, 1 << 20, above_low=True), metavar="GIB",
         help="one budget for all engines, on each GPU or in main memory")
+    add("--plan", action="store_true", help="only print what each model would take")
+    add("--gpu-memory", type=real(0, 1 << 20, above_low=True), metavar="GIB",
+        help="plan for GPUs of this size, which need not be there")
     add("--cache-dir", type=Path, metavar="FOLDER",
         help="keep what has been read of long prompts there, and so across restarts")
     add("--cache-size", type=real(0, 1 << 20), metavar="GIB",

@@ -8,6 +8,7 @@ import threading
 from pathlib import Path
 from unittest import mock
 
+from triton_vllm_server.engine import internals
 from triton_vllm_server.engine.lasting.settings import offloading
 
 os.environ |= {"VLLM_ENABLE_V1_MULTIPROCESSING": "0", "VLLM_HOST_IP": "127.0.0.1"}
@@ -75,8 +76,8 @@ def renderer_threads():
 def fork():
     os.environ["VLLM_WORKER_MULTIPROC_METHOD"] = "spawn"  # as vLLM sets it on a CPU
     before = utils.get_mp_context().get_start_method()
-    fork_core.fork_the_core()
-    return [before, utils.get_mp_context().get_start_method()]
+    fork_core.fork_the_core(iter([True, False]).__next__)
+    return [before, *(utils.get_mp_context().get_start_method() for _ in range(2))]
 
 
 def offloading_for_a_gpu():
@@ -96,4 +97,4 @@ def offloading_for_a_gpu():
 
 found = {"decode_slots": decode_slots(), "grammar_check": grammars(), "fork_core": fork()}
 found |= {"renderer_threads": renderer_threads(), "offloading": offloading_for_a_gpu()}
-print(json.dumps(found))
+print(json.dumps(found | {"cpu_internals": list(internals.compare(internals.CPU_INTERNALS))}))

@@ -26,9 +26,10 @@ def repository(tmp_path):
 
 
 @pytest.fixture
-async def load(repository):
+async def load(repository, monkeypatch):
     """Starts an instance of a scripted model. In the end, none may hold a request or a sender."""
     backends = []
+    monkeypatch.setattr("triton_vllm_server.backend.lifecycle.budget.NEIGHBOURS_WAIT", 0.3)
 
     async def load(name="model", model=None, **settings):
         if not (repository / name).exists():

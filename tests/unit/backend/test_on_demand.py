@@ -18,7 +18,7 @@ ABORT = {"op": "abort", "tokens": [TOKEN]}
 @pytest.fixture
 def budget(monkeypatch):
     monkeypatch.setenv("TRITON_VLLM_ON_DEMAND", "true")
-    monkeypatch.setenv("TRITON_VLLM_MAX_MEMORY", "4")
+    monkeypatch.setenv("TRITON_VLLM_MAX_MEMORY", "4.88")  # 4 beside vLLM's shared code
 
 
 @pytest.fixture
@@ -31,13 +31,13 @@ def engines(monkeypatch):
     held, loading, Scripted = Engines(), set(), scripted_engine.ScriptedEngine
     load = Scripted.load
 
-    async def counted_load(engine):
+    async def counted_load(engine, allotment):
         held[engine] = engine._settings.engine_args.get("gib", 0)
         loading.add(engine)
         held.peak, held.loads = max(held.peak, sum(held.values())), held.loads + 1
         held.most_loading = max(held.most_loading, len(loading))
         try:
-            return await load(engine)
+            return await load(engine, allotment)
         finally:
             loading.remove(engine)
 
@@ -126,11 +126,11 @@ async def test_a_model_whose_engine_fails_as_it_wakes_keeps_its_place(load, budg
     await busy.send(**ENDLESS, abort_token=TOKEN).started()
     loads, real_load = [], scripted_engine.ScriptedEngine.load
 
-    async def fail_first(engine):
+    async def fail_first(engine, allotment):
         loads.append(engine._settings.engine_args["gib"])
         if len(loads) == 1:
             raise engine_stopped(PROCESS_DIED)
-        return await real_load(engine)
+        return await real_load(engine, allotment)
 
     monkeypatch.setattr(scripted_engine.ScriptedEngine, "load", fail_first)
     replies = []
@@ -143,7 +143,7 @@ async def test_a_model_whose_engine_fails_as_it_wakes_keeps_its_place(load, budg
 
 
 async def test_a_model_that_can_never_fit_is_refused_with_both_sizes(load, budget):
-    with pytest.raises(SettingsError, match=r"needs 5\.00 GiB .* budget of 4\.00 GiB"):
+    with pytest.raises(SettingsError, match=r"needs 5\.00 GiB .* budget of 4\.88 GiB"):
         await load("huge", gib=5)
     large = await load("large", gib=3)
     await load("pinned", on_demand=False, gib=2)
@@ -152,11 +152,11 @@ async def test_a_model_that_can_never_fit_is_refused_with_both_sizes(load, budge
 
 
 async def test_each_gpu_has_the_whole_budget_and_loads_one_engine_at_a_time(load, budget, engines):
-    settings = {"gib": 2, "load_seconds": 0.05, "on_demand": False}
+    settings = {"gib": 1, "load_seconds": 0.05, "on_demand": False}
     await asyncio.gather(*(load(name, device="GPU 0", **settings) for name in "ab"))
     assert engines.most_loading == 1
     await load("c", device="GPU 1", **settings)
-    assert engines.peak == 6
+    assert engines.peak == 3
 
 
 async def test_under_constant_demand_all_are_served_within_the_budget(load, budget, engines):

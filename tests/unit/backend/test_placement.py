@@ -43,7 +43,7 @@ def placed(repository, *models, gpu=None):
 )
 def test_the_gpus_of_a_model(repository, config, settings, visible, used):
     placement = placed(repository, (config, settings))
-    assert (placement.visible_gpus, placement.gpus, placement.gpu_share) == (visible, used, None)
+    assert (placement.visible_gpus, placement.gpus, placement.engines) == (visible, used, 1)
 
 
 @pytest.mark.parametrize("ids", ["0;1", "-1,0", "1,1", "zero", "0"])
@@ -53,23 +53,26 @@ def test_bad_gpu_device_ids_are_named(repository, ids):
 
 
 @pytest.mark.parametrize(
-    ("neighbours", "share"),
+    ("neighbours", "engines"),
     [
-        ([(listed("1"), {}), (ANYWHERE, {"device_ids": [2]}), (on_gpus(1, 2), {})], None),
-        ([(ANYWHERE, {}), (listed("1"), {})], 0.45),
-        ([(ANYWHERE, {"gpu_memory_utilization": "0.6"})], 0.3),
-        ([(on_gpus(0, 1, count=2), {})], 0.3),
-        ([("", {})], 0.45),  # Triton puts an instance on every GPU
-        ([(ANYWHERE, {"tensor_parallel_size": 2}), (ANYWHERE, {"stall_timeout": "bad"})], 0.45),
+        ([(listed("1"), {}), (ANYWHERE, {"device_ids": [2]}), (on_gpus(1, 2), {})], 1),
+        ([(ANYWHERE, {}), (listed("1"), {})], 2),
+        ([(on_gpus(0, 1, count=2), {})], 3),
+        ([("", {})], 2),  # Triton puts an instance on every GPU
+        ([(ANYWHERE, {"tensor_parallel_size": 2}), (ANYWHERE, {"stall_timeout": "bad"})], 2),
     ],
 )
-def test_memory_is_divided_only_among_the_engines_of_one_gpu(repository, neighbours, share):
-    assert placed(repository, (ANYWHERE, {}), *neighbours).gpu_share == share
+def test_the_engines_that_share_a_gpu(repository, neighbours, engines):
+    assert placed(repository, (ANYWHERE, {}), *neighbours).engines_on_its_gpus == engines
 
 
 def test_instances_of_one_model_share_their_gpu(repository):
     placement = placed(repository, (on_gpus(0, 1, count=2), {}), gpu=1)
-    assert (placement.visible_gpus, placement.instances, placement.gpu_share) == ((1,), 4, 0.45)
+    assert (placement.visible_gpus, placement.instances, placement.engines_on_its_gpus) == (
+        (1,),
+        4,
+        2,
+    )
 
 
 @pytest.mark.parametrize(

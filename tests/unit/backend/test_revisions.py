@@ -24,7 +24,7 @@ def edit(backend, **changes):
 @pytest.mark.parametrize("on_demand", [False, True])
 @pytest.mark.parametrize("gib", [1, 3], ids=["side by side", "one after the other"])
 async def test_an_edit_takes_effect_and_fails_no_request(load, monkeypatch, gib, on_demand):
-    monkeypatch.setenv("TRITON_VLLM_MAX_MEMORY", "4")
+    monkeypatch.setenv("TRITON_VLLM_MAX_MEMORY", "4.88")  # 4 beside vLLM's shared code
     backend = await load(gib=gib, load_seconds=0.05, on_demand=on_demand)
     replies = [await backend.send(text_input="!delay=0.01", stream=True).started()]
     edit(backend, model="another", max_n=1)

@@ -44,7 +44,7 @@ class MockClient:
     def __init__(self):
         self.script = {}
         self.calls = []  # each call's prompt and keyword arguments
-        self.options = None
+        self.options, self.max_running = None, 0
 
     def __call__(self, url, **options):
         self.options = options
@@ -67,6 +67,7 @@ class MockClient:
             task=TASKS.get(name, "generate"),
             source="scripted",
             context_length=10,
+            max_running=self.max_running,
             adapters=("gamma", "delta"),
         )
 

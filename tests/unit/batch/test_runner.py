@@ -48,3 +48,15 @@ async def test_an_early_end_leaves_no_row_running(ending):
     )
     assert type(outcome) is (type(None) if ending == "save says so" else KeyError)
     assert asyncio.all_tasks() == before
+
+
+@pytest.mark.parametrize(("max_running", "opened"), [(8, 512), (1024, 2048)])
+def test_twice_as_many_rows_are_open_as_the_replicas_can_run(job, client, max_running, opened):
+    async def count():
+        await asyncio.sleep(0.2)
+        counts.append(len(client.calls))
+
+    counts, client.max_running = [], max_running
+    client.script = dict.fromkeys(job.prompts([str(row) for row in range(2100)]), count)
+    job.run()
+    assert counts[0] == opened

@@ -7,7 +7,6 @@ import pytest
 from triton_vllm_server.engine.scheduling.drafts import (
     MOST_DRAFTS,
     Repetitions,
-    StepCost,
     floor_of_worth,
     paying,
 )
@@ -51,13 +50,3 @@ def test_the_likeliest_drafts_get_the_room():
     assert paying(offers, due=2, overhead=20, room=3) == {"a": [1], "b": [4, 5]}
     assert paying(offers, due=2, overhead=20, room=9) == {"a": [1, 2], "b": [4, 5]}
     assert paying(offers, due=200, overhead=20, room=9) == {}
-
-
-@pytest.mark.parametrize("overhead", [2, 20, 100])
-def test_the_cost_of_a_step_is_learnt_through_delays_and_follows_a_change(overhead):
-    cost, draw = StepCost(), random.Random(0)
-    for real in (50, overhead):
-        for _ in range(3000):
-            rows, delay = draw.choice([1, 1, 1, 9, 200]), draw.choice([1, 1, 3])
-            cost.learn(rows, (rows + real) * 1e-4 * delay)
-        assert cost.overhead == pytest.approx(real, rel=0.25)

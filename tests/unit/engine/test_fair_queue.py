@@ -56,7 +56,7 @@ class Engine:
         queue, running, preempted = self.queue, self.running, []
         shortfall = max(queue.interactive_count(), 1) - (self.slots - len(running))
         if queue and shortfall > 0:
-            preempted = queue.must_yield(running, running, shortfall, self.now)
+            preempted = queue.must_yield(running, lambda _: True, shortfall, self.now)
         for each in preempted:
             running.remove(each)
             each.num_computed_tokens = 0
@@ -67,13 +67,13 @@ class Engine:
         self.preemptions += len(preempted)
         tokens = Counter()
         for each in running:
-            tokens[lane_of(each)] += each.num_tokens - each.num_computed_tokens
+            tokens[lane_of(each)] += each.num_tokens - each.num_computed_tokens - 1
             each.num_computed_tokens, each.num_tokens = each.num_tokens, each.num_tokens + 1
             each.first_step = self.steps if each.first_step is None else each.first_step
             each.made += 1
             self.made[each.caller] += 1
             self.open[each.caller] -= each.is_finished()
-        queue.charge(tokens)
+        queue.charge(tokens, running)
         self.running = [each for each in running if not each.is_finished()]
         self.steps += 1
 
@@ -158,3 +158,11 @@ def test_busy_callers_get_tokens_by_their_weights(weight):
         engine.keep_open("light", 20)
         engine.step()
     assert engine.made["heavy"] / engine.made["light"] == pytest.approx(weight, rel=0.1)
+
+
+def test_a_thousand_callers_get_equal_shares_beside_a_flood():
+    engine = Engine(slots=256)
+    people = [(f"person {number}", 1, {"length": 20}) for number in range(1000)]
+    engine.run(400, ("flood", 1000, {"length": 20}), *people)
+    made = sorted(engine.made.values())
+    assert len(made) == 1001 and made[0] >= 60 and engine.made["flood"] <= 3 * made[500]

@@ -44,6 +44,8 @@ def install(tmp_path, monkeypatch):
         ("engine", "Engine.run(text, params)", None),
         ("newer.place | engine", "Engine: size handler run", None),
         ("v1.worker.gpu_model_runner", "GPUModelRunner", None),
+        ("engine", "Engine.stop() or Engine: size", None),
+        ("engine", "Engine.stop() or Motor", "vllm.engine.Engine.stop is missing"),
         ("engine", "Engine.stop()", "vllm.engine.Engine.stop is missing"),
         ("engine", "Engine: size queue", "vllm.engine.Engine.queue is missing"),
         ("engine", "Engine.run(prompt)", "is now Engine.run(self, prompt, params, priority)"),

@@ -36,13 +36,13 @@ async def linked(monkeypatch, tmp_path):
     near, far = socket.socketpair()
     monkeypatch.setattr(proxy, "link_to_parent", lambda _: SimpleNamespace(connect=lambda: near))
     monkeypatch.setattr(proxy, "ProcessTree", lambda _: None)
-    host, stats = EngineHost(lambda spec, stats: ScriptedEngine(spec.settings, stats)), Stats()
+    host, stats = EngineHost(lambda spec, stats: ScriptedEngine(spec, stats)), Stats()
     serving = asyncio.create_task(host.serve(far))
     settings = Settings(folder=tmp_path, engine_args={"model": "scripted"})
     engine = proxy.EngineProxy(
         EngineSpec("model", settings, Placement()), stats, ServerFolder(0, tmp_path)
     )
-    assert (await engine.describe()).task == (await engine.load()).task == "generate"
+    assert (await engine.describe()).task == (await engine.load(None)).task == "generate"
     yield SimpleNamespace(engine=engine, host=host, stats=stats)
     await engine.shut_down()
     await serving

@@ -62,7 +62,7 @@ async def half_done(gateway):
 
 @pytest.fixture
 def one_at_a_time(monkeypatch):
-    monkeypatch.setattr(batch_run, "OPEN_LINES", 1)
+    monkeypatch.setattr(batch_run, "concurrency_for", lambda _: 1)
 
 
 async def test_answers_and_refusals_go_to_their_files_in_order(start, new_key):

@@ -75,6 +75,14 @@ def test_another_backends_model_is_shown_whole_without_copying_its_weights(follo
     assert [(version / name).is_symlink() for name in files] == [False, False, True]
 
 
+def test_large_labels_and_libraries_are_copied_since_triton_refuses_links(followed):
+    files = dict.fromkeys(["classes.txt", "libtriton_own.so", "model.bin"], "0" * (2 << 20))
+    config = 'backend: "own" output [{ name: "a" label_filename: "1/classes.txt" }]'
+    Model(None, None, None, config, files).write(followed.source / "other")
+    version = followed.shown()["other"] / "1"
+    assert [(version / name).is_symlink() for name in files] == [False, False, True]
+
+
 def test_a_failed_change_is_taken_back_until_the_files_change(followed, capsys):
     before = followed.shown()
     for attempt in ("first", "second"):

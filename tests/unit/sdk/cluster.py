@@ -82,7 +82,7 @@ class Node:
     def __init__(self, capacity=10_000, recovery=1.0, state="serving"):
         self.capacity, self.recovery = capacity, recovery
         self.up, self.state, self.restarts = True, state, 0
-        self.refuses_resumes, self.padding = False, ""
+        self.refuses_resumes, self.padding, self.makes_progress = False, "", False
         self.probe_seconds = LATENCY
         self.links = []
         self.requests = []  # all that it was sent
@@ -199,6 +199,7 @@ class ScriptedLink:
             raise self.error
         node = self._node
         facts = {"engine_restarts": node.restarts, "state": node.state}
+        facts["is_loading"] = node.makes_progress and node.state == "recovering"
         facts["memory_bytes"] = 100 * (node.state == "serving")
         return ModelStatus(name="m", task="generate", source="", context_length=9, **facts)
 

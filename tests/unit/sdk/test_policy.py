@@ -211,3 +211,16 @@ async def test_a_bad_turn_is_refused_by_name(options):
     async with connect(Node()) as client:
         with pytest.raises(InvalidArgumentError, match=f"{min(options)} must be"):
             await client.embed("p", **options)
+
+
+@pytest.mark.parametrize("makes_progress", [True, False])
+@simulated
+async def test_a_stream_waits_for_a_rebuild_for_as_long_as_that_makes_progress(makes_progress):
+    (node := Node(recovery=900)).makes_progress = makes_progress
+    async with connect(node, max_wait=1, resume_wait=120) as client:
+        later(0.25, node.stop_engine)
+        [result] = await generate_all(client, ["p"])
+    assert (
+        (result.text == answer("p", 5)) if makes_progress else isinstance(result, UnavailableError)
+    )
+    assert now() == pytest.approx(900 if makes_progress else 120, abs=5)

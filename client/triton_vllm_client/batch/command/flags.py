@@ -6,7 +6,7 @@ import io
 import shlex
 from typing import Final
 
-from triton_vllm_client.batch import CONCURRENCY_PER_ADDRESS
+from triton_vllm_client.batch import LEAST_CONCURRENCY
 from triton_vllm_client.connection_flags import add_connection_flags
 from triton_vllm_protocol.flags import real, whole
 
@@ -136,7 +136,7 @@ def _running(parser: argparse.ArgumentParser) -> None:
     add("--interactive", action="store_true",
         help="take equal turns with other callers (default: yield to them, as background work)")
     add("--concurrency", metavar="N", type=whole(1, 65_536),
-        help=f"rows open at a time (default: {CONCURRENCY_PER_ADDRESS} for each address)")
+        help=f"rows open at a time (default: {LEAST_CONCURRENCY}, or twice what the server runs)")
     add("-t", "--stream-timeout", metavar="SECONDS", type=real(0, 1e9),
         help="for the whole run; rows unfinished by then fail (default: none)")
     add("--max-wait", metavar="SECONDS", type=real(0, 1e9), default=300.0,

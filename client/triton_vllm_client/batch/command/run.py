@@ -9,7 +9,6 @@ from pathlib import Path
 from typing import Any
 
 from triton_vllm_client import Retry
-from triton_vllm_client.batch import CONCURRENCY_PER_ADDRESS
 from triton_vllm_client.batch.command.dry_run import DryRun
 from triton_vllm_client.batch.errors import JobError
 from triton_vllm_client.batch.reading.formats import STANDARD_INPUT
@@ -49,12 +48,10 @@ def run_command(args: Namespace, run: Callable[[Coroutine[Any, Any, None]], None
 
 
 def _options(args: Namespace) -> JobOptions:
-    addresses = len((args.url or "").split(","))
     return from_flags(
         JobOptions,
         args,
         results_file=args.results_file or ("results.txt" if args.prompt is None else os.devnull),
-        concurrency=args.concurrency or CONCURRENCY_PER_ADDRESS * addresses,
         one_prompt=args.prompt is not None,
     )
 

@@ -80,4 +80,7 @@ def find_column(columns: Iterable[str], name: str) -> str | None:
     if name in columns:
         return name
     key = column_key(name)
-    return next((column for column in columns if column_key(column) == key), None)
+    for column in columns:  # a plain loop, since every row asks for several that it lacks
+        if column_key(column) == key:
+            return column
+    return None

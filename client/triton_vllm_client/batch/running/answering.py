@@ -62,11 +62,11 @@ class RowAnswerer:
     large_pieces: bool
     weights: JobWeights
 
-    async def run(self, rows: Iterator[Row]) -> None:
+    async def run(self, rows: Iterator[Row], concurrency: int) -> None:
         options, open_rows = self.options, self.display.open_rows
 
         # A pipe's rows that wait for their turn are lost with the process.
-        ahead = WINDOW_ROWS if self.journal.file.resumable else options.concurrency
+        ahead = WINDOW_ROWS if self.journal.file.resumable else concurrency
         requests = in_order(rows, self.requests.likeness, ahead)
         unanswered: dict[int, list[Row]] = {}
 
@@ -84,7 +84,7 @@ class RowAnswerer:
 
         try:
             async with asyncio.timeout(timeout := options.stream_timeout):
-                await run_rows(opened(), answer, self._save, options.concurrency, _SAVE_SECONDS)
+                await run_rows(opened(), answer, self._save, concurrency, _SAVE_SECONDS)
         except TimeoutError:
             late = DeadlineExceededError(f"unfinished after --stream-timeout {timeout:g} s")
             for row in chain.from_iterable(chain(unanswered.values(), requests)):

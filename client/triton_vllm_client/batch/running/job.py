@@ -23,6 +23,7 @@ from triton_vllm_client.batch.running.job_record import (
 )
 from triton_vllm_client.batch.running.options import Connect, JobInput, JobOptions
 from triton_vllm_client.batch.running.requests import RequestBuilder
+from triton_vllm_client.batch.running.runner import concurrency_for
 from triton_vllm_client.batch.running.schema import AnswerValidator
 from triton_vllm_client.batch.running.stats import JobStats, rows
 from triton_vllm_client.batch.screens import Screen
@@ -159,9 +160,12 @@ class BatchJob:
             answerer = RowAnswerer(
                 client, self.requests, validator, journal, display, options, large_pieces, weights
             )
+            concurrency = options.concurrency or concurrency_for(
+                status.max_running if status else 0
+            )
             with display, ExitStack() as stack:
                 stack.callback(journal.finish)
-                return await answerer.run(self._due_rows())
+                return await answerer.run(self._due_rows(), concurrency)
 
     def export(self) -> None:
         """Write a format that cannot be appended to, once every row is there."""

@@ -27,7 +27,7 @@ class JobOptions:
     """Those that have a flag are named after it."""
 
     results_file: str
-    concurrency: int
+    concurrency: int | None  # None goes by what the server can run
     max_wait: float
     results_format: str | None = None
     limit: int | None = None

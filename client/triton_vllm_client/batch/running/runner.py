@@ -4,9 +4,15 @@ import asyncio
 from collections.abc import AsyncIterable, Awaitable, Callable, Coroutine
 from typing import Any, TypeVar
 
+from triton_vllm_client.batch import LEAST_CONCURRENCY
 from triton_vllm_protocol.errors import PermissionDeniedError, Reason, TritonVLLMError
 
 _Row = TypeVar("_Row")
+
+
+def concurrency_for(max_running: int) -> int:
+    """Twice what the replicas can run, so that a row waits for every place that comes free."""
+    return max(2 * max_running, LEAST_CONCURRENCY)
 
 
 async def run_rows(

@@ -29,7 +29,9 @@ class Revisions:
 
     async def start(self) -> None:
         await self.current.describe()
-        await self.current.start(awake=not self.current.settings.on_demand)
+        # Triton unloads a model only once its successor has loaded, and both may not fit.
+        is_awake = not self.current.settings.on_demand and self.current.has_room()
+        await self.current.start(awake=is_awake)
 
     async def stop(self) -> None:
         supervisors = [self.current, *self._retiring.values()]

@@ -135,6 +135,8 @@ class Service:
             source=facts.source,
             context_length=facts.context_length,
             takes_images=facts.takes_images,
+            max_running=facts.max_running * supervisor.instances,
+            is_loading=supervisor.is_loading,
             adapters=adapters.names(),
             broken_adapters=adapters.broken_names(),
             adapter_faults=adapters.faults(),

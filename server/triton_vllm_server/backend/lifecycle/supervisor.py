@@ -9,8 +9,6 @@ from dataclasses import replace
 from functools import partial
 from typing import Final
 
-import msgspec
-
 from triton_vllm_protocol.backoff import backoff
 from triton_vllm_protocol.errors import (
     FailedPreconditionError,
@@ -22,12 +20,11 @@ from triton_vllm_protocol.events import Accepted
 from triton_vllm_protocol.requests import Request
 from triton_vllm_server.backend.lifecycle import watchdog
 from triton_vllm_server.backend.lifecycle.adapters import Adapters
-from triton_vllm_server.backend.lifecycle.budget import Reservation, check_it_can_fit
+from triton_vllm_server.backend.lifecycle.budget import Reservation
 from triton_vllm_server.config.files import files_in
 from triton_vllm_server.config.server_folder import ServerFolder
 from triton_vllm_server.config.settings import SettingsError
 from triton_vllm_server.engine.interface import (
-    MAIN_MEMORY,
     PROCESS_DIED,
     Adapter,
     EngineFactory,
@@ -63,15 +60,14 @@ class Supervisor:
         stats: Stats,
         end_job: Callable[[Job, TritonVLLMError], None],
     ) -> None:
-        self.name = spec.name
+        self.name, self.instances = spec.name, spec.placement.instances
         self.settings = settings = spec.settings
         self.adapters = Adapters(settings)
         self.memory = 0  # in bytes, that its engine holds
         self._spec, self._factory, self._server = spec, factory, server
         self._stats = stats
         self._end_job = end_job
-        is_bounded = settings.on_demand or settings.max_memory is not None
-        self._reservation = Reservation(server, may_sleep=settings.on_demand, bounded=is_bounded)
+        self._reservation = Reservation(server, spec.seat)
         self._engine: WatchedEngine | None = None
         self._is_open = False  # the engine takes new requests
         self._is_suspended = False
@@ -89,6 +85,11 @@ class Supervisor:
     @property
     def is_serving(self) -> bool:
         return self._is_open and self._engine is not None and not self._engine.cause_of_death()
+
+    @property
+    def is_loading(self) -> bool:
+        """A watchdog ends a load that makes no progress."""
+        return self._engine is not None and not (self._is_open or self._is_backing_off)
 
     def trouble(self) -> str:
         """Why it is not healthy, or nothing. It knows of a death before the watchdog does."""
@@ -124,11 +125,9 @@ class Supervisor:
     async def describe(self) -> None:
         """Check the settings, and learn what the model is, without loading any weights."""
         await self._describe()
-        if self.settings.on_demand or self.settings.max_memory:
-            check_it_can_fit(self.facts.memory, {})
 
     def has_room(self) -> bool:
-        return self._reservation.has_room_for(self.facts.memory)
+        return self._reservation.has_room()
 
     async def start(self, *, awake: bool) -> None:
         """After `describe`. Raises if the first engine fails."""
@@ -183,6 +182,7 @@ class Supervisor:
             self._task.cancel()
             await asyncio.wait([self._task])
         await self._retire()
+        self._reservation.close()
         self.adapters.close()
 
     async def _supervise(self) -> None:
@@ -209,7 +209,7 @@ class Supervisor:
         if self._waiters or not self.settings.on_demand:
             return True
         # Only a load ends a failure, but an unasked one must not put another model to sleep.
-        return self._load_fault is not None and self._reservation.is_free(self.facts.memory)
+        return self._load_fault is not None and self._reservation.is_free()
 
     async def _until_wanted(self) -> None:
         watching = asyncio.create_task(self.adapters.watch(None, self.facts))
@@ -239,18 +239,19 @@ class Supervisor:
         self._engine = engine = self._factory(spec, self._stats, self._server)
         hang = watchdog.until_load_hangs(engine, self.settings)
         self.facts = await watchdog.watched(engine, engine.describe(), hang)
+        self._reservation.ask_for(self.facts.demand)
 
     async def _load(self) -> None:
         engine = self._engine
         assert engine
 
         async def load() -> None:
-            self.facts = await engine.load()
+            self.facts = await engine.load(allotment)
             await self.adapters.load_all(engine, self.facts)
 
         # The place in line is the callers', so that a failed engine does not lose it for them.
         wanted_since = min(self._waiters.values(), default=time.monotonic())
-        await self._reservation.take(self.facts.memory, wanted_since)
+        allotment = await self._reservation.take(wanted_since)
         await watchdog.watched(engine, load(), watchdog.until_load_hangs(engine, self.settings))
         self._reservation.loaded()
         self._is_open, self._trouble, self._last_used = True, "", time.monotonic()
@@ -277,24 +278,24 @@ class Supervisor:
         self._reservation.leaving()
         while self._jobs:
             await asyncio.sleep(watchdog.TICK)
+        await self._reservation.until_it_may_free()
         _log.info("its engine stops, since %s", reason)
 
     def _reason_to_sleep(self) -> str:
         if self._is_suspended:
             return "its files have changed"
         unused = 0.0 if self._jobs else time.monotonic() - self._last_used
-        timeout, need = self.settings.idle_timeout, self.facts.memory
+        timeout = self.settings.idle_timeout
         if self.settings.on_demand and timeout and unused >= timeout:
             return f"it was not used for {timeout:g} s"
-        if self.memory > need.size:  # the estimate was too low
-            need = msgspec.structs.replace(need, size=min(self.memory, need.room))
-        if self._reservation.is_in_the_way(need, self._last_used if unused > IDLE_AFTER else None):
+        idle_since = self._last_used if unused > IDLE_AFTER else None
+        if self._reservation.is_in_the_way(self.memory, idle_since):
             return "another model needs its memory"
         return ""
 
     async def _keep_measuring(self, engine: WatchedEngine) -> None:
-        self.memory = self.facts.memory.size
-        while MAIN_MEMORY in self.facts.memory.devices:  # vLLM takes a GPU's share at once
+        self.memory = self._reservation.need.size
+        while not self.facts.demand.room.is_gpu:  # vLLM takes a GPU's share at once
             self.memory = await engine.memory()
             await asyncio.sleep(_MEASURE_SECONDS)
 

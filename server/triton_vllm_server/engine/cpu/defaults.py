@@ -12,9 +12,11 @@ from vllm.engine.arg_utils import AsyncEngineArgs
 
 from triton_vllm_server.config import machine
 from triton_vllm_server.config.settings import SettingsError
+from triton_vllm_server.engine import internals
+from triton_vllm_server.engine.checkpoint.sizes import count_parameters
 from triton_vllm_server.engine.cpu.kernels import processor
-from triton_vllm_server.engine.memory import cache_bytes, count_parameters
 from triton_vllm_server.engine.patches.module_scan import survive_the_module_scan
+from triton_vllm_server.engine.versions import is_tested_on_a_cpu
 
 _log = logging.getLogger(__name__)
 
@@ -24,7 +26,6 @@ WEIGHT_BITS = "triton_vllm_weight_bits"
 """A key of vLLM's `additional_config`."""
 WORKER = f"{__package__}.worker.Worker"
 
-_MIB = 1 << 20
 _BLOCK_TOKENS = 32
 _WEIGHTS_SHARE = 0.5
 """Of this model's memory, what float32 weights may take."""
@@ -38,35 +39,28 @@ def apply_cpu_defaults(
     survive_the_module_scan()
     model = AsyncEngineArgs.from_cli_args(args).create_model_config()
     parameters = count_parameters(model)
-    if "gpu_memory_utilization" in given:  # on a CPU, vLLM reads it as a share of main memory
-        memory = min(memory, machine.usable_memory() * args.gpu_memory_utilization)
-    element_bytes = model.dtype.itemsize
     fits = 4 * parameters <= memory * _WEIGHTS_SHARE
     if "dtype" not in given and not model.quantization:
         if processor.HAS_BFLOAT16 and (weight_bits or _suits_bfloat16(model)):
             args.dtype = "bfloat16"
         elif fits:
-            args.dtype, element_bytes = "float32", 4
+            args.dtype = "float32"
 
     workers = args.tensor_parallel_size * args.pipeline_parallel_size
-    if "kv_cache_memory_bytes" not in given and not os.environ.get("VLLM_CPU_KVCACHE_SPACE"):
-        spare = memory - parameters * element_bytes
-        size = cache_bytes(model, args.max_num_seqs, element_bytes, spare)
-        args.kv_cache_memory_bytes = size // workers
     if "block_size" not in given and not (model.use_mla or model.is_hybrid):
         args.block_size = _BLOCK_TOKENS  # vLLM's 128 would never reuse a short system prompt
     _choose_executor(args, workers, parameters)
     _choose_compilation(args, given)
+    fits_our_worker = _has_what_our_worker_needs()
     if weight_bits:
-        _check_weight_bits(args, model)
+        _check_weight_bits(args, model, fits_our_worker)
         args.additional_config = {**args.additional_config, WEIGHT_BITS: weight_bits}
-    if args.worker_cls == "auto":
+    if args.worker_cls == "auto" and fits_our_worker:
         args.worker_cls = WORKER
     _log.info(
-        "on this CPU: dtype %s, %s threads, KV cache %d MiB",
+        "on this CPU: dtype %s, %s threads",
         str(model.dtype).removeprefix("torch.") if args.dtype == "auto" else args.dtype,
         os.environ.get("OMP_NUM_THREADS", "vLLM's choice of"),
-        _cache_size(args) // _MIB,
     )
 
 
@@ -76,8 +70,16 @@ def _suits_bfloat16(model: Any) -> bool:
     return has_encoder or getattr(model.hf_config, "dtype", None) is torch.bfloat16
 
 
-def _check_weight_bits(args: argparse.Namespace, model: Any) -> None:
+def _has_what_our_worker_needs() -> bool:
+    changes = [] if is_tested_on_a_cpu() else list(internals.compare(internals.CPU_INTERNALS))
+    if changes:
+        _log.warning("this vLLM runs the model itself, which is slower: %s", changes[0])
+    return not changes
+
+
+def _check_weight_bits(args: argparse.Namespace, model: Any, fits_our_worker: bool) -> None:
     obstacles = {
+        "needs an older vLLM on a CPU": not fits_our_worker,
         "needs an x86-64 processor with AVX2": not processor.IS_SUPPORTED,
         "is for dense models on a CPU, and this one has experts": model.get_num_experts(),
         "cannot be compiled on a CPU: it needs enforce_eager, and no pipeline parallelism": (
@@ -88,12 +90,6 @@ def _check_weight_bits(args: argparse.Namespace, model: Any) -> None:
     for words, is_there in obstacles.items():
         if is_there:
             raise SettingsError(f"model.json: weight_bits {words}")
-
-
-def _cache_size(args: argparse.Namespace) -> int:
-    """vLLM's variable wins over its argument."""
-    gibibytes = os.environ.get("VLLM_CPU_KVCACHE_SPACE")
-    return int(gibibytes) << 30 if gibibytes else int(args.kv_cache_memory_bytes)
 
 
 def _choose_executor(args: argparse.Namespace, workers: int, parameters: int) -> None:

@@ -97,7 +97,7 @@ class Choice(Sequence):
             params.max_tokens -= len(delivered)
             self.request.prompt_token_ids = self.request.prompt_token_ids + delivered
 
-    def take(self, output: Any) -> str | None:
+    def take(self, output: Any, logprobs: Any) -> str | None:
         """Token by token, so that what is said does not depend on how the tokens came."""
         shared, tokens = self._shared, output.new_token_ids
         if shared.started:
@@ -117,16 +117,16 @@ class Choice(Sequence):
             if self._parses_along:
                 self._parse([token], reason)
             self._delta.token_ids.append(token)
-            if output.new_logprobs is not None and self._params.num_logprobs is not None:
-                self._keep_logprobs(output.new_logprobs, place)
+            if logprobs is not None and self._params.num_logprobs is not None:
+                self._keep_logprobs(logprobs, place)
             if reason:
                 return self._finish(reason, stop or output.stop_reason)
+            if len(self._delta.token_ids) >= self._due:
+                self._send()
         if ending:  # with no token
             if self._parses_along:
                 self._parse([], ending)
             return self._finish(ending, output.stop_reason)
-        if len(self._delta.token_ids) >= self._due:
-            self._send()
         return None
 
     def _start(self, started: Started, output: Any) -> None:

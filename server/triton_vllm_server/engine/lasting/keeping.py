@@ -55,7 +55,8 @@ class Keeper:
     def restore(self, request: Any) -> None:
         """The first in line is asked about in every step, until there is room for it."""
         tokens, pool = request.num_tokens - 1, self._pool
-        if tokens < _FEWEST_TOKENS or request.skip_reading_prefix_cache:
+        params = request.sampling_params or request.pooling_params
+        if tokens < _FEWEST_TOKENS or params.skip_reading_prefix_cache:
             return
         if request is self._restored or pool.get_num_free_blocks() * self._size < tokens:
             return

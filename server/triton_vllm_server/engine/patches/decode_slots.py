@@ -1,18 +1,20 @@
 """Skips vLLM's search for cache blocks when a request's next token falls inside its last block.
 
-Every release needs it: the search is made for each token, and is a third of the scheduler's time.
+Releases to 0.35 need it: the search is made for each token, and is a third of the scheduler's time.
 """
 
 from typing import Any
 
-from vllm.v1.kv_cache_interface import FullAttentionSpec
 from vllm.v1.request import RequestStatus
 
 
 def skip_needless_allocation(scheduler: Any) -> None:
-    specs = [group.kv_cache_spec for group in scheduler.kv_cache_config.kv_cache_groups]
+    groups = getattr(scheduler.kv_cache_config, "kv_cache_groups", ())
+    specs: Any = [getattr(group, "kv_cache_spec", None) for group in groups]
     # Other kinds of cache also free or copy blocks as they go.
-    if list(map(type, specs)) != [FullAttentionSpec] or scheduler.num_lookahead_tokens:
+    if [type(each).__name__ for each in specs] != [
+        "FullAttentionSpec"
+    ] or scheduler.num_lookahead_tokens:
         return
     manager, size = scheduler.kv_cache_manager, specs[0].block_size
     allocate, no_blocks = manager.allocate_slots, manager.empty_kv_cache_blocks

@@ -10,9 +10,11 @@ from triton_vllm_server.engine.lasting.settings import LASTING_CACHE
 
 
 def keep_blocks(scheduler: Any, *, has_lanes: bool) -> None:
+    if not keeping.shared:
+        return
     config, manager = scheduler.vllm_config, scheduler.kv_cache_manager
     sizes = {each.kv_cache_spec.block_size for each in scheduler.kv_cache_config.kv_cache_groups}
-    is_possible = keeping.shared and manager.enable_caching and sizes == {scheduler.block_size}
+    is_possible = manager.enable_caching and sizes == {scheduler.block_size}
     if not (is_possible and (settings := config.additional_config.get(LASTING_CACHE))):
         return
     keeper = keeping.Keeper(scheduler, keeping.shared.pop(), *settings)

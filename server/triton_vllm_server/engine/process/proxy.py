@@ -14,6 +14,7 @@ import msgspec
 from triton_vllm_protocol.errors import Reason, TritonVLLMError
 from triton_vllm_protocol.events import Event
 from triton_vllm_protocol.requests import Request
+from triton_vllm_server.config.planner import Allotment
 from triton_vllm_server.config.server_folder import ServerFolder
 from triton_vllm_server.engine.interface import (
     PROCESS_DIED,
@@ -62,8 +63,8 @@ class EngineProxy:
         facts: EngineFacts = await self._call("describe")
         return facts
 
-    async def load(self) -> EngineFacts:
-        facts: EngineFacts = await self._call("load")
+    async def load(self, allotment: Allotment) -> EngineFacts:
+        facts: EngineFacts = await self._call("load", allotment)
         return facts
 
     async def run(self, job: Job, request: Request, adapter: Adapter | None) -> None:

@@ -88,6 +88,11 @@ class Renderer:
         self._online = OnlineRenderer(
             model, llm.renderer, **{name: options[name] for name in known}
         )
+        self._keeps_template = hasattr(OnlineRenderer, "chat_template_config")
+        if self._keeps_template:  # from vLLM 0.36, the renderer itself does
+            kind = internals.find("ChatTemplateConfig")
+            known = options.keys() & inspect.signature(kind).parameters.keys()
+            llm.renderer.set_chat_template_config(kind(**{name: options[name] for name in known}))
         self.threads = share_renderer_threads(llm.renderer)
         tokenize_in_pieces(llm.renderer)
         if model.hf_config.model_type in ("idefics3", "smolvlm"):
@@ -212,19 +217,31 @@ class Renderer:
             if error := getattr(result := await online.render_chat(asked), "error", None):
                 raise ValueError(error.message)
             return result[1][0]
-        form, variables = online.chat_template_content_format, online.default_chat_template_kwargs
-        defaults = (self.template, form, variables)
+        defaults = () if self._keeps_template else self._template_defaults()
         tools = asked.tools and [tool.model_dump() for tool in asked.tools]
         _, (prompt,) = await online.preprocess_chat(
             asked, asked.messages, *defaults, tool_dicts=tools, skip_mm_cache=only_counts
         )
         return prompt
 
+    def _template_defaults(self) -> tuple[Any, ...]:
+        online = self._online
+        return (
+            self.template,
+            online.chat_template_content_format,
+            online.default_chat_template_kwargs,
+        )
+
     def _add_parser(self, rendered: Rendered, asked: Any) -> None:
         online, token_ids = self._online, rendered.token_ids
-        params = asked.build_chat_params(self.template, online.chat_template_content_format)
-        params = params.with_defaults(online.default_chat_template_kwargs)
-        options = {"chat_template_kwargs": params.chat_template_kwargs}
+        if self._keeps_template:
+            variables = online.effective_chat_template_kwargs(asked)
+        else:
+            *template, defaults = self._template_defaults()
+            variables = (
+                asked.build_chat_params(*template).with_defaults(defaults).chat_template_kwargs
+            )
+        options = {"chat_template_kwargs": variables}
         parts = (self._renderer.tokenizer, asked.tools)
         make = functools.partial(online.parser, *parts, model_config=online.model_config, **options)
         rendered.parsing = lambda: Parsing(make(), asked, token_ids)

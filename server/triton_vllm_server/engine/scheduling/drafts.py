@@ -23,8 +23,6 @@ _PRIORS: Final = {1: 0.12, 2: 0.28, 3: 0.4, 4: 0.5, 5: 0.6, 6: 0.68, 7: 0.75, 8:
 _LONG: Final = max(_PRIORS)
 _SOUGHT: Final = (_LONG, 4, 2, 1)
 _FASTEST_LEARNING, _SLOWEST_LEARNING = 4, 32  # in trials
-_USUAL_OVERHEAD, _LEAST_OVERHEAD, _MOST_OVERHEAD = 8.0, 1.0, 128.0
-_FORGETTING: Final = 1.02
 
 
 class Chance:
@@ -81,23 +79,6 @@ class Repetitions:
             if (found := text.rfind(text[-length:], 0, -1)) >= 0:
                 self._source, self._matched = found + length, length
                 return
-
-
-class StepCost:
-    """A step takes as long as its rows and `overhead` more, which is mostly reading the weights."""
-
-    def __init__(self) -> None:
-        self.overhead = _USUAL_OVERHEAD
-        self._quickest: dict[int, tuple[float, int]] = {}  # of late, by the magnitude of its rows
-
-    def learn(self, rows: int, seconds: float) -> None:
-        before, rows_before = self._quickest.get(size := rows.bit_length(), (seconds, rows))
-        self._quickest[size] = min((seconds, rows), (before * _FORGETTING, rows_before))
-        short, few = self._quickest[min(self._quickest)]
-        long, many = self._quickest[max(self._quickest)]
-        if many >= few + max(few, _USUAL_OVERHEAD):
-            overhead = short * (many - few) / max(long - short, 1e-9) - few
-            self.overhead = min(max(overhead, _LEAST_OVERHEAD), _MOST_OVERHEAD)
 
 
 def floor_of_worth(due: int, overhead: float) -> float:

@@ -1,6 +1,5 @@
 """vLLM's scheduler with our additions: forced tokens, drafts, and turns for callers."""
 
-import itertools
 import time
 from collections import Counter
 from collections.abc import Callable
@@ -22,13 +21,12 @@ from triton_vllm_server.engine.scheduling.fair_queue import FairQueue, is_backgr
 from triton_vllm_server.engine.scheduling.masks import forced_tokens, mask_words, with_forced_tokens
 from triton_vllm_server.engine.scheduling.outputs import CheckedOutput
 from triton_vllm_server.engine.scheduling.speculation import SPECULATION, Speculation
+from triton_vllm_server.engine.scheduling.step_cost import StepCost
 
-_CPU_PREFILL: Final = 256
-_GPU_PREFILL: Final = 1024
-_WHOLE_PROMPTS: Final = 1024  # for encoders, whose small layers would waste a shorter step
+_FIRST_CPU_ROWS: Final = 256
+_LATEST: Final = 32  # of the running requests, those that may still be reading their prompts
 _LONGEST_LEAD: Final = 8192
 _OTHER_CALLERS_GRAMMARS: Final = 8
-_QUIET_STEPS_A_CHARGE: Final = 8
 _READY: Final = (RequestStatus.WAITING, RequestStatus.PREEMPTED)  # and not awaiting its grammar
 
 
@@ -53,6 +51,11 @@ class Scheduler(scheduler.Scheduler):  # type: ignore[misc]
         self._forcing: set[Any] = set()  # so that a step need not look at every request
         config = self.vllm_config
         self._speculation = Speculation(self) if config.additional_config.get(SPECULATION) else None
+        is_cpu, whole = current_platform.is_cpu(), self.max_num_scheduled_tokens
+        self._cost, self._last_ended = (
+            StepCost(min(_FIRST_CPU_ROWS, whole) if is_cpu else whole),
+            0.0,
+        )
         self._runner_checks_drafts = config.speculative_config is not None
 
     def add_request(self, request: Any) -> None:
@@ -61,10 +64,12 @@ class Scheduler(scheduler.Scheduler):  # type: ignore[misc]
             self._forcing.add(request)
 
     def schedule(self, *args: Any, **kwargs: Any) -> Any:
-        self._step_began = time.perf_counter()
+        began = time.perf_counter()
         if self._speculation and self._runner_checks_drafts:
-            self._speculation.draft()
-        return super().schedule(*args, **kwargs)
+            self._speculation.draft(self._cost.overhead)
+        output = super().schedule(*args, **kwargs)
+        output.began = began
+        return output
 
     def get_grammar_bitmask(self, scheduler_output: Any) -> Any:
         grammars = super().get_grammar_bitmask(scheduler_output)
@@ -76,8 +81,16 @@ class Scheduler(scheduler.Scheduler):  # type: ignore[misc]
 
     def update_from_output(self, scheduler_output: Any, model_runner_output: Any) -> Any:
         outputs = super().update_from_output(scheduler_output, model_runner_output)
-        if self._speculation and (rows := scheduler_output.total_num_scheduled_tokens):
-            self._speculation.cost.learn(rows, time.perf_counter() - self._step_began)
+        if rows := scheduler_output.total_num_scheduled_tokens:
+            # On a GPU, a step is scheduled while the last one runs.
+            began, self._last_ended = (
+                max(scheduler_output.began, self._last_ended),
+                time.perf_counter(),
+            )
+            self._cost.learn(rows, self._last_ended - began)
+            drafts = sum(map(len, scheduler_output.scheduled_spec_decode_tokens.values()))
+            if rows > drafts + len(scheduler_output.num_scheduled_tokens):
+                self._cost.learn_of_reading(rows, self._last_ended - began)
             self._runner_checks_drafts |= isinstance(model_runner_output, CheckedOutput)
         return outputs
 
@@ -97,47 +110,27 @@ class FairScheduler(Scheduler):
         self._whole_step: int = self.max_num_scheduled_tokens
         self._own_chunk: int = config.long_prefill_token_threshold
         self._is_cpu: bool = current_platform.is_cpu()
-        self._can_chunk = config.enable_chunked_prefill and not (
-            config.disable_chunked_mm_input or self.need_mamba_block_aligned_split
-        )
-        chunk = _CPU_PREFILL if self._is_cpu else max(_GPU_PREFILL, self._whole_step // 8)
-        self._shared_prefill: int = chunk if self._can_chunk else max(context, _WHOLE_PROMPTS)
-        self._admitted_none = self._was_full = self._only_decoded = False  # of the last step
         self._foreign_drafts: int = 0 if self._speculation else self.num_spec_tokens
-        self._quiet_steps = itertools.count(1)
+        self._admitted_none = self._was_full = False  # of the last step
 
     def schedule(self, *args: Any, **kwargs: Any) -> Any:
-        if self._only_decoded and not self.waiting:  # then there is nothing to decide
-            output = super().schedule(*args, **kwargs)
-            if output.scheduled_spec_decode_tokens:
-                self._charge(output, 1)
-            elif next(self._quiet_steps) % _QUIET_STEPS_A_CHARGE == 0:
-                self._charge(output, _QUIET_STEPS_A_CHARGE)
-        else:
-            output = self._schedule_in_turns(*args, **kwargs)
-            self._charge(output, 1)
-        self._only_decoded = output.total_num_scheduled_tokens == len(self.running)
-        return output
-
-    def _schedule_in_turns(self, *args: Any, **kwargs: Any) -> Any:
-        lanes = self.waiting.lanes(self.running)
-        preempted = self._make_room() if self.waiting and len(lanes) > 1 else []
-        self._size_step(lanes)
-        waiting = len(self.waiting)
+        queue = self.waiting
+        preempted = self._make_room() if queue and len(queue.lanes) > 1 else []
+        self._size_step()
+        waiting = len(queue)
         output = super().schedule(*args, **kwargs)
-        self._admitted_none = 0 < waiting <= len(self.waiting)
+        self._admitted_none = 0 < waiting <= len(queue)
         self._was_full = output.total_num_scheduled_tokens >= self.max_num_scheduled_tokens
+        counts, prompts = output.num_scheduled_tokens, Counter[int]()
+        if output.total_num_scheduled_tokens > len(counts):
+            for id in [id for id, count in counts.items() if count > 1]:
+                prompts[lane_of(self.requests[id])] += counts[id] - 1
         if preempted:  # only now, since a runner cannot drop and resume a request in one step
-            self.waiting.prepend_requests(preempted)
+            queue.prepend_requests(preempted)
             ids = {each.request_id for each in preempted}
             output.preempted_req_ids = ids.union(output.preempted_req_ids or ())
+        queue.charge(prompts, self.running)
         return output
-
-    def _charge(self, output: Any, steps: int) -> None:
-        tokens = Counter[int]()
-        for request_id, count in output.num_scheduled_tokens.items():
-            tokens[lane_of(self.requests[request_id])] += count * steps
-        self.waiting.charge(tokens)
 
     def _make_room(self) -> list[Any]:
         """vLLM itself preempts only for a running request, never for one that waits."""
@@ -147,33 +140,43 @@ class FairScheduler(Scheduler):
         is_stuck = shortfall > 0 or self._admitted_none  # for slots, or else memory or tokens
         if not is_stuck or queue.peek_request().status not in _READY:
             return []
-        candidates = list(filter(_can_resume, running))
-        if shortfall <= 0 and self._was_full:
-            candidates = [e for e in candidates if e.is_prefill_chunk and is_background(lane_of(e))]
-        preempted: list[Any] = queue.must_yield(running, candidates, max(shortfall, 1), time.time())
+        may_yield = _reads_in_background if shortfall <= 0 and self._was_full else _can_resume
+        preempted: list[Any] = queue.must_yield(running, may_yield, max(shortfall, 1), time.time())
         for request in preempted:
             running.remove(request)
             self._preempt_request(request, time.monotonic())
         queue.remove_requests(preempted)
         return preempted
 
-    def _size_step(self, lanes: set[int]) -> None:
-        """A step that reads long prompts holds up every stream, so a shared one reads less."""
-        # On a CPU a whole step takes seconds, which whoever comes next would have to wait.
-        is_shared = len(lanes) > 1 or (self._is_cpu and any(map(is_background, lanes)))
+    def _size_step(self) -> None:
+        """A step that reads long prompts holds up every stream, so a shared one is kept short."""
+        queue, running = self.waiting, self.running
         tokens, chunk = self._whole_step, self._own_chunk
-        if is_shared:
-            tokens = min(
-                tokens, len(self.running) * (1 + self._foreign_drafts) + self._shared_prefill
-            )
-        if len(lanes) > 1:
-            chunk = chunk or (self._shared_prefill // 2 if self._can_chunk else 0)
+        # On a CPU a whole step takes seconds, which whoever comes next would have to wait.
+        if len(queue.lanes) > 1 or (self._is_cpu and queue.has_background):
             # The first get their tokens first, and the last is preempted when memory runs out.
-            self.running.sort(
-                key=lambda each: (is_background(lane_of(each)), each.is_prefill_chunk)
+            unsorted = slice(0 if queue.has_background else -_LATEST, None)
+            running[unsorted] = sorted(
+                running[unsorted], key=lambda e: (is_background(lane_of(e)), e.is_prefill_chunk)
             )
+            readers = [each for each in running[unsorted] if each.is_prefill_chunk]
+            readers += [queue.peek_request()] if queue else []
+            piece = max(map(self._least_piece, readers), default=1)
+            rows = max(self._cost.shared_rows, piece)
+            tokens = min(tokens, len(running) * (1 + self._foreign_drafts) + rows)
+            if self.scheduler_config.enable_chunked_prefill and len({*map(lane_of, readers)}) > 1:
+                chunk = chunk or max(rows // 2, piece)
         self.max_num_scheduled_tokens = tokens
         self.scheduler_config.long_prefill_token_threshold = chunk
+
+    def _least_piece(self, request: Any) -> int:
+        """With room for fewer tokens, vLLM would never read on in its prompt."""
+        config, pieces = self.scheduler_config, [1]
+        if not config.enable_chunked_prefill:
+            return int(request.num_tokens)
+        if config.disable_chunked_mm_input:
+            pieces += (each.mm_position.length for each in request.mm_features or ())
+        return max(*pieces, self.block_size * self.need_mamba_block_aligned_split)
 
 
 class AsyncScheduler(Scheduler, async_scheduler.AsyncScheduler):  # type: ignore[misc]
@@ -212,3 +215,7 @@ def _is_ours(config: Any) -> bool:
 def _can_resume(request: Any) -> bool:
     """A prompt's logprobs are sent only once, and an embedding is about to end."""
     return request.sampling_params is not None and request.sampling_params.prompt_logprobs is None
+
+
+def _reads_in_background(request: Any) -> bool:
+    return request.is_prefill_chunk and is_background(lane_of(request)) and _can_resume(request)

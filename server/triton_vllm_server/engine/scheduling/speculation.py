@@ -7,6 +7,7 @@ from functools import cached_property
 from typing import Any, Final
 
 import numpy as np
+import torch
 from vllm.v1.outputs import DraftTokenIds
 
 from triton_vllm_server.engine.scheduling.drafts import (
@@ -15,7 +16,6 @@ from triton_vllm_server.engine.scheduling.drafts import (
     Chance,
     Draft,
     Repetitions,
-    StepCost,
     floor_of_worth,
     paying,
 )
@@ -104,11 +104,13 @@ class _Spelling:
 
     def __init__(self, scheduler: Any) -> None:
         grammars, config = scheduler.structured_output_manager, scheduler.vllm_config
-        self._mask, self._tokenizer = grammars.backend.allocate_token_bitmask(1), grammars.tokenizer
+        # Some grammars have a bit for each of the tokenizer's tokens, which may be more.
+        self._tokenizer, words = grammars.tokenizer, grammars._grammar_bitmask.shape[1]
+        self._mask = torch.zeros((1, words), dtype=torch.int32)
         self._words = self._mask.numpy()[0]
         if not config.speculative_config:  # so vLLM would leave no rows for drafts
             rows = config.scheduler_config.max_num_seqs + MOST_DRAFT_ROWS
-            grammars._grammar_bitmask = grammars.backend.allocate_token_bitmask(rows)
+            grammars._grammar_bitmask = self._mask.new_full((rows, words), -1)
 
     def of_forced_text(self, grammar: Any) -> int | None:
         """The longest such token, which is how tokenizers mostly spell."""
@@ -131,22 +133,22 @@ class _Spelling:
 
 class Speculation:
     def __init__(self, scheduler: Any) -> None:
-        self.cost, self._scheduler = StepCost(), scheduler
+        self._scheduler = scheduler
         self._drafters: dict[Any, _Drafter] = {}
         self._vocabulary = scheduler.vllm_config.model_config.get_vocab_size()
 
     @cached_property
     def _spelling(self) -> _Spelling:
-        """Only once a request has had a grammar."""
+        """Only once a request has had a token by its grammar."""
         return _Spelling(self._scheduler)
 
-    def draft(self) -> None:
+    def draft(self, overhead: float) -> None:
         """Before a step is scheduled."""
         scheduler, old, self._drafters = self._scheduler, self._drafters, {}
         if sum(scheduler.get_request_counts()) > _MOST_REQUESTS:
             return
         due = sum(each.num_tokens - each.num_computed_tokens for each in scheduler.running)
-        floor, offers = floor_of_worth(due, self.cost.overhead), {}
+        floor, offers = floor_of_worth(due, overhead), {}
         for request in scheduler.running:
             if request.num_output_tokens and not request.is_prefill_chunk:
                 request.spec_token_ids = []
@@ -159,5 +161,5 @@ class Speculation:
                     known = itertools.takewhile(lambda each: each[0] < self._vocabulary, drafts)
                     offers[request.request_id] = list(known)[:left]
         room = min(scheduler.max_num_scheduled_tokens - due, MOST_DRAFT_ROWS)
-        if offers and (chosen := paying(offers, due, self.cost.overhead, room)):
+        if offers and (chosen := paying(offers, due, overhead, room)):
             scheduler.update_draft_token_ids(DraftTokenIds(list(chosen), list(chosen.values())))

@@ -3,6 +3,7 @@
 import contextlib
 import itertools
 import os
+import re
 import shutil
 import subprocess
 from collections.abc import Mapping
@@ -14,7 +15,9 @@ from triton_vllm_server.config.repository import ORIGIN_FILE
 from triton_vllm_server.launcher.live.folder import ModelFolder
 
 _MAX_COPIED_BYTES: Final = 1 << 20
-"""Larger files are linked."""
+"""Larger files are linked, but for labels and libraries, which Triton will not follow outside."""
+_LIBRARY: Final = re.compile(r"\.so(\.\d+)*$")
+_LABELS: Final = re.compile(r"""label_filename\s*:\s*["'](.+?)["']""")
 _BARE_CONFIG: Final = 'backend: "vllm"\ninstance_group [{ count: 1, kind: KIND_MODEL }]\n'
 _TRIAL_SECONDS: Final = 60
 _TRIAL_FLAGS: Final = (
@@ -71,9 +74,19 @@ def _copy(source: ModelFolder, target: Path) -> None:
     for version, origin in origins.items():
         (target / version).mkdir()
         (target / version / ORIGIN_FILE).write_bytes(os.fsencode(origin))
+    labels = set[Path]()
+    for config in (file for file in source.files if file.suffix == ".pbtxt"):
+        with contextlib.suppress(OSError):
+            labels.update(
+                map(
+                    Path,
+                    _LABELS.findall((source.path / config).read_text(errors="surrogateescape")),
+                )
+            )
     for file, (size, *_) in source.tritons_files().items():
         (target / file).parent.mkdir(parents=True, exist_ok=True)
-        is_copied = size <= _MAX_COPIED_BYTES and os.access(source.path / file, os.R_OK)
+        is_wanted = size <= _MAX_COPIED_BYTES or file in labels or _LIBRARY.search(file.name)
+        is_copied = is_wanted and os.access(source.path / file, os.R_OK)
         (shutil.copy if is_copied else os.symlink)(source.path / file, target / file)
         if file.suffix == ".py":  # Triton would take Python's cache for a change
             (target / file).with_name("__pycache__").touch()
