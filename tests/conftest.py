@@ -5,7 +5,7 @@ import signal
 import pytest
 from hypothesis import settings
 
-pytest.register_assert_rewrite("tests.support")
+pytest.register_assert_rewrite("tests.support", "tests.engine.streams")
 
 from tests.support.hub import go_offline  # noqa: E402
 from tests.support.postgres import Postgres  # noqa: E402

@@ -39,7 +39,12 @@ def reasoning_cases():
     return thinking | {"message": CASES["message"]}
 
 
-BY_THE_CACHE = ["input_tokens_details", "cache_read_input_tokens", "input_tokens"]
+BY_THE_CACHE = [
+    "prompt_tokens_details",
+    "input_tokens_details",
+    "cache_read_input_tokens",
+    "input_tokens",
+]
 
 
 async def by_http(url, path, body):

@@ -218,9 +218,8 @@ INTERNALS: Listing = {
         "CrossEncoderIOProcessor: get_request_factory_online render"
     ],
     "entrypoints.pooling.scoring.protocol": ["ScoreDataRequest: data_1 data_2 max_tokens_per_doc"],
-    "renderers.types | renderers.chat_utils.chat_template | entrypoints.chat_utils": [
-        "ChatTemplateConfig"
-    ],
+    "renderers.types | renderers.chat_utils.chat_template | renderers.chat_utils"
+    " | entrypoints.chat_utils": ["ChatTemplateConfig"],
     "renderers.chat_utils | entrypoints.chat_utils": ["load_chat_template(chat_template)"],
     "model_executor.models.idefics3": ["Idefics3ProcessingInfo.get_num_patches"],  # patched
     # Requests and answers

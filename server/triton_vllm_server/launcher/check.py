@@ -47,7 +47,8 @@ def check(options: Options) -> int:
 
 
 def _describe(status: ModelStatus) -> str:
-    memory = f" in {status.memory_bytes / 2**30:.2f} GiB" if status.memory_bytes else ""
+    gib = round((status.memory_bytes or 0) / 2**30, 2)
+    memory = f" in {gib:.2f} GiB" if gib else ""
     return status.state + memory + (f" ({status.detail})" if status.detail else "")
 
 
