@@ -4,6 +4,7 @@ import asyncio
 import dataclasses
 import json
 import shutil
+from dataclasses import replace
 
 import httpx
 import pytest
@@ -130,7 +131,8 @@ def test_settings_and_adapters_change_in_place_and_the_rest_by_a_reload(server):
     (folder / "1" / "tuned").mkdir()
     for name in ("adapter_config.json", "adapter_model.safetensors"):
         (folder / "1" / "tuned" / name).write_text("{}")
-    scripted({"tuned": "tuned"}, model="second").write(folder)
+    edit = scripted({"tuned": "tuned"}, model="second")
+    replace(edit, config=None, model_py=None).write(folder)  # to touch those is to reload
     wait_until(lambda: server.status("edited").adapters == ("tuned",), "the adapter")
     wait_until(lambda: server.status("edited").source == "second", "the edit")
 
