@@ -18,7 +18,7 @@ x-server: &server
     - --host=0.0.0.0
     - --drain-timeout=120
     - --model=${MODEL:-HuggingFaceTB/SmolLM2-135M-Instruct}
-  environment: [HF_TOKEN]
+  environment: [HF_TOKEN, TRITON_VLLM_UPLOAD_SECRET]
   ports: ["127.0.0.1:8000:8000", "127.0.0.1:8001:8001", "127.0.0.1:8002:8002"]
   volumes: ["model-cache:/cache"]
   shm_size: 8gb # Triton's stub and NCCL use /dev/shm
@@ -63,12 +63,13 @@ services:
     command:
       - llm-gateway
       - --host=0.0.0.0
+      - --grpc-port=9001
       - --url=server:8001
       - --shutdown-timeout=120
       - --deployment=compose # so that stored data outlasts a change of model
       - --allowed-host=gateway # so that without keys, it answers to no other name
-    environment: [TRITON_VLLM_API_KEYS, TRITON_VLLM_DATABASE]
-    ports: ["127.0.0.1:9000:9000"]
+    environment: [TRITON_VLLM_API_KEYS, TRITON_VLLM_DATABASE, TRITON_VLLM_UPLOAD_SECRET]
+    ports: ["127.0.0.1:9000:9000", "127.0.0.1:9001:9001"]
     volumes: ["gateway-data:/data", /tmp] # an upload waits in /tmp until it is whole
     read_only: true
     stop_grace_period: 140s

@@ -10,6 +10,8 @@ from collections.abc import AsyncIterator, Callable, Mapping, Sequence
 from contextlib import AbstractAsyncContextManager
 from typing import Any, Self, Unpack, cast
 
+import msgspec
+
 from triton_vllm_client._calls.call import Call
 from triton_vllm_client._calls.relay import HttpReply, Reply, open_reply
 from triton_vllm_client._calls.stream import Stream
@@ -42,10 +44,11 @@ from triton_vllm_client._results import (
     Transcript,
     completion_of,
 )
-from triton_vllm_client._settings import TLS, Retry, check_metadata
+from triton_vllm_client._settings import TLS, Retry, check_metadata, with_api_key
 from triton_vllm_client._transport.addresses import parse_addresses
+from triton_vllm_protocol import tensors
 from triton_vllm_protocol.answers import Answer
-from triton_vllm_protocol.control import ModelStatus
+from triton_vllm_protocol.control import ModelStatus, Question
 from triton_vllm_protocol.dialects.codec import Codec, Origin
 from triton_vllm_protocol.dialects.pooling import ranked
 from triton_vllm_protocol.dialects.routes import codec_for
@@ -66,7 +69,9 @@ class Client:
     """Talks to one Triton server or to several replicas. Share one among all of a loop's tasks.
 
     `url` is `host:port`, several of them (a list, or joined by commas), or a DNS name with many
-    addresses. Nothing connects until the first call. Every failure is a `TritonVLLMError`.
+    addresses. It may be a gateway's gRPC port, whose `api_key` is by default that in
+    `TRITON_VLLM_API_KEY`. Nothing connects until the first call. Every failure is a
+    `TritonVLLMError`.
     """
 
     def __init__(
@@ -74,6 +79,7 @@ class Client:
         url: str | Sequence[str] = "localhost:8001",
         *,
         model: str = "vllm_model",
+        api_key: str | None = None,
         retry: Retry = Retry(),  # noqa: B008 (frozen)
         tls: TLS | None = None,
         metadata: Mapping[str, str] | None = None,
@@ -86,7 +92,7 @@ class Client:
         if not isinstance(tls, TLS | None):
             raise refusal("tls", "a TLS or None", tls)
         addresses = parse_addresses(url)
-        pairs = check_metadata({} if metadata is None else metadata)
+        pairs = with_api_key(check_metadata({} if metadata is None else metadata), api_key)
         self._model = check_model(model)
 
         # Imported only now, so that a command's --help does not wait for gRPC.
@@ -246,7 +252,21 @@ class Client:
 
     def reply(self, codec: Codec, **options: Unpack[Options]) -> Reply:
         """What `relay` and the gateway build on: a codec's request, and the bytes of its reply."""
-        return Reply(codec, Call(self._open_pool(), self._prepare(codec.request, options)))
+        return Reply(codec, self.call(codec.request, **options))
+
+    def call(self, request: Request, **options: Unpack[Options]) -> Call:
+        """For the gateway: any typed request, not yet started."""
+        prepared = self._prepare(request, options)
+        return Call(self._open_pool(), prepared)
+
+    async def control(self, replica: str, model: str, question: Question) -> bytes:
+        """For the gateway: the reply of one of `replicas`."""
+        inputs = {tensors.CONTROL: msgspec.json.encode(question)}
+        request = RawRequest(
+            model, "", "", inputs, [tensors.CONTROL_REPLY], {}, self._caller, False
+        )
+        async with self._open_pool().infer(request, replica) as results:
+            return bytes((await anext(results)).as_numpy(tensors.CONTROL_REPLY)[0])
 
     def infer(
         self,
@@ -366,8 +386,7 @@ class Client:
         return PreparedRequest(request, name, self._caller_in(options), options)
 
     async def _run(self, request: Request, options: Options) -> Answer:
-        prepared = self._prepare(request, options)
-        return await Call(self._open_pool(), prepared).run()
+        return await self.call(request, **options).run()
 
     def _group(self, model: str | None) -> Group:
         return self._open_pool().group(self._name(model))

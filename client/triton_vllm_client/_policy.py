@@ -103,10 +103,10 @@ class FailurePolicy:
 class Attempts:
     """One call's history. A method that returns an error has given the call up."""
 
-    def __init__(self, policy: FailurePolicy, request_id: str) -> None:
+    def __init__(self, policy: FailurePolicy, request_id: str, has_fallback: bool = False) -> None:
         self.error: TritonVLLMError | None = None  # the last thing that stood in its way
         self._policy = policy
-        self._request_id = request_id
+        self._request_id, self._has_fallback = request_id, has_fallback
         self._running = self._resuming = self._restarted = self._in_outage = False
         self._report_due = False
         self._tried: set[Destination] = set()
@@ -135,6 +135,8 @@ class Attempts:
         """An attempt ended with a retryable error. It `progressed` if the answer has grown."""
         self._release(progressed)
         self.error, self._resuming, self._report_due = error, resuming, True
+        if error.reason == Reason.KEEPS_CRASHING:  # a gateway has been through all this
+            return error
         self._tried.add(replica)
         if error.reason == Reason.LOAD_FAILED:
             self._unloadable.add(replica)
@@ -188,7 +190,8 @@ class Attempts:
         if isinstance(choice, TritonVLLMError):
             self._report_due |= not self._in_outage
             self.error, self._in_outage = choice, True
-            if isinstance(choice, EngineLoadingError) and (self._resuming or self._dead_engines):
+            is_owed = self._resuming or (self._dead_engines and not self._has_fallback)
+            if isinstance(choice, EngineLoadingError) and is_owed:
                 self._waiting_since = now  # on a GPU that can take many minutes
             return self._wait_or_give_up(choice)
         if self.error and self.error.reason == Reason.LOAD_FAILED and choice in self._unloadable:
@@ -238,4 +241,5 @@ class Attempts:
     def _wait_left(self) -> float:
         waited = self._waited + self._policy.clock() - self._waiting_since
         is_rebuilding = self.error is not None and self.error.reason in REBUILDING
+        is_rebuilding &= not self._has_fallback
         return self._policy.wait_left(waited, self._resuming, is_rebuilding)

@@ -77,6 +77,10 @@ class Options(Routing, total=False):
     timeout: float | None
     """Seconds, for all tries together."""
     trace: Mapping[str, str] | None
+    has_fallback: bool
+    """For the gateway: until it has answered, it does not wait for an engine to be rebuilt."""
+    awaits_adapter: bool
+    """For the gateway: a replica that lacks the adapter is about to get it."""
 
 
 class RawRequest(NamedTuple):
@@ -107,6 +111,8 @@ class PreparedRequest:
         self.timeout = _seconds(options.get("timeout"))
         self.label = check_name("request_id", options.get("request_id") or "")
         self.trace = _trace_headers(options.get("trace"))
+        self.has_fallback = options.get("has_fallback", False)
+        self.awaits_adapter = options.get("awaits_adapter", False)
         self.start_over()
 
     def start_over(self) -> None:
@@ -120,6 +126,11 @@ class PreparedRequest:
         if self.broken_by is None and self.caller.fingerprints:
             return self.caller.fingerprints.get(full_name(self.model, self.adapter))
         return self._answered_by
+
+    @property
+    def wanted_fingerprint(self) -> str | None:
+        """As in `carrier.Submission`."""
+        return self.fingerprint or (None if self.caller.fingerprints is None else "")
 
     def accept(self, fingerprint: str) -> FailedPreconditionError | None:
         """Note whose answer follows, or return why it must not be used."""
@@ -135,8 +146,15 @@ class PreparedRequest:
     def resume_from(self, points: list[Resume], broken_by: TritonVLLMError) -> None:
         # From the bytes, since the caller may have changed its messages meanwhile.
         payload = msgspec.msgpack.decode(self._original, type=Generate)
+        if payload.resume:  # a gateway's caller was itself going on
+            points = list(map(_joined, payload.resume, points))
         payload.resume, self.broken_by = points, broken_by
         self.encoded = _encode(payload)
+
+
+def _joined(earlier: Resume, later: Resume) -> Resume:
+    last = later if later.token_ids or later.finished else earlier
+    return Resume(earlier.token_ids + later.token_ids, last.finished, last.cumulative_logprob)
 
 
 def generate_request(prompt: Prompt, arguments: dict[str, Any], *, stream: bool) -> Generate:

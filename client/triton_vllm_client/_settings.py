@@ -11,6 +11,7 @@ from triton_vllm_protocol.values import brief, refusal
 
 Metadata = tuple[tuple[str, str], ...]
 
+KEY_VARIABLE: Final = "TRITON_VLLM_API_KEY"
 _METADATA_KEY: Final = re.compile(r"(?!grpc-)[0-9a-z_.-]+(?<!-bin)")
 _METADATA_VALUE: Final = re.compile(r"[ -~]*")
 
@@ -110,3 +111,16 @@ def check_metadata(metadata: Mapping[str, str]) -> Metadata:
         if not isinstance(value, str) or not _METADATA_VALUE.fullmatch(value):
             raise InvalidArgumentError(f"metadata {brief(key)} must be printable ASCII text")
     return tuple((key.lower(), value) for key, value in metadata.items())
+
+
+def with_api_key(metadata: Metadata, api_key: str | None) -> Metadata:
+    """The environment's key yields to any that is given, in either way."""
+    is_authorized = any(name == "authorization" for name, _ in metadata)
+    if api_key and is_authorized:
+        raise InvalidArgumentError("give api_key or the metadata 'authorization', not both")
+    name, key = "api_key", api_key
+    if api_key is None and not is_authorized:
+        name, key = KEY_VARIABLE, os.environ.get(KEY_VARIABLE)
+    if key is not None and not (isinstance(key, str) and _METADATA_VALUE.fullmatch(key.strip())):
+        raise InvalidArgumentError(f"{name} must be printable ASCII text")
+    return (*metadata, ("authorization", f"Bearer {key.strip()}")) if key else metadata

@@ -3,6 +3,7 @@
 import argparse
 from typing import TypedDict
 
+from triton_vllm_client._settings import KEY_VARIABLE as KEY_VARIABLE
 from triton_vllm_client._settings import TLS, check_metadata
 from triton_vllm_protocol.errors import InvalidArgumentError
 

@@ -67,12 +67,16 @@ gateway:
   databaseSecret: ""
 
   httpsSecret: "" # with tls.crt and tls.key
-  service: { type: ClusterIP, port: 9000 }
+  service: { type: ClusterIP, port: 9000, grpcPort: 9001 }
   resources:
     requests: { cpu: "1", memory: 256Mi }
   nodeSelector: {}
   affinity: {}
   tolerations: []
+
+# A Secret with the key `secret`, of at least 16 characters. With it, and a database, the gateways
+# can give the servers uploaded adapters.
+uploadSecret: ""
 
 # TLS on the server's gRPC port. Both Secrets hold tls.crt, tls.key and ca.crt, as cert-manager's do.
 tls:

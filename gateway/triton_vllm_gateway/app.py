@@ -1,4 +1,4 @@
-"""The ASGI app: every API's routes, and the chores that go on beside them."""
+"""Every API's routes, and the chores that go on beside them."""
 
 import asyncio
 import logging
@@ -11,6 +11,10 @@ from starlette.middleware.cors import CORSMiddleware
 from starlette.types import ASGIApp
 
 from triton_vllm_client import Client
+from triton_vllm_gateway.admin import adapters
+from triton_vllm_gateway.admin.adapter_routes import AdaptersApi
+from triton_vllm_gateway.admin.publisher import Publisher
+from triton_vllm_gateway.admin.routes import FOLLOW_SECONDS, AliasesApi, KeysApi
 from triton_vllm_gateway.batches import files
 from triton_vllm_gateway.batches import store as batches
 from triton_vllm_gateway.batches.dispatcher import BatchDispatcher
@@ -22,6 +26,8 @@ from triton_vllm_gateway.dialects.fastchat.routes import FastChatApi
 from triton_vllm_gateway.dialects.inference import InferenceApi
 from triton_vllm_gateway.dialects.models import ModelsApi
 from triton_vllm_gateway.dialects.triton.routes import TritonApi
+from triton_vllm_gateway.grpc.models import Models
+from triton_vllm_gateway.grpc.service import InferenceService
 from triton_vllm_gateway.http.routing import Guards, Operation, create_router
 from triton_vllm_gateway.keys.accounts import Accounts
 from triton_vllm_gateway.keys.ring import KeyRing
@@ -82,11 +88,20 @@ class GatewayApp:
             "Batches": BatchesApi(database, deployment, settings, self._dispatcher).operations(),
             "Monitoring": monitoring.operations() + usage.operations(),
         }
+        self._publisher = Publisher(client, self._catalog, database)
+        parts = (client, self._catalog, settings, self._accounts)
+        stored = (database, deployment, self._keys, self._publisher)
+        managing = (
+            KeysApi(*parts, *stored),
+            AliasesApi(*parts, *stored),
+            AdaptersApi(*parts, *stored),
+        )
+        sections["Admin"] = [operation for api in managing for operation in api.operations()]
         operations = _flatten(sections) + describe(sections, lambda: self._keys.are_required)
         operations += page_operations()
-        self.asgi: ASGIApp = create_router(
-            operations, Guards(self._keys, metrics, buffers, settings)
-        )
+        guards = Guards(self._keys, metrics, buffers, settings)
+        self.grpc = InferenceService(Models(*parts), guards)
+        self.asgi: ASGIApp = create_router(operations, guards)
         if origins := settings.cors_origins:
             methods = ("GET", "POST", "DELETE")
             self.asgi = CORSMiddleware(
@@ -113,7 +128,12 @@ class GatewayApp:
     @asynccontextmanager
     async def running(self) -> AsyncIterator[None]:
         await self._keys.reload_database()
+        if self._database.is_up:
+            with suppress(DatabaseAwayError):
+                await self._publisher.follow_database()
         chores = [
+            _repeat(self._publisher.follow_database, FOLLOW_SECONDS),
+            _repeat(self._publisher.supply_replicas, CHORE_SECONDS),
             _repeat(self._keys.reload_file, CHORE_SECONDS),
             _repeat(self._keys.reload_database, CHORE_SECONDS),
             _repeat(self._accounts.save, CHORE_SECONDS),
@@ -128,6 +148,7 @@ class GatewayApp:
         finally:
             for task in tasks:
                 task.cancel()
+            self._publisher.stop()
             await self._write_the_rest()
 
     async def _update_gauges(self) -> None:
@@ -165,6 +186,7 @@ class GatewayApp:
             files.sweep(db)
             batches.sweep(db, self._settings.keep_seconds)
             responses.sweep(db)
+            adapters.sweep(db)
 
         if self._database.exists:
             await self._database.write(sweep)

@@ -4,16 +4,16 @@ import argparse
 import logging
 import sys
 from collections.abc import Sequence
-from importlib.metadata import version
 from pathlib import Path
 from urllib.parse import urlsplit
 
 from triton_vllm_client.connection_flags import add_connection_flags
-from triton_vllm_gateway.flags import add_database_flag
+from triton_vllm_gateway.flags import add_database_flag, http_url
 from triton_vllm_gateway.keys.ring import KEYS_VARIABLE, keys_in_file, keys_in_variable
 from triton_vllm_gateway.settings import GatewaySettings
+from triton_vllm_protocol.config_file import read_config_file
 from triton_vllm_protocol.errors import TritonVLLMError
-from triton_vllm_protocol.flags import from_flags, real, whole
+from triton_vllm_protocol.flags import ShowVersion, from_flags, port_or_off, real, whole
 from triton_vllm_protocol.http_heads import host_name
 
 
@@ -23,11 +23,17 @@ def main(argv: Sequence[str] | None = None) -> None:
         from triton_vllm_gateway.keys import command
 
         return command.main(argv[1:])
+    if argv and argv[0] in ("adapters", "aliases"):
+        from triton_vllm_gateway.admin import commands
+
+        return (commands.adapters if argv[0] == "adapters" else commands.aliases)(argv[1:])
     if argv and argv[0] == "backup":
         from triton_vllm_gateway.store import backup
 
         return backup.main(argv[1:])
     parser = build_parser()
+    if config := read_config_file(parser, argv):
+        argv = [*config.flags(config.values.get("gateway", {}), argv, "gateway"), *argv]
     args = parser.parse_args(argv)
     logging.basicConfig(format="llm-gateway: %(message)s", level=logging.WARNING)
     logging.getLogger(__package__).setLevel(logging.INFO)
@@ -50,11 +56,14 @@ def build_parser() -> argparse.ArgumentParser:
         prog="llm-gateway",
         description="Serve Triton's models over OpenAI's API, /generate and FastChat's worker "
         "protocol.",
-        epilog="`llm-gateway keys --help` tells how to add, list and revoke named keys, and "
-        "`llm-gateway backup FILE` copies the database.",
+        epilog="`llm-gateway keys`, `adapters` and `aliases` manage those, and each has its own "
+        "--help. `llm-gateway backup FILE` copies the database.",
         allow_abbrev=False,
     )
-    parser.add_argument("--version", action="version", version=version("triton-vllm"))
+    parser.add_argument("--version", action=ShowVersion)
+    parser.add_argument(
+        "--config", metavar="FILE", help="take flags from the [gateway] table of a TOML file"
+    )
     _add_flags(parser)
     return parser
 
@@ -70,10 +79,12 @@ def _add_flags(parser: argparse.ArgumentParser) -> None:
         help="how long a request waits for an engine that is being rebuilt (%(default)s)")
     add_connection_flags(parser)
 
-    add = parser.add_argument_group("HTTP").add_argument
+    add = parser.add_argument_group("its own ports").add_argument
     add("--host", default="127.0.0.1", help="the address to listen on (%(default)s)")
     add("--port", type=whole(0, 65535), default=9000,
         help="the port to listen on; 0 takes a free one (%(default)s)")
+    add("--grpc-port", type=port_or_off, metavar="PORT",
+        help="also serve Triton's gRPC service, with the same keys and certificate")
     add("--workers", type=whole(1, 256), default=1, metavar="N",
         help="processes that answer requests, to use more cores (%(default)s)")
     add("--https-cert", type=Path, metavar="FILE", help="serve HTTPS with this PEM certificate")
@@ -114,9 +125,9 @@ def _add_flags(parser: argparse.ArgumentParser) -> None:
         help="the output length of requests that set none")
 
     add = parser.add_argument_group("FastChat").add_argument
-    add("--controller-address", type=_http_url, metavar="URL",
+    add("--controller-address", type=http_url, metavar="URL",
         help="register as a worker with this controller")
-    add("--worker-address", type=_http_url, metavar="URL",
+    add("--worker-address", type=http_url, metavar="URL",
         help="how FastChat reaches this gateway (from --host and --port)")
     add("--no-register", action="store_true", help="do not register, even with a controller")
     add("--limit-worker-concurrency", type=whole(1, 1 << 20), default=1024, metavar="N",
@@ -132,6 +143,8 @@ def read_settings(args: argparse.Namespace) -> GatewaySettings:
     """Raises `ValueError` or `OSError` for flags that cannot work."""
     from triton_vllm_gateway.dialects.fastchat.templates import load_template
 
+    if "://" in args.url:
+        raise ValueError("--url must be the HOST:PORT of Triton's gRPC service, without a scheme")
     if args.https_key and not args.https_cert:
         raise ValueError("--https-key needs --https-cert")
     aliases = dict(args.alias)
@@ -178,13 +191,3 @@ def _deployment(text: str) -> str:
     if not (text and text.isprintable()):
         raise argparse.ArgumentTypeError(f"must be a name, not {text!r}")
     return text
-
-
-def _http_url(text: str) -> str:
-    try:
-        parts = urlsplit(text)
-        if parts.scheme in ("http", "https") and parts.hostname and parts.port != 0:
-            return text.rstrip("/")
-    except ValueError:
-        pass
-    raise argparse.ArgumentTypeError("must be a URL such as http://localhost:21001")

@@ -1,9 +1,10 @@
-"""What `llm-gateway` and `llm-gateway keys` share of their flags."""
+"""The flags that `llm-gateway` shares with its subcommands."""
 
 import argparse
 import os
 from collections.abc import Callable
 from typing import Final
+from urllib.parse import urlsplit
 
 DATABASE_VARIABLE: Final = "TRITON_VLLM_DATABASE"
 
@@ -24,3 +25,13 @@ def _location(text: str) -> str:
     if not text:
         raise argparse.ArgumentTypeError("must not be empty")
     return text
+
+
+def http_url(text: str) -> str:
+    try:
+        parts = urlsplit(text)
+        if parts.scheme in ("http", "https") and parts.hostname and parts.port != 0:
+            return text.rstrip("/")
+    except ValueError:
+        pass
+    raise argparse.ArgumentTypeError("must be a URL such as http://localhost:21001")

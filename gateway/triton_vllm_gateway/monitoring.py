@@ -16,8 +16,7 @@ from triton_vllm_gateway.http.responses import json_response
 from triton_vllm_gateway.http.routing import Operation
 from triton_vllm_gateway.metrics import GatewayMetrics
 from triton_vllm_protocol.dialects.errors import HttpRefusal
-from triton_vllm_protocol.errors import TritonVLLMError
-from triton_vllm_protocol.model_names import Target
+from triton_vllm_protocol.http_heads import GRPC_PORT_HEADER
 
 _PROMETHEUS_TEXT: Final = "text/plain; version=0.0.4"
 
@@ -37,22 +36,17 @@ class MonitoringApi(Api):
 
     async def _ready(self, request: ApiRequest) -> Response:
         """Anyone may ask, so the reply names no model and no address. `/stats` does."""
-        try:
-            await self.catalog.refresh()
-        except TritonVLLMError:
-            return json_response({"status": "unreachable"}, 503)
-        states = [status.state for status in self.catalog.models if not status.healthy]
-        return json_response({"status": [*states, "serving"][0]}, 503 if states else 200)
+        state = await self.catalog.state()
+        return json_response({"status": state}, 200 if state == "serving" else 503)
 
     async def _live(self, request: ApiRequest) -> Response:
+        request.reply_headers[GRPC_PORT_HEADER] = str(self.settings.grpc_port or "off")
         return json_response({"status": "alive"})
 
     async def _stats(self, request: ApiRequest) -> Response:
         await self.catalog.refresh()
-        figures = await asyncio.gather(*map(self._figures, self.catalog.models))
-        if request.key.models:
-            usable = [each for each in self.catalog.listed if self.may_use(request.key, each)]
-            figures = _confined(figures, usable)
+        shown = (self.visible_part(request.key, each) for each in self.catalog.models)
+        figures = await asyncio.gather(*map(self._figures, filter(None, shown)))
         return json_response({"models": {each["name"]: each for each in figures}})
 
     async def _metrics(self, request: ApiRequest) -> Response:
@@ -66,18 +60,3 @@ class MonitoringApi(Api):
             address: each.state if each else "unreachable" for address, each in replicas.items()
         }
         return msgspec.structs.asdict(total) | {"replicas": states}
-
-
-def _confined(figures: list[dict[str, Any]], usable: list[Target]) -> list[dict[str, Any]]:
-    """Only the models and adapters that a key may use."""
-    shown = []
-    for model in figures:
-        if own := {target.lora for target in usable if target.status.name == model["name"]}:
-            kinds = ("adapters", "broken_adapters")
-            model |= {kind: [name for name in model[kind] if name in own] for kind in kinds}
-            for kind in ("adapter_faults", "fingerprints"):
-                model[kind] = {
-                    name: each for name, each in model[kind].items() if (name or None) in own
-                }
-            shown.append(model)
-    return shown

@@ -11,6 +11,7 @@ import socket
 import sys
 from argparse import Namespace
 from contextlib import AsyncExitStack, closing, suppress
+from dataclasses import replace
 from functools import partial
 from typing import Final
 
@@ -39,25 +40,29 @@ def run(args: Namespace, settings: GatewaySettings) -> None:
     _set_up_uvicorn_logs()
     _allow_many_connections()
     # What is wrong with the flags must show once, and not in worker after worker.
-    Client(args.url, **connection_options(args))
+    Client(args.url, api_key="", **connection_options(args))
     _configure(Router(), args)
     with closing(Database(args.database)) as database:
         if args.database and database.file:
             _try_file(database)
     with suppress(KeyboardInterrupt), _listen(args.host, args.port) as listener:
+        if args.grpc_port is not None:  # gRPC itself would share a port that is in use
+            with _listen(args.host, args.grpc_port) as trial:
+                settings = replace(settings, grpc_port=trial.getsockname()[1])
         work = partial(_work, args, settings, listener)
         run_workers(args.workers, work) if args.workers > 1 else work(0)
 
 
 def _work(args: Namespace, settings: GatewaySettings, listener: socket.socket, number: int) -> None:
     from triton_vllm_gateway.app import GatewayApp  # only now: see `SHARED_METRICS_VARIABLE`
+    from triton_vllm_gateway.grpc.server import serving_grpc
 
     sys.setswitchinterval(_SWITCH_SECONDS)
     database = Database(args.database)
     retry = Retry(max_wait=args.max_wait, connect_wait=args.max_wait, resume_wait=args.resume_wait)
-    client = Client(args.url, retry=retry, **connection_options(args))
+    client = Client(args.url, api_key="", retry=retry, **connection_options(args))
     patient = Retry(max_wait=math.inf, connect_wait=math.inf, batch_job=True)
-    batch_client = Client(args.url, retry=patient, **connection_options(args))
+    batch_client = Client(args.url, api_key="", retry=patient, **connection_options(args))
     app = GatewayApp(client, batch_client, database, settings)
     server = uvicorn.Server(_configure(app.asgi, args))
 
@@ -74,6 +79,12 @@ def _work(args: Namespace, settings: GatewaySettings, listener: socket.socket, n
             gc.freeze()  # what is loaded by now need not be scanned again under load
             if parent := multiprocessing.parent_process():  # which may be killed
                 asyncio.get_running_loop().add_reader(parent.sentinel, os._exit, 1)
+            if settings.grpc_port:
+                place = f"{_bracketed(listener.getsockname()[0])}:{settings.grpc_port}"
+                door = serving_grpc(app.grpc, place, args, lambda: server.should_exit)
+                await stack.enter_async_context(door)
+                if number == 0:
+                    logger.info("serving gRPC at %s", place)
             if number == 0:
                 logger.info("listening on %s", address)
             await server.serve([listener])
@@ -130,8 +141,12 @@ def _listen(host: str, port: int) -> socket.socket:
 
 
 def _address(listener: socket.socket, args: Namespace) -> str:
-    host = f"[{args.host}]" if ":" in args.host else args.host
-    return f"{'https' if args.https_cert else 'http'}://{host}:{listener.getsockname()[1]}"
+    scheme = "https" if args.https_cert else "http"
+    return f"{scheme}://{_bracketed(args.host)}:{listener.getsockname()[1]}"
+
+
+def _bracketed(host: str) -> str:
+    return f"[{host}]" if ":" in host else host
 
 
 def _set_up_uvicorn_logs() -> None:

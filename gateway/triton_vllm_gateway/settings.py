@@ -20,6 +20,7 @@ class GatewaySettings:
     max_stored_bytes: int
     store_responses: bool
     host: str
+    grpc_port: int | None
     allowed_hosts: tuple[str, ...]
     access_log: bool
     cors_origins: tuple[str, ...]

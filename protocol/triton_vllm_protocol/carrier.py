@@ -37,6 +37,7 @@ class Submission(Struct, omit_defaults=True):
     weight: Annotated[int, Meta(ge=1, le=MAX_WEIGHT)] = 1  # its caller's share
     cache_scope: str = ""  # cached prefixes are shared only within one
     metered: bool = False  # it wants `Used`, even if it is aborted
+    fingerprint: str | None = None  # that its answer must have; "" for one that stays the same
 
 
 class Batch(Struct, omit_defaults=True):

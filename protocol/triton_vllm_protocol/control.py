@@ -23,7 +23,15 @@ class Abort(Struct, tag_field="op", tag="abort"):
     tokens: list[str]
 
 
-Control = GetStatus | Abort
+class Upload(Struct, tag_field="op", tag="upload"):
+    """A step of `uploads`, which only a gateway can sign. Answered with what is `Wanted` next."""
+
+    order: bytes
+    signature: bytes
+
+
+Question = GetStatus | Upload
+Control = Question | Abort
 
 
 class ModelStatus(Struct, frozen=True, kw_only=True):
@@ -43,6 +51,7 @@ class ModelStatus(Struct, frozen=True, kw_only=True):
     adapters: tuple[str, ...] = ()
     broken_adapters: tuple[str, ...] = ()
     adapter_faults: dict[str, str] = {}  # why an adapter's files as they stand do not serve
+    uploads: dict[str, str] = {}  # the version that it has taken up of each uploaded adapter
     default_adapter: str | None = None
     fingerprints: dict[str, str] = {}  # by adapter, with "" for the base model; none while asleep
     deployments: tuple[str, ...] = ()  # the names of those that its replicas belong to
@@ -60,6 +69,8 @@ class ModelStatus(Struct, frozen=True, kw_only=True):
     memory_bytes: int = 0  # that its engine holds, on each of its GPUs or in main memory
     max_json_items: int = MAX_JSON_ITEMS  # so that a gateway need not parse what would be refused
     max_prompt_bytes: int = MAX_PROMPT_BYTES  # nor send it
+    max_request_bytes: int | None = None  # set only by a gateway
+    is_alias: bool = False  # likewise
     protocol: int = 0  # the server's `carrier.VERSION`
 
     @property

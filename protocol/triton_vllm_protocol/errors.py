@@ -12,6 +12,7 @@ class Reason(StrEnum):
     CONTEXT_LENGTH = "context_length"  # the prompt and its answer do not fit the model
     CONNECTION_LOST = "connection_lost"  # the server, or the way to it, went while it was open
     KEEPS_CRASHING = "keeps_crashing"  # given up: too many engines or servers died under it
+    INSUFFICIENT_QUOTA = "insufficient_quota"  # the key has used up its month's tokens
     NOT_A_LANGUAGE_MODEL = "not_a_language_model"  # another backend's model, without our tensors
     RECOVERING = "recovering"  # its engine is being rebuilt
     LOAD_FAILED = "load_failed"  # the model cannot load until its operator mends it

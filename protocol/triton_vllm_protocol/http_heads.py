@@ -9,6 +9,8 @@ from urllib.parse import urlsplit
 
 MAX_HEAD_BYTES: Final = 64 << 10
 HEAD_SECONDS: Final = 20
+GRPC_PORT_HEADER: Final = "x-grpc-port"
+"""Of a gateway's `/health/live`: its gRPC port, or "off"."""
 _H2C_OFFER: Final = re.compile(rb"\r\nupgrade:[ \t]*h2c[ \t]*(?=\r\n)", re.IGNORECASE)
 
 

@@ -1,7 +1,7 @@
 """The names that a request's `model` may hold, and the model and adapter behind each."""
 
 from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -26,7 +26,8 @@ class Target:
     @property
     def address(self) -> dict[str, Any]:
         """The SDK arguments that reach it."""
-        return {"model": self.status.name, "lora": self.lora}
+        uploaded = {"awaits_adapter": True} if self.lora in self.status.uploads else {}
+        return {"model": self.status.name, "lora": self.lora, **uploaded}
 
 
 def _own_name(status: ModelStatus) -> Target:
@@ -34,12 +35,13 @@ def _own_name(status: ModelStatus) -> Target:
     return Target(status.name, status, listed=status.task != "other")
 
 
-def name_targets(models: Sequence[ModelStatus], aliases: Mapping[str, str]) -> dict[str, Target]:
-    """An alias outranks a model's name, that an adapter's, and that a model's `root`.
+def name_targets(models: Sequence[ModelStatus]) -> dict[str, Target]:
+    """A model's name outranks an adapter's, and that a model's `root`.
 
     `MODEL:ADAPTER` always works, and is listed where the bare name could mean several things.
     """
     targets = {status.name: _own_name(status) for status in models}
+    models = [status for status in models if not status.is_alias]
     adapters = [
         (status, adapter)
         for status in models
@@ -56,8 +58,4 @@ def name_targets(models: Sequence[ModelStatus], aliases: Mapping[str, str]) -> d
     for status in models:
         if status.source and uses[status.source] == 1:
             targets.setdefault(status.source, Target(status.source, status, listed=False))
-    return targets | {
-        alias: Target(alias, target.status, target.lora)
-        for alias, name in aliases.items()
-        if (target := targets.get(name))
-    }
+    return targets

@@ -34,12 +34,13 @@ from triton_vllm_protocol.errors import (
     ResourceExhaustedError,
     UnavailableError,
 )
-from triton_vllm_server.backend.lifecycle.service import coded, wire_text
+from triton_vllm_protocol.wire.failures import coded, wire_text
+from triton_vllm_protocol.wire.intake import Inference
+from triton_vllm_protocol.wire.ports import Tensors
 from triton_vllm_server.backend.triton import model_config
 from triton_vllm_server.backend.triton.exchange import TritonSender, read_inference
 from triton_vllm_server.backend.triton.log import log_to_triton
-from triton_vllm_server.backend.wire.intake import Inference
-from triton_vllm_server.backend.wire.outbox import Outbox, Tensors
+from triton_vllm_server.backend.wire.outbox import Outbox
 from triton_vllm_server.backend.wire.steps import call_step, connect_step
 from triton_vllm_server.config.server_folder import ServerFolder, is_draining
 from triton_vllm_server.config.settings import Settings

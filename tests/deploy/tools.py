@@ -111,6 +111,9 @@ def _from_debian(package, folder):
 _PROGRAMS = ("usr/lib/chromium", "bin", "usr/bin", "usr/sbin")
 _SOURCES = {
     "docker-compose": (_from_conda_forge, "docker-compose"),
+    "grpcurl": (_from_conda_forge, "grpcurl"),
+    "node": (_from_conda_forge, "nodejs"),
+    "npm": (_from_conda_forge, "nodejs"),
     "helm": (_from_conda_forge, "kubernetes-helm"),
     "kubernetes-validate": (_from_pypi, "kubernetes-validate"),
     "initdb": (_from_conda_forge, "postgresql"),

@@ -8,7 +8,7 @@ import subprocess
 import pytest
 
 from tests.gateway.process import Gateway
-from tests.gateway.programs import install
+from tests.gateway.programs import libraries
 from tests.support import models, weights
 from tests.support.models import Model
 from tests.support.plain import PlainClient
@@ -32,11 +32,6 @@ REFUSED = {
     "mpnet": "no implementation of this model's architecture, MPNetForMaskedLM. Choose",
     "plain": r"plain is a LoRA adapter, .*--model \S+tiny --lora",
 }
-
-
-def libraries():
-    pinned = ("peft==0.22.0", "accelerate==1.16.0", "sentence-transformers==6.3.0")
-    return install("scikit-learn", "numpy<2", on_runtime=pinned) / "python"
 
 
 @pytest.fixture(scope="module")

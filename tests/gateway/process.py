@@ -15,6 +15,7 @@ from tests.support.runtime import command
 from tests.support.waiting import wait_until
 
 _LISTENING = re.compile(r"listening on (\S+)")
+_SERVING_GRPC = re.compile(r"serving gRPC at (\S+)")
 
 
 class Gateway:
@@ -37,6 +38,7 @@ class Gateway:
             return _LISTENING.search(self.log)
 
         self.url = wait_until(address, "the gateway to listen")[1]
+        self.grpc = (door := _SERVING_GRPC.search(self.log)) and door[1]
         self.http = httpx.Client(
             base_url=self.url,
             timeout=300,
@@ -59,6 +61,15 @@ class Gateway:
     @property
     def log(self):
         return Path(self._log.name).read_text()
+
+    def manage(self, key, *words, status=0):
+        """Run one of the commands that take `--gateway`, and return all that it prints."""
+        line = [command("llm-gateway"), *map(str, words), "--gateway", self.url]
+        env = os.environ | {"TRITON_VLLM_API_KEY": key}
+        done = subprocess.run(line, capture_output=True, text=True, env=env)
+        assert done.returncode == status, done.stderr
+        assert "Traceback" not in done.stderr, done.stderr
+        return done.stdout + done.stderr
 
     def kill(self):
         self.process.kill()

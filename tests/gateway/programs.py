@@ -86,3 +86,9 @@ def serving(*line, ready_url, cwd, env=None):
             with suppress(ProcessLookupError):
                 os.killpg(process.pid, signal.SIGKILL)
             process.wait()
+
+
+def libraries():
+    """A Python with the libraries that people train with."""
+    pinned = ("peft==0.22.0", "accelerate==1.16.0", "sentence-transformers==6.3.0")
+    return install("scikit-learn", "numpy<2", on_runtime=pinned) / "python"

@@ -86,6 +86,7 @@ class Call:
         self.responses = []  # `read_outputs` of each response that had any
         self.errors = []
         self.finals = 0
+        self.model = None  # that its responses name
         self.stream_error = None  # set if the stream ended before this request did
         self.changed = asyncio.Event()
 
@@ -133,8 +134,9 @@ class Call:
 class PlainClient:
     """Leaving waits for open requests, since gRPC cancellation can harm Triton. See `cancel`."""
 
-    def __init__(self, url, model="vllm_model", *, deadline=None):
+    def __init__(self, url, model="vllm_model", *, deadline=None, key=None):
         self.url, self.model, self.deadline = url, model, deadline
+        self.metadata = [("authorization", f"Bearer {key}")] if key else []
         self.calls = {}
         self.strays = []  # messages under an id that was never sent
         self._ids = map(str, itertools.count(1))
@@ -144,7 +146,9 @@ class PlainClient:
     async def __aenter__(self):
         self._channel = grpc.aio.insecure_channel(self.url, CHANNEL_OPTIONS)
         self.stub = service_pb2_grpc.GRPCInferenceServiceStub(self._channel)
-        self._stream = self.stub.ModelStreamInfer(self._requests(), timeout=self.deadline)
+        self._stream = self.stub.ModelStreamInfer(
+            self._requests(), timeout=self.deadline, metadata=self.metadata
+        )
         self._reader = asyncio.create_task(self._read())
         return self
 
@@ -204,5 +208,6 @@ class PlainClient:
             call.errors.append(message.error_message)
         elif response.outputs:
             call.responses.append(read_outputs(response))
+            call.model = response.model_name
         call.finals += is_final(response)
         call.changed.set()

@@ -21,6 +21,7 @@ from triton_vllm_protocol.errors import (
 )
 from triton_vllm_protocol.events import Output, Used
 from triton_vllm_protocol.requests import Generate
+from triton_vllm_protocol.wire.failures import coded
 
 
 class Call:
@@ -40,7 +41,7 @@ class Call:
         self._is_stream = True
         self._handed_over = self._used = self._reported = (0, 0)  # prompt and completion tokens
         self._furthest = 0
-        self._attempts = Attempts(pool.policy, request.label)
+        self._attempts = Attempts(pool.policy, request.label, request.has_fallback)
         self._attempt: tuple[Replica, Link, int] | None = None
         self._reader: asyncio.Future[None] | None = None
         self._deadline_timer: asyncio.TimerHandle | None = None
@@ -173,8 +174,8 @@ class Call:
             if isinstance(step, Replica):
                 self._pool.waiting.pop(self._advance, None)
                 self._attempt = (step, *step.submit(self))
-        except TritonVLLMError as error:
-            step = error
+        except Exception as error:  # whatever it is, other calls may be waiting their turn here
+            step = coded(error)
         if isinstance(step, Wait):
             self._pool.waiting[self._advance] = None
             if step.seconds < math.inf:

@@ -13,7 +13,12 @@ from triton_vllm_client._request import PreparedRequest
 from triton_vllm_client._transport.addresses import Endpoint
 from triton_vllm_client._transport.base import Transport
 from triton_vllm_protocol.control import ModelStatus
-from triton_vllm_protocol.errors import FailedPreconditionError, TritonVLLMError, UnavailableError
+from triton_vllm_protocol.errors import (
+    FailedPreconditionError,
+    Reason,
+    TritonVLLMError,
+    UnavailableError,
+)
 
 LOOKUP_INTERVAL: Final = 5.0
 IDLE_AFTER: Final = 30.0
@@ -53,6 +58,11 @@ class Group:
         if not self._settled:
             return None
         able = [r for r in self._replicas.values() if r.supports(request)]
+        if request.awaits_adapter and not (
+            able := [r for r in able if not r.lacks(request.adapter)]
+        ):
+            coming = f"the adapter {request.adapter!r} has yet to reach a replica"
+            return UnavailableError(coming, Reason.RECOVERING)
         if len(able) > 1 and (fingerprint := request.fingerprint):
             adapter = request.adapter
             same = (fingerprint, None)
@@ -64,7 +74,11 @@ class Group:
         errors = [r.error for r in able if r.error is not None]
         if len(errors) < len(able):
             return None
-        if len(able) < len(self._replicas) and not any(r.status for r in able):
+        if (
+            request.broken_by
+            and len(able) < len(self._replicas)
+            and not any(r.status for r in able)
+        ):
             return FailedPreconditionError(f"no replica of {self._model!r} runs on this backend")
         permanent = [error for error in errors if not error.retryable]
         transient = [error for error in errors if error.retryable]

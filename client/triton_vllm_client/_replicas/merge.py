@@ -84,6 +84,7 @@ def merge_statuses(statuses: Sequence[ModelStatus]) -> ModelStatus:
         adapters=tuple(sorted(adapters)),
         broken_adapters=tuple(sorted(broken)),
         adapter_faults={name: why for each in able for name, why in each.adapter_faults.items()},
+        uploads={name: each for status in able for name, each in status.uploads.items()},
         deployments=tuple(sorted({name for each in statuses for name in each.deployments})),
         kv_cache_usage=sum(status.kv_cache_usage for status in peers) / len(peers),
         **{count: sum(getattr(status, count) for status in statuses) for count in _COUNTS},

@@ -16,7 +16,12 @@ from triton_vllm_client._results import RetryReport
 from triton_vllm_client._settings import Retry
 from triton_vllm_client._transport.addresses import Endpoint
 from triton_vllm_client._transport.base import Spawn, Transport
-from triton_vllm_protocol.errors import NotFoundError, RequestCancelledError, TritonVLLMError
+from triton_vllm_protocol.errors import (
+    NotFoundError,
+    RequestCancelledError,
+    TritonVLLMError,
+    UnavailableError,
+)
 from triton_vllm_protocol.values import brief
 
 _T = TypeVar("_T")
@@ -62,20 +67,25 @@ class Pool:
         return (await self._locate(model))[1]
 
     @asynccontextmanager
-    async def infer(self, request: RawRequest) -> AsyncIterator[AsyncIterator[Any]]:
-        endpoint, metadata = await self._locate(
-            request.model, request.parameters.get("sequence_id")
-        )
+    async def infer(
+        self, request: RawRequest, replica: str | None = None
+    ) -> AsyncIterator[AsyncIterator[Any]]:
+        sequence = request.parameters.get("sequence_id")
+        endpoint, metadata = await self._locate(request.model, sequence, replica)
         if request.version and request.version not in metadata["versions"]:
             raise NotFoundError(f"{request.model!r} has no version {brief(request.version)}")
         async with self._transport.infer(endpoint, metadata, request, self._closing) as results:
             yield results
 
-    async def _locate(self, model: str, sequence: object = None) -> tuple[Endpoint, dict[str, Any]]:
+    async def _locate(
+        self, model: str, sequence: object = None, replica: str | None = None
+    ) -> tuple[Endpoint, dict[str, Any]]:
         """The next server in turn that has the model. One sequence's requests start at one."""
         if self._closing.done():
             raise RequestCancelledError("the client is closed")
         endpoints, errors = await self._transport.endpoints(), []
+        if not (endpoints := [each for each in endpoints if replica in (None, str(each.target))]):
+            raise UnavailableError(f"{replica} is no longer a replica")
         start = zlib.crc32(str(sequence).encode()) if sequence else next(self._turns)
         for step in range(len(endpoints)):
             endpoint = endpoints[(start + step) % len(endpoints)]

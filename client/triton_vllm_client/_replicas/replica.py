@@ -21,6 +21,7 @@ from triton_vllm_protocol.errors import (
     TritonVLLMError,
     UnavailableError,
 )
+from triton_vllm_protocol.sizes import check_size
 
 PROBE_INTERVAL: Final = 1.0
 STATUS_TIMEOUT: Final = 10.0
@@ -94,13 +95,20 @@ class Replica:
         """Only a carrier can continue a stream."""
         return request.broken_by is None or self.link is None or self.link.has_carrier
 
+    def lacks(self, adapter: str | None) -> bool:
+        status = self.status if self.serving else None
+        return status is not None and adapter not in status.adapters + status.broken_adapters
+
     def submit(self, call: Receiver) -> tuple[Link, int]:
-        assert self.link is not None  # it is serving
+        assert self.link and self.status  # it is serving
+        if most := self.status.max_request_bytes:  # a larger message would end the whole stream
+            check_size("the request", len(call.request.encoded), "--max-body-bytes", most)
         return self.link, self.link.submit(call)
 
     def report(self, error: TritonVLLMError) -> None:
         """A request has learnt sooner than a probe could that this replica is out."""
-        if isinstance(error, UnavailableError) and error.reason != Reason.LOAD_FAILED:
+        is_about_others = error.reason in (Reason.LOAD_FAILED, Reason.KEEPS_CRASHING)
+        if isinstance(error, UnavailableError) and not is_about_others:
             self._mark_down(error)
 
     def ask(self) -> asyncio.Future[ProbeResult]:

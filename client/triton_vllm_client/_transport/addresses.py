@@ -18,11 +18,14 @@ _ADDRESS: Final = re.compile(
     r"(?::(?P<port>[0-9]{1,5}))?",
     re.ASCII,
 )
+_WEB_ADDRESS: Final = re.compile(r"(https?)://([^/]+)(?:/|/v1/?)?")
+_USUAL_PORTS: Final = {"": DEFAULT_PORT, "http": 80, "https": 443}
 
 
 class Address(NamedTuple):
     host: str
     port: int
+    scheme: str = ""  # of an HTTP address, which is only asked where its gRPC port is
 
     def __str__(self) -> str:
         return f"[{self.host}]:{self.port}" if ":" in self.host else f"{self.host}:{self.port}"
@@ -47,12 +50,13 @@ def parse_addresses(url: str | Sequence[str]) -> list[Address]:
 
 
 def _parse(text: str) -> Address:
-    match = _ADDRESS.fullmatch(text)
-    port = int(match["port"] or DEFAULT_PORT) if match else 0
+    scheme, place = web.groups() if (web := _WEB_ADDRESS.fullmatch(text)) else ("", text)
+    match = _ADDRESS.fullmatch(place)
+    port = int(match["port"] or _USUAL_PORTS[scheme]) if match else 0
     if not match or not 0 < port < 65536 or (match["ipv6"] and _as_ip(match["ipv6"]) is None):
         hint = ", without a scheme" if "://" in text else ""
         raise refusal("url", f"the HOST:PORT of Triton's gRPC service{hint}", text)
-    return Address(match["ipv6"] or match["name"], port)
+    return Address(match["ipv6"] or match["name"], port, scheme)
 
 
 async def resolve(address: Address, known: list[Endpoint]) -> list[Endpoint]:

@@ -103,7 +103,8 @@ class CarrierLink(GrpcLink):
             caller = request.caller
             turn = (caller.name, request.background, caller.weight, caller.cache_scope)
             labels = (request.label, request.trace, *turn)
-            submissions.append(Submission(number, encoded, timeout, *labels, metered))
+            wanted = request.wanted_fingerprint
+            submissions.append(Submission(number, encoded, timeout, *labels, metered, wanted))
         for submission in submissions:
             del self._unsent[submission.id]
         return submissions

@@ -12,8 +12,9 @@ from tritonclient.grpc import service_pb2
 from triton_vllm_client._settings import TLS, Metadata
 from triton_vllm_client._transport import errors
 from triton_vllm_client._transport.addresses import Endpoint
+from triton_vllm_client._transport.wrong_port import gateways_advice
 from triton_vllm_protocol.errors import NotFoundError, TritonVLLMError, UnavailableError
-from triton_vllm_protocol.values import brief
+from triton_vllm_protocol.values import brief, refusal
 
 CONNECT_TIMEOUT: Final = 5.0
 _SERVICE: Final = "/inference.GRPCInferenceService/"
@@ -25,7 +26,7 @@ class Channel:
     def __init__(self, endpoint: Endpoint, tls: TLS | None, metadata: Metadata) -> None:
         self.endpoint = endpoint
         self.answered = False
-        self._metadata = metadata
+        self._tls, self._metadata = tls, metadata
         target = f"dns:///{endpoint.target}"
         options: list[tuple[str, Any]] = [
             ("grpc.max_send_message_length", -1),
@@ -83,6 +84,10 @@ class Channel:
         await self._channel.close(None)
 
     async def _ask(self, method: str, **fields: Any) -> Any:
+        if (given := self.endpoint.given).scheme:
+            wanted = "the HOST:PORT of a gRPC service, without a scheme"
+            url = f"{given.scheme}://{given}"
+            raise await gateways_advice(given, self._tls) or refusal("url", wanted, url)
         request = getattr(service_pb2, f"{method}Request")
         response = getattr(service_pb2, f"{method}Response")
         ask = self._channel.unary_unary(
@@ -92,6 +97,8 @@ class Channel:
             reply = await ask(request(**fields), metadata=self._metadata, timeout=CONNECT_TIMEOUT)
         except grpc.aio.AioRpcError as error:
             self.answered |= errors.comes_from_triton(error)
+            if errors.met_http(error) and (advice := await gateways_advice(given, self._tls)):
+                raise advice from None
             raise errors.from_rpc(error, self.endpoint, connected=self.answered) from error
         except asyncio.CancelledError:
             if (task := asyncio.current_task()) is None or task.cancelling():

@@ -5,6 +5,7 @@ from typing import Final
 
 import grpc
 
+from triton_vllm_client._settings import KEY_VARIABLE
 from triton_vllm_protocol.errors import (
     ERRORS_BY_CODE,
     FailedPreconditionError,
@@ -28,6 +29,7 @@ _STUB_LOST: Final = re.compile(r"[Ss]tub process|shared memory pool")
 _WRONG_TENSORS: Final = re.compile(r"unexpected (inference|shape)|expected \d+ inputs|data-type")
 _DIAL_NOISE: Final = re.compile(r"failed to connect to all addresses; last error: (\w+: )?")
 _TLS_TROUBLE: Final = re.compile(r"handshake|ssl|tls|certificate|peer name|verification", re.I)
+_HTTP_1: Final = re.compile(r"http1|HTTP/1|SETTINGS|ALPN")
 _HUNG_UP: Final = re.compile(r"socket closed|reset by peer|end of tcp|broken pipe", re.I)
 
 
@@ -68,6 +70,10 @@ def comes_from_triton(error: grpc.aio.AioRpcError) -> bool:
     return bool(_NOT_LOADED.search(error.details() or ""))
 
 
+def met_http(error: grpc.aio.AioRpcError) -> bool:
+    return bool(_HTTP_1.search(error.details() or ""))
+
+
 def names_missing_model(error: grpc.aio.AioRpcError) -> bool:
     return bool(_MISSING.search(error.details() or ""))
 
@@ -85,7 +91,8 @@ def _translate(
 ) -> TritonVLLMError:
     codes = grpc.StatusCode
     if code in (codes.UNAUTHENTICATED, codes.PERMISSION_DENIED) or "is restricted" in details:
-        return PermissionDeniedError(f"{server} refused the call: {details}")
+        hint = f" (set {KEY_VARIABLE}, or api_key=)" if "API key" in details else ""
+        return PermissionDeniedError(f"{server} refused the call: {details}{hint}")
     if code is codes.UNIMPLEMENTED:
         return FailedPreconditionError(f"{server} is not Triton's gRPC service: {details}")
     if code is codes.RESOURCE_EXHAUSTED:
@@ -99,7 +106,7 @@ def _translate(
     reason = _DIAL_NOISE.sub("", details)
     if _TLS_TROUBLE.search(reason):
         reason += " (check the TLS settings and certificates on both sides)"
-    elif "http1" in reason or "HTTP/1" in reason or "SETTINGS" in reason:
+    elif _HTTP_1.search(reason):
         reason += " (this may be Triton's HTTP port, not its gRPC port)"
     elif _HUNG_UP.search(reason):
         reason += " (it may want TLS or a client certificate, or not be a gRPC port)"

@@ -56,7 +56,7 @@ class GrpcLink(ABC):
         self._aborted: list[int] = []
         self._probe: asyncio.Future[ModelStatus | TritonVLLMError] | None = None
         self._probe_due = False
-        self._not_ready = False
+        self._not_ready = self._is_gateway = False
         self._writable = asyncio.Event()
         self._stream = channel.open_stream()
         self._reader = spawn(self._read())
@@ -87,7 +87,7 @@ class GrpcLink(ABC):
 
     async def status(self) -> ModelStatus:
         """Probe the model over this very stream, so that the answer vouches for all of the path."""
-        if self.calls or self._not_ready:
+        if (self.calls or self._not_ready) and not self._is_gateway:
             await self._check_ready()
         if self.error is not None:
             raise self.error
@@ -96,6 +96,7 @@ class GrpcLink(ABC):
         self._writable.set()
         if isinstance(result := await self._probe, TritonVLLMError):
             raise result
+        self._is_gateway = result.max_request_bytes is not None  # which is always safe to write to
         return result
 
     def retire(self) -> None:

@@ -31,6 +31,7 @@ spec:
           args:
             - llm-gateway
             - --host=0.0.0.0
+            - --grpc-port=9001
             - --url={{ $name }}-replicas.{{ .Release.Namespace }}.svc:8001
             - --deployment={{ .Release.Namespace }}/{{ $name }}
             - --shutdown-timeout={{ .Values.server.drainSeconds }}
@@ -62,8 +63,14 @@ spec:
               valueFrom:
                 secretKeyRef: { name: {{ quote . }}, key: url }
             {{- end }}
+            {{- with .Values.uploadSecret }}
+            - name: TRITON_VLLM_UPLOAD_SECRET
+              valueFrom:
+                secretKeyRef: { name: {{ quote . }}, key: secret }
+            {{- end }}
           ports:
             - { name: http, containerPort: 9000 }
+            - { name: grpc, containerPort: 9001 }
           # Not /health: with no server ready, callers should get the gateway's 503, not a
           # refused connection.
           readinessProbe:
@@ -95,7 +102,7 @@ spec:
             - { name: https, mountPath: /etc/https, readOnly: true }
             {{- end }}
       volumes:
-        - { name: tmp, emptyDir: { sizeLimit: 2Gi } } # an upload waits here until it is whole
+        - { name: tmp, emptyDir: { sizeLimit: 6Gi } } # an upload waits here until it is whole
         {{- with $tls.serverSecret }}
         - name: server-ca
           secret:

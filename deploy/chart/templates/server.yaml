@@ -62,6 +62,11 @@ spec:
                   name: {{ $server.hubTokenSecret | default (printf "%s-hub-token" $name) | quote }}
                   key: token
             {{- end }}
+            {{- with .Values.uploadSecret }}
+            - name: TRITON_VLLM_UPLOAD_SECRET
+              valueFrom:
+                secretKeyRef: { name: {{ quote . }}, key: secret }
+            {{- end }}
             {{- range $server.env }}
             - {{ toJson . }}
             {{- end }}

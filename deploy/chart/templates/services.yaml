@@ -36,4 +36,5 @@ spec:
   selector: {{- include "triton-vllm.selector" (list . "gateway") | nindent 4 }}
   ports:
     - { name: http, port: {{ .Values.gateway.service.port }}, targetPort: http }
+    - { name: grpc, port: {{ .Values.gateway.service.grpcPort }}, targetPort: grpc }
 {{- end }}

@@ -72,7 +72,7 @@ class BatchDispatcher:
         await (catalog := self.deployment.catalog).freshen()
         served = catalog.fingerprints
         return all(
-            catalog.known(name.removesuffix(":")) and served.get(name, wanted) == wanted
+            name.removesuffix(":") in catalog.targets and served.get(name, wanted) == wanted
             for name, wanted in (batch.fingerprints or {}).items()
         )
 

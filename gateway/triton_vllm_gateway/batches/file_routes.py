@@ -14,9 +14,10 @@ from starlette.responses import Response
 from triton_vllm_gateway.batches import files
 from triton_vllm_gateway.batches.files import CHUNK_BYTES
 from triton_vllm_gateway.http.body import read_form, read_parts
-from triton_vllm_gateway.http.request import SMALL_BYTES, ApiRequest
+from triton_vllm_gateway.http.request import ApiRequest
 from triton_vllm_gateway.http.responses import HeldStream, json_response
 from triton_vllm_gateway.http.routing import Operation
+from triton_vllm_gateway.keyed_request import SMALL_BYTES
 from triton_vllm_gateway.store import listing
 from triton_vllm_gateway.store.database import Database, DatabaseAwayError
 from triton_vllm_gateway.store.tables import Owner

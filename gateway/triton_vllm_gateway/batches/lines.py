@@ -15,7 +15,7 @@ from triton_vllm_gateway.http.responses import HeldStream
 from triton_vllm_gateway.http.routing import Operation
 from triton_vllm_gateway.keys.store import Key
 from triton_vllm_protocol.budget import Budget
-from triton_vllm_protocol.dialects.errors import status_of
+from triton_vllm_protocol.dialects.errors import HttpRefusal, status_of
 from triton_vllm_protocol.errors import (
     InternalError,
     InvalidArgumentError,
@@ -71,7 +71,7 @@ class LineAnswerer:
             request = ApiRequest(scope | {"headers": [], "path_params": parameters}, self._buffers)
             request.id, request.key, request.content = f"{batch.id}-{number}", batch.key, line.body
             request.in_batch = request.background = True
-            request.fingerprints = batch.fingerprints
+            request.fingerprint, request.fingerprints = "", batch.fingerprints
             try:
                 status, body = 200, await _call(operation, request)
                 batch.served.add(line.model)
@@ -79,7 +79,10 @@ class LineAnswerer:
                 if error.reason == Reason.OTHER_WEIGHTS:
                     raise ModelChangedError(error.message) from None
                 is_away = isinstance(error, NotFoundError) and line.model in batch.served
-                if is_away or (is_servers_fault(error) and error.reason != Reason.LOAD_FAILED):
+                is_held = isinstance(error, HttpRefusal) and "retry-after" in (error.headers or {})
+                is_passing = is_servers_fault(error) and error.reason != Reason.LOAD_FAILED
+                if is_away or is_held or is_passing:
+                    request.end(failed=True)
                     await asyncio.sleep(RETRY_SECONDS)
                     continue
                 status, body = status_of(error), encode(operation.errors.fields(error))

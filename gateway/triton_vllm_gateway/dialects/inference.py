@@ -10,9 +10,10 @@ from starlette.responses import Response
 from triton_vllm_gateway.api import Api
 from triton_vllm_gateway.dialects.pipelines import fit_to_pipeline
 from triton_vllm_gateway.http.body import read_form
-from triton_vllm_gateway.http.request import SMALL_BYTES, ApiRequest
+from triton_vllm_gateway.http.request import ApiRequest
 from triton_vllm_gateway.http.responses import HeldStream
 from triton_vllm_gateway.http.routing import Operation
+from triton_vllm_gateway.keyed_request import SMALL_BYTES
 from triton_vllm_gateway.keys import demand
 from triton_vllm_protocol.dialects.codec import Codec, Origin
 from triton_vllm_protocol.dialects.errors import HttpRefusal

@@ -1,6 +1,7 @@
 """OpenAI's list of models."""
 
 import time
+from dataclasses import replace
 from typing import Any, Final
 
 from starlette.responses import Response
@@ -23,11 +24,15 @@ class ModelsApi(Api):
 
     async def _list_models(self, request: ApiRequest) -> Response:
         await self.catalog.refresh()
-        cards = [_card(each) for each in self.catalog.listed if self.may_use(request.key, each)]
+        cards = [_card(each) for each in self.usable(request.key)]
         return json_response({"object": "list", "data": cards})
 
     async def _show_model(self, request: ApiRequest) -> Response:
-        return json_response(_card(await self.find(request, request.path_params["model"])))
+        name, request.fingerprint = request.path_params["model"], ""
+        target = await self.find(request, name)
+        return json_response(
+            _card(replace(target, name=name) if name in self.catalog.aliases else target)
+        )
 
 
 def _card(target: Target) -> dict[str, Any]:

@@ -12,7 +12,8 @@ from starlette.datastructures import FormData, UploadFile
 from starlette.formparsers import MultiPartException, MultiPartParser
 from starlette.requests import Request
 
-from triton_vllm_gateway.http.request import SMALL_BYTES, ApiRequest
+from triton_vllm_gateway.http.request import ApiRequest
+from triton_vllm_gateway.keyed_request import SMALL_BYTES
 from triton_vllm_protocol.dialects.errors import HttpRefusal
 from triton_vllm_protocol.errors import InvalidArgumentError
 from triton_vllm_protocol.values import brief
@@ -103,7 +104,7 @@ def _check_size(size: int, limit: int) -> None:
 
 @asynccontextmanager
 async def read_form(
-    request: Request, parts: AsyncGenerator[bytes, None], in_memory: int
+    request: Request, parts: AsyncGenerator[bytes, None], in_memory: int, most_files: int = 1
 ) -> AsyncIterator[tuple[FormData, UploadFile]]:
     """A form and its `file`, which goes to a temporary file if it is larger than `in_memory`."""
     if not request.headers.get("content-type", "").lower().startswith("multipart/form-data"):
@@ -111,7 +112,7 @@ async def read_form(
     parser = MultiPartParser(
         request.headers,
         parts,
-        max_files=1,
+        max_files=most_files,
         max_fields=_MAX_FORM_FIELDS,
         max_part_size=SMALL_BYTES * 4,
     )

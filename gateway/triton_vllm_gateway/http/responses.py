@@ -34,7 +34,7 @@ class HeldStream(StreamingResponse):
     ) -> None:
         unbuffered = {"cache-control": "no-cache", "x-accel-buffering": "no"}
         super().__init__(pieces, headers=unbuffered, media_type=media_type)
-        self.started = False
+        self.started = self.has_content = False
         self.pieces, self._filler = pieces, filler
         self._now = asyncio.get_running_loop().time
         self._silent_since = self._now()
@@ -56,6 +56,7 @@ class HeldStream(StreamingResponse):
         try:
             async with aclosing(self.pieces):
                 async for piece in self.pieces:
+                    self.has_content = True
                     await self._write(piece, send)
         finally:
             keeping_alive.cancel()

@@ -28,7 +28,7 @@ from triton_vllm_protocol.values import brief, suggest
 
 logger: Final = logging.getLogger(__name__)
 
-_HUNG_UP: Final = 499  # as nginx logs it
+HUNG_UP: Final = 499  # as nginx logs it
 
 
 @dataclass(frozen=True)
@@ -42,6 +42,7 @@ class Operation:
     needs_key: bool = True
     any_host: bool = False  # for probes, which come by the machine's address
     uploads: bool = False  # its handler reads the body, as that comes
+    for_admins: bool = False  # for anyone else there is no such route
 
 
 class Guards(NamedTuple):
@@ -57,29 +58,40 @@ def create_router(operations: Sequence[Operation], guards: Guards) -> Router:
     """Not a `Starlette` app, whose error middleware would wrap every streamed piece twice and
     still could not end a stream with an error."""
 
-    async def not_found(request: ApiRequest) -> Response:
+    def no_route(request: ApiRequest) -> HttpRefusal:
         path = request.scope["path"]
-        hint = suggest(path, (operation.path for operation in operations)) or "; see /docs"
-        raise HttpRefusal(404, f"there is no route {brief(path)}{hint}")
+        shown = (each.path for each in operations if request.key.manages or not each.for_admins)
+        return HttpRefusal(
+            404, f"there is no route {brief(path)}{suggest(path, shown) or '; see /docs'}"
+        )
+
+    async def not_found(request: ApiRequest) -> Response:
+        raise no_route(request)
 
     def route(operation: Operation) -> _GuardedRoute:
         methods = ", ".join(each.method for each in operations if each.path == operation.path)
-        return _GuardedRoute(operation, methods, guards)
+        return _GuardedRoute(operation, methods, guards, no_route)
 
     rest = route(Operation("", "/{other}", not_found, "Any other method and path"))
     return Router(list(map(route, operations)), redirect_slashes=False, default=rest.handle)
 
 
 class _GuardedRoute(Route):
-    def __init__(self, operation: Operation, allowed: str, guards: Guards) -> None:
+    def __init__(
+        self,
+        operation: Operation,
+        allowed: str,
+        guards: Guards,
+        no_route: Callable[[ApiRequest], HttpRefusal],
+    ) -> None:
         """`allowed` has the methods of its path."""
         super().__init__(operation.path, operation.handler, methods=operation.method.split())
-        self._operation, self._allowed = operation, allowed
+        self._operation, self._allowed, self._no_route = operation, allowed, no_route
         self._keys, self._metrics, self._buffers, self._settings = guards
 
     async def handle(self, scope: Scope, receive: Receive, send: Send) -> None:
         request = ApiRequest(scope, self._buffers, receive)
-        started, status = time.monotonic(), _HUNG_UP
+        started, status = time.monotonic(), HUNG_UP
         try:
             with self._metrics.open_requests.track_inprogress():
                 status = await self._answer(request, send)
@@ -87,20 +99,33 @@ class _GuardedRoute(Route):
             seconds = time.monotonic() - started
             self._metrics.count_request(self._operation.method, self.path_format, status, seconds)
             if self._settings.access_log:
-                _log_request(request, status, seconds)
+                # Without the query, where some clients put their key.
+                line = f"{request.method} {request.scope['path'][:200]}"
+                logger.info("%s", request.log_line(line, status, seconds))
 
     async def _answer(self, request: ApiRequest, send: Send) -> int:
-        operation, response, error = self._operation, None, None
+        operation, error = self._operation, None
+        stream: HeldStream | None = None
         try:
             await self._admit(request)
             if not operation.uploads:
                 request.content = await read_body(request, self._settings.max_body_bytes)
+            body = request.content  # which a handler may replace
             with nullcontext() if operation.uploads else request.cancelled_on_disconnect():
-                response = await operation.handler(request)
-                await request.respond(response, send)
-                return response.status_code
+                while True:
+                    try:
+                        response = await operation.handler(request)
+                        if isinstance(response, HeldStream):
+                            response.started = bool(stream and stream.started)
+                            stream = response
+                        await request.respond(response, send)
+                        return response.status_code
+                    except TritonVLLMError as failure:
+                        if (stream and stream.has_content) or not request.falls_back(failure):
+                            raise
+                        request.content = body
         except ClientDisconnect:
-            return _HUNG_UP
+            return HUNG_UP
         except TritonVLLMError as failure:
             error = failure.without_frames()
         except asyncio.CancelledError:  # the shutdown's grace period is over
@@ -110,9 +135,9 @@ class _GuardedRoute(Route):
             error = InternalError("the gateway failed; see its log")
         finally:
             request.end(failed=error is not None)
-        if isinstance(response, HeldStream) and response.started:
+        if stream and stream.started:
             logger.warning("the stream of request %r broke off: %r", request.id, str(error))
-            await response.break_off(operation.errors.event(error), send)
+            await stream.break_off(operation.errors.event(error), send)
         else:
             await request.respond(_error_response(operation.errors, error), send)
         return operation.errors.status(error)
@@ -122,6 +147,8 @@ class _GuardedRoute(Route):
             request.key = await self._keys.identify(request.headers)
         if not (self._keys.are_required or self._operation.any_host):
             check_host(request, self._settings)
+        if self._operation.for_admins and not request.key.manages:
+            raise self._no_route(request)
         if self.methods and request.method not in self.methods:
             allowed = self._allowed
             raise HttpRefusal(405, f"{self.path_format} takes {allowed}", {"allow": allowed})
@@ -132,16 +159,3 @@ def _error_response(errors: ErrorFormat, error: TritonVLLMError) -> Response:
     headers = {"retry-after": "1"} if error.retryable else None
     headers = error.headers if isinstance(error, HttpRefusal) else headers
     return Response(errors.body(error), errors.status(error), headers, JSON)
-
-
-def _log_request(request: ApiRequest, status: int, seconds: float) -> None:
-    """Without the query, where some clients put their key."""
-    line = f"{request.method} {request.scope['path'][:200]}"
-    words = [f"{request.peer} {line!r} {status} {seconds:.3f}s id={request.id!r}"]
-    if request.key.owner:
-        words.append(f"key={request.key.name}")
-    if meter := request.meter:
-        words.append(
-            f"model={meter.model!r} tokens={meter.prompt_tokens}+{meter.completion_tokens}"
-        )
-    logger.info("%s", " ".join(words))

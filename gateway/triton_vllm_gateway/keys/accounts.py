@@ -2,10 +2,8 @@
 
 import asyncio
 import secrets
-import time
 from dataclasses import dataclass
 from datetime import date, timedelta
-from typing import Final
 
 from triton_vllm_gateway.keys import store, usage
 from triton_vllm_gateway.keys.demand import Demand
@@ -14,8 +12,6 @@ from triton_vllm_gateway.keys.store import Key
 from triton_vllm_gateway.metrics import GatewayMetrics
 from triton_vllm_gateway.store.database import Database
 from triton_vllm_gateway.store.deployment import Deployment
-
-_FIRST_DAY: Final = date(1970, 1, 1)
 
 
 class Accounts:
@@ -30,7 +26,7 @@ class Accounts:
         self._saving = asyncio.Lock()
 
     def add(self, key: Key, model: str, requests: int, prompt: int, completion: int) -> None:
-        self._unsaved.add(row := (_today(), key.name, model))
+        self._unsaved.add(row := (usage.today(), key.name, model))
         totals = self._totals.setdefault(row, [0, 0, 0])
         totals[0] += requests
         totals[1] += prompt
@@ -48,7 +44,7 @@ class Accounts:
             if rows := {row: self._totals[row].copy() for row in self._unsaved}:
                 await self._database.write(usage.save, self._gateway, self._deployment.name, rows)
                 self._unsaved -= {row for row in rows if rows[row] == self._totals[row]}
-                long_ago = _today() - timedelta(days=2)
+                long_ago = usage.today() - timedelta(days=2)
                 for row in [row for row in self._totals if row[0] < long_ago]:
                     del self._totals[row]
             if spendings := self.limits.take_untold():
@@ -62,7 +58,7 @@ class UsageMeter:
     accounts: Accounts
     key: Key
     model: str
-    is_limited: bool
+    in_batch: bool
     demand: Demand
     prompt_tokens: int = 0
     completion_tokens: int = 0
@@ -71,15 +67,10 @@ class UsageMeter:
         self.prompt_tokens += prompt
         self.completion_tokens += completion
         self.accounts.add(self.key, self.model, 0, prompt, completion)
-        if self.is_limited:
-            self.accounts.limits.spend(self.key, "tokens", prompt + completion)
+        self.accounts.limits.use(self.key, prompt + completion, self.in_batch)
 
     def close(self, *, failed: bool) -> None:
         """A request that was refused is not counted."""
-        self.accounts.limits.release(self.key, self.demand)
+        self.accounts.limits.release(self.key, self.demand, self.in_batch)
         if not failed or self.prompt_tokens:
             self.accounts.add(self.key, self.model, 1, 0, 0)
-
-
-def _today() -> date:
-    return _FIRST_DAY + timedelta(seconds=int(time.time()))

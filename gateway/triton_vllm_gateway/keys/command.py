@@ -1,84 +1,131 @@
-"""`llm-gateway keys`."""
+"""`llm-gateway keys`, which works on the database itself, or through a gateway."""
 
 import argparse
-import re
-import secrets
 import sys
 import time
-from collections.abc import Sequence
-from typing import Final
+from collections.abc import Callable, Sequence
+from contextlib import closing
+from typing import Any, Final
 
+from triton_vllm_gateway.admin.journal import COMMAND_LINE
+from triton_vllm_gateway.admin.remote import add_gateway_flags, ask, print_table
 from triton_vllm_gateway.flags import add_database_flag
-from triton_vllm_gateway.keys import store
-from triton_vllm_gateway.keys.store import ANONYMOUS, Key
+from triton_vllm_gateway.keys import changes
+from triton_vllm_gateway.keys.changes import SETTINGS
 from triton_vllm_gateway.store.database import FAULTS, Database
-from triton_vllm_protocol.carrier import MAX_WEIGHT
 from triton_vllm_protocol.errors import TritonVLLMError
-from triton_vllm_protocol.flags import whole
+from triton_vllm_protocol.flags import flag_type
 
-_NAME: Final = re.compile(r"\w[\w.@+-]{0,63}")
-_RESERVED: Final = re.compile(rf"{ANONYMOUS.name}|key-[0-9a-f]{{12}}")
-_HEADINGS: Final = "NAME STATE CREATED ROLE WEIGHT REQUESTS/MIN TOKENS/MIN CACHE MODELS"
+_HEADINGS: Final = (
+    "NAME STATE CREATED ROLE WEIGHT REQUESTS/MIN TOKENS/MIN CACHE MODELS TOKENS/MONTH EXPIRES"
+)
+_VERBS: Final = {
+    "add": "make a key and print it, once",
+    "set": "change a key's settings, and keep its secret and stored data",
+    "rotate": "replace a key's secret, and print the new one",
+    "list": "show each key's name and settings",
+    "revoke": "end a key, and cancel its batches",
+}
 
 
 def main(argv: Sequence[str]) -> None:
     parser = _build_parser()
     args = parser.parse_args(argv)
+    given = {name: value for name, value in vars(args).items() if name in SETTINGS}
     try:
-        database = Database(args.database)
+        reply = _through_gateway(args, given) if args.gateway else _in_database(args, given)
     except ValueError as error:
         parser.error(str(error))
-    if args.action is not _add and not database.exists:
-        nothing = f"llm-gateway: there are no keys, as {database.file} does not exist"
-        if args.action is _revoke:
-            sys.exit(nothing)
-        print(nothing, file=sys.stderr)
-        return
-    try:
-        args.action(database, args)
     except TritonVLLMError as error:
         sys.exit(f"llm-gateway: {error.message}")
-    except FAULTS as fault:
-        sys.exit(f"llm-gateway: cannot use {database.explain(fault)}")
-    finally:
-        database.close()
+    if "secret" in reply:
+        print(reply["secret"])
+    elif args.verb in ("list", "set") and reply:
+        print_table(_HEADINGS, map(_cells, reply.get("data", [reply])))
+
+
+def _through_gateway(args: argparse.Namespace, given: dict[str, Any]) -> Any:
+    match args.verb:
+        case "add":
+            return ask(args, "POST", "keys", json={"name": args.name, **given})
+        case "set":
+            return ask(args, "POST", "keys", args.name, json=given)
+        case "rotate":
+            return ask(args, "POST", "keys", args.name, "rotate")
+        case "revoke":
+            return ask(args, "DELETE", "keys", args.name)
+    return ask(args, "GET", "keys")
+
+
+def _in_database(args: argparse.Namespace, given: dict[str, Any]) -> Any:
+    with closing(Database(args.database)) as database:
+        if args.verb != "add" and not database.exists:
+            nothing = f"there are no keys, as {database.file} does not exist"
+            if args.verb != "list":
+                raise TritonVLLMError(nothing)
+            print(f"llm-gateway: {nothing}", file=sys.stderr)
+            return {}
+        try:
+            with database.transaction(writes=args.verb != "list") as db:
+                match args.verb:
+                    case "add":
+                        return changes.add(db, COMMAND_LINE, args.name, given)
+                    case "set":
+                        return changes.change(db, COMMAND_LINE, args.name, given)
+                    case "rotate":
+                        return changes.rotate(db, COMMAND_LINE, args.name)
+                    case "revoke":
+                        return changes.revoke(db, COMMAND_LINE, args.name)
+                return changes.show(db)
+        except FAULTS as fault:
+            raise TritonVLLMError(f"cannot use {database.explain(fault)}") from None
+
+
+def _build_parser() -> argparse.ArgumentParser:
+    about = "Manage API keys. Running gateways follow a change within seconds."
+    parser = argparse.ArgumentParser("llm-gateway keys", description=about, allow_abbrev=False)
+    commands = parser.add_subparsers(dest="verb", required=True, metavar="|".join(_VERBS))
+    for verb, about in _VERBS.items():
+        command = commands.add_parser(verb, help=about, description=about, allow_abbrev=False)
+        add_database_flag(command.add_argument)
+        add_gateway_flags(command.add_argument, None)
+        if verb != "list":
+            command.add_argument("name", type=flag_type(changes.key_name), metavar="NAME")
+        if verb in ("add", "set"):
+            _add_settings(command)
+    return parser
 
 
 # fmt: off
-def _build_parser() -> argparse.ArgumentParser:
-    parser = argparse.ArgumentParser(
-        prog="llm-gateway keys", allow_abbrev=False,
-        description="Manage API keys. Running gateways follow a change within seconds.")
-    commands = parser.add_subparsers(required=True, metavar="add|list|revoke")
-    adding = commands.add_parser("add", help="make a key and print it, once", allow_abbrev=False)
-    listing = commands.add_parser("list", help="show each key's name and settings")
-    revoking = commands.add_parser("revoke", help="end a key, and cancel its batches")
-    for command, action in ((adding, _add), (listing, _list), (revoking, _revoke)):
-        command.set_defaults(action=action)
-        add_database_flag(command.add_argument)
-    revoking.add_argument("name", type=_name, metavar="NAME")
-    add = adding.add_argument
-    add("name", type=_name, metavar="NAME")
-    add("--admin", action="store_true", help="it sees every key's usage")
-    add("--model", "--models", type=_models, action="extend", default=[], metavar="NAME",
+def _add_settings(command: argparse.ArgumentParser) -> None:
+    add = command.add_argument_group(
+        "settings (the word none removes a limit or a group)", argument_default=argparse.SUPPRESS
+    ).add_argument
+    add("--admin", action=argparse.BooleanOptionalAction,
+        help="it sees every key's usage, and manages keys, aliases and adapters")
+    add("--model", "--models", dest="models", type=_models, action="extend", metavar="NAME",
         help="confine it to this model, adapter or alias; repeatable, or with commas")
-    add("--weight", type=whole(1, MAX_WEIGHT), default=1, metavar="N",
-        help="its share of a busy engine, against other keys' (%(default)s)")
-    add("--requests-per-minute", type=whole(1, 10**6), metavar="N", help="its limit")
-    add("--tokens-per-minute", type=whole(1, 10**12), metavar="N", help="its limit")
-    add("--cache-group", type=_name, metavar="NAME",
-        help="share cached prefixes with the other keys of this group")
-    return parser
+    add("--all-models", dest="models", action="store_const", const=[], help="do not confine it")
+    for name, metavar, about in (
+        ("weight", "N", "its share of a busy engine, against other keys' (1)"),
+        ("requests_per_minute", "N", "its limit"),
+        ("tokens_per_minute", "N", "its limit"),
+        ("tokens_per_month", "N", "its budget for each month in UTC, with its batches"),
+        ("expires", "DAY", "its last day in UTC, or a number of days from now, such as 90d"),
+        ("cache_group", "NAME", "share cached prefixes with the other keys of this group"),
+    ):
+        add(f"--{name.replace('_', '-')}", type=_setting(name), metavar=metavar, help=about)
 # fmt: on
 
 
-def _name(text: str) -> str:
-    if _RESERVED.fullmatch(text):
-        raise argparse.ArgumentTypeError(f"{text!r} is a name that the gateway itself gives")
-    if not _NAME.fullmatch(text):
-        allowed = "1 to 64 letters, digits and _ . @ + -, with a letter or digit first"
-        raise argparse.ArgumentTypeError(f"must be {allowed}, not {text!r}")
-    return text
+def _setting(name: str) -> Callable[[str], Any]:
+    def check(text: str) -> Any:
+        if text in ("none", "never"):
+            return None
+        value = flag_type(SETTINGS[name])(text)
+        return text if name == "expires" else value
+
+    return check
 
 
 def _models(text: str) -> list[str]:
@@ -88,36 +135,22 @@ def _models(text: str) -> list[str]:
     return names
 
 
-def _add(database: Database, args: argparse.Namespace) -> None:
-    limits = (args.requests_per_minute, args.tokens_per_minute)
-    rights = (args.admin, tuple(args.model), args.weight, args.cache_group, *limits)
-    with database.transaction(writes=True) as db:
-        secret = store.add(db, Key(args.name, secrets.token_hex(16), *rights))
-    print(secret)
-
-
-def _revoke(database: Database, args: argparse.Namespace) -> None:
-    with database.transaction(writes=True) as db:
-        store.revoke(db, args.name)
-
-
-def _list(database: Database, args: argparse.Namespace) -> None:
-    with database.transaction(writes=False) as db:
-        rows = [_HEADINGS.split(), *map(_cells, store.load(db).values())]
-    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-    for row in rows:
-        print("  ".join(map(str.ljust, row, widths)).rstrip())
-
-
-def _cells(key: Key) -> list[str]:
+def _cells(key: dict[str, Any]) -> list[object]:
+    budget, end = key["tokens_per_month"], key["expires_at"]
     return [
-        key.name,
-        "revoked" if key.revoked_at else "active",
-        time.strftime("%Y-%m-%d", time.gmtime(key.created_at)),
-        "admin" if key.admin else "user",
-        str(key.weight),
-        str(key.requests_per_minute or "-"),
-        str(key.tokens_per_minute or "-"),
-        key.cache_group or "own",
-        ",".join(key.models) or "all",
+        key["name"],
+        key["state"],
+        _day(key["created_at"]),
+        "admin" if key["admin"] else "user",
+        key["weight"],
+        key["requests_per_minute"] or "-",
+        key["tokens_per_minute"] or "-",
+        key["cache_group"] or "own",
+        ",".join(key["models"]) or "all",
+        f"{key['month_tokens']}/{budget}" if budget else "-",
+        _day(end - 1) if end else "-",
     ]
+
+
+def _day(seconds: float) -> str:
+    return time.strftime("%Y-%m-%d", time.gmtime(seconds))

@@ -44,7 +44,7 @@ class KeyRing:
         digests = list(map(digest_of, _offered_keys(headers)))
         if key := await self._known(digests):
             return key
-        await self._catch_up()  # a key may be tried the moment that it is made
+        await self.catch_up()  # a key may be tried the moment that it is made
         if self._stored is None:
             raise DatabaseAwayError("the gateway cannot read its keys from its database")
         if key := await self._known(digests) if self.are_required else ANONYMOUS:
@@ -52,6 +52,8 @@ class KeyRing:
         # Asked for Basic, a browser prompts for the key: right for a page, not for a script.
         scheme = "Basic" if "text/html" in headers.get("accept", "") else "Bearer"
         challenge = {"www-authenticate": f'{scheme} realm="llm-gateway"'}
+        if not self._stored.keys().isdisjoint(digests):
+            raise HttpRefusal(401, "this API key has expired", challenge)
         raise HttpRefusal(401, "send a valid API key as `Authorization: Bearer KEY`", challenge)
 
     async def of_owner(self, owner: str) -> Key | None:
@@ -59,7 +61,7 @@ class KeyRing:
         if not self.are_required:
             return ANONYMOUS if self._stored is not None and owner == ANONYMOUS.owner else None
         for key in (self._stored or {}).values():
-            if key.owner == owner:
+            if key.owner == owner and not key.has_expired:
                 return key
         listed = [await self._listed_key(digest) for digest in self._listed]
         return next((key for key in listed if key.owner == owner), None)
@@ -83,7 +85,7 @@ class KeyRing:
             self._loading = asyncio.create_task(self._load())
         await asyncio.shield(self._loading)
 
-    async def _catch_up(self) -> None:
+    async def catch_up(self) -> None:
         """Wait for a load that begins after now."""
         now = time.monotonic()
         while self._database.is_up and self._loaded_as_of < now:
@@ -104,8 +106,8 @@ class KeyRing:
 
     async def _known(self, digests: list[bytes]) -> Key | None:
         for digest in digests:
-            if self._stored and digest in self._stored:
-                return self._stored[digest]
+            if self._stored and (key := self._stored.get(digest)) and not key.has_expired:
+                return key
             if digest in self._listed:
                 return await self._listed_key(digest)
         return None

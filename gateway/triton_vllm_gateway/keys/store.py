@@ -1,19 +1,17 @@
 """Named API keys. Only a key's SHA-256 digest is stored."""
 
 import hashlib
-import secrets
 import time
 from collections.abc import Iterable
-from typing import Final, NamedTuple
+from datetime import date
+from typing import Any, Final, NamedTuple
 
 import msgspec
 import sqlalchemy as sa
 from sqlalchemy import Connection, case, select, update
 
-from triton_vllm_gateway.batches import store as batches
-from triton_vllm_gateway.store.tables import METADATA, primary, required, upsert
-from triton_vllm_protocol.errors import InvalidArgumentError, NotFoundError
-from triton_vllm_protocol.values import brief, suggest
+from triton_vllm_gateway.keys import usage
+from triton_vllm_gateway.store.tables import METADATA, primary, required
 
 keys: Final = sa.Table(
     "api_keys",
@@ -27,6 +25,8 @@ keys: Final = sa.Table(
     sa.Column("cache_group", sa.Text),
     sa.Column("requests_per_minute", sa.BigInteger),
     sa.Column("tokens_per_minute", sa.BigInteger),
+    sa.Column("tokens_per_month", sa.BigInteger),
+    sa.Column("expires_at", sa.Double),
     required("requests_full_at", sa.Double),
     required("tokens_full_at", sa.Double),
     required("created_at", sa.Double),
@@ -43,10 +43,23 @@ class Key(msgspec.Struct, frozen=True):
     cache_group: str | None = None
     requests_per_minute: int | None = None
     tokens_per_minute: int | None = None
+    tokens_per_month: int | None = None
+    expires_at: float | None = None
     requests_full_at: float = 0.0  # when that allowance is whole again, as all gateways have told
     tokens_full_at: float = 0.0
     created_at: float = 0.0
     revoked_at: float | None = None
+    month: date = date.min  # its first day
+    month_tokens: int = 0  # what all gateways have written of that month's usage
+
+    @property
+    def has_expired(self) -> bool:
+        return self.expires_at is not None and self.expires_at <= time.time()
+
+    @property
+    def manages(self) -> bool:
+        """Whether it may use the `/admin` routes, which nobody may without a key."""
+        return self.admin and self is not ANONYMOUS
 
 
 ANONYMOUS: Final = Key("anonymous", owner="", admin=True)
@@ -66,30 +79,17 @@ def digest_of(secret: bytes) -> bytes:
     return hashlib.sha256(secret).digest()
 
 
-def add(db: Connection, key: Key) -> str:
-    """Returns the secret."""
-    if db.scalar(select(keys.c.name).where(keys.c.name == key.name, keys.c.revoked_at.is_(None))):
-        raise InvalidArgumentError(f"there is a key {brief(key.name)} already; revoke it first")
-    secret = f"sk-{secrets.token_hex(24)}"
-    row = msgspec.structs.asdict(key) | {"created_at": time.time()}
-    db.execute(upsert(db, keys), row | {"digest": digest_of(secret.encode())})
-    return secret
-
-
-def revoke(db: Connection, name: str) -> None:
-    """Its row stays, so that keys stay required."""
-    known = {key.name: key for key in load(db).values()}
-    if name not in known:
-        raise NotFoundError(f"there is no key {brief(name)}{suggest(name, known)}")
-    revoked_at = known[name].revoked_at or time.time()
-    db.execute(update(keys).where(keys.c.name == name).values(revoked_at=revoked_at))
-    batches.cancel_all(db, known[name].owner)
-
-
 def load(db: Connection) -> dict[bytes, Key]:
     """All keys by their digests, revoked or not."""
-    rows = db.execute(select(keys).order_by(keys.c.name))
-    return {row.digest: msgspec.convert(row, Key, from_attributes=True) for row in rows}
+    rows = db.execute(select(keys).order_by(keys.c.name)).all()
+    month = usage.today().replace(day=1)
+    used = usage.tokens_since(db, month, [row.name for row in rows if row.tokens_per_month])
+    loaded = {}
+    for row in rows:
+        fields: dict[str, Any] = row._asdict() | {"models": tuple(row.models)}
+        digest = fields.pop("digest")
+        loaded[digest] = Key(**fields, month=month, month_tokens=used.get(row.name, 0))
+    return loaded
 
 
 def spend(db: Connection, spendings: Iterable[Spending]) -> None:

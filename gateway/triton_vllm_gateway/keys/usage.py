@@ -1,7 +1,8 @@
 """Requests and tokens by day, key and model."""
 
+import time
 from collections.abc import Mapping, Sequence
-from datetime import date
+from datetime import date, timedelta
 from typing import Any, Final
 
 import sqlalchemy as sa
@@ -55,3 +56,16 @@ def report(
     wanted.append(usage.c.deployment.in_(owner.deployments))
     query = select(*labels, *sums).where(*wanted).group_by(*labels).order_by(*labels)
     return [dict(zip(LABELS + COUNTS, row, strict=True)) for row in db.execute(query)]
+
+
+def tokens_since(db: Connection, day: date, keys: Sequence[str]) -> dict[str, int]:
+    """By key, in all deployments."""
+    total = func.sum(usage.c.prompt_tokens + usage.c.completion_tokens)
+    query = select(usage.c.key, total).where(usage.c.day >= day, usage.c.key.in_(keys))
+    rows = db.execute(query.group_by(usage.c.key)).all() if keys else []
+    return {key: int(tokens) for key, tokens in rows}
+
+
+def today() -> date:
+    """In UTC."""
+    return date(1970, 1, 1) + timedelta(seconds=int(time.time()))

@@ -31,10 +31,14 @@ class DatabaseAwayError(UnavailableError):
     pass
 
 
+def data_folder() -> Path:
+    return platformdirs.user_data_path("triton-vllm", appauthor=False)
+
+
 class Database:
     def __init__(self, location: str | None) -> None:
         """Opens nothing yet. Raises `ValueError` for a location that can never work."""
-        default = platformdirs.user_data_path("triton-vllm", appauthor=False) / "gateway.db"
+        default = data_folder() / "gateway.db"
         place = engines.parse_location(location) if location else default.absolute()
         self.file = place if isinstance(place, Path) else None
         self.is_default = place == default.absolute()

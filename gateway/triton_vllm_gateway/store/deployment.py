@@ -32,7 +32,7 @@ class Deployment:
     async def owner(self, key: str) -> Owner:
         """`key` is a `Key.owner`. Raises `UnavailableError` while the deployment is not known."""
         if self.given:
-            return Owner(key, self.given, frozenset({self.given, ""}))
+            return Owner(key, self.given, self.catalog.reach)
         await self.catalog.freshen()
         if self.catalog.deployments is None and self.database.is_default:
             try:
@@ -40,7 +40,7 @@ class Deployment:
             except TritonVLLMError as error:
                 why = "the gateway learns from its server whose stored data it may reach"
                 raise UnavailableError(f"{why}, but {error.message}") from None
-        return Owner(key, self.name, frozenset({"", *(self.catalog.deployments or ())}))
+        return Owner(key, self.name, self.catalog.reach)
 
     async def tell_of_others(self) -> None:
         """So that nobody takes their data for lost after a change of models."""

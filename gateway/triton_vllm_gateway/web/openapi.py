@@ -33,11 +33,18 @@ pre {{ background: #8882; padding: .5rem; white-space: pre-wrap }}
 
 
 def describe(sections: Sections, is_guarded: Callable[[], bool]) -> list[Operation]:
+    def shown(request: ApiRequest) -> Sections:
+        return {
+            title: each
+            for title, each in sections.items()
+            if request.key.manages or not each[0].for_admins
+        }
+
     async def send_document(request: ApiRequest) -> Response:
-        return json_response(_document(sections, is_guarded()))
+        return json_response(_document(shown(request), is_guarded()))
 
     async def send_page(request: ApiRequest) -> Response:
-        return HTMLResponse(_PAGE.format(sections="\n".join(_page_lines(sections))))
+        return HTMLResponse(_PAGE.format(sections="\n".join(_page_lines(shown(request)))))
 
     return [
         Operation("GET", "/openapi.json", send_document, "The routes, for tools"),

@@ -43,7 +43,7 @@ def status_of(error: TritonVLLMError) -> int:
 def _openai(error: TritonVLLMError) -> dict[str, Any]:
     status = status_of(error)
     kind = _TYPES.get(status, "invalid_request_error" if status < 500 else "server_error")
-    code = _OPENAI_CODES.get(status) or error.reason or None
+    code = error.reason or _OPENAI_CODES.get(status)
     if error.reason == Reason.CONTEXT_LENGTH:
         code = "context_length_exceeded"
     elif isinstance(error, errors.NotFoundError):

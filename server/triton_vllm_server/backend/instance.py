@@ -7,11 +7,15 @@ from collections.abc import Awaitable, Callable
 from dataclasses import dataclass
 from pathlib import Path
 
+from triton_vllm_protocol.control import GetStatus, Question
+from triton_vllm_protocol.uploads import SECRET_VARIABLE, verify
+from triton_vllm_protocol.wire.failures import coded
+from triton_vllm_protocol.wire.intake import Intake
 from triton_vllm_server.backend.lifecycle.service import Service
-from triton_vllm_server.backend.wire.intake import Intake
 from triton_vllm_server.backend.wire.outbox import Outbox
 from triton_vllm_server.backend.wire.siblings import Siblings
 from triton_vllm_server.backend.wire.steps import StepListener
+from triton_vllm_server.config import uploads
 from triton_vllm_server.config.placement import place
 from triton_vllm_server.config.repository import TritonConfig, may_be_a_step, origin_of
 from triton_vllm_server.config.server_folder import ServerFolder, is_draining
@@ -42,12 +46,14 @@ class Instance:
     def __init__(self, spec: InstanceSpec, factory: EngineFactory) -> None:
         self._spec = spec
         self._loaded_from = spec.folder.resolve()  # `llm-server` moves the link for a successor
-        settings = read_settings(origin_of(spec.folder))
+        settings = read_settings(origin_of(spec.folder), uploads.folder_of(spec.server, spec.name))
         instances = self._engine_spec(settings).placement.instances
         self._outbox = Outbox(settings.final_flag_delay)
         self.service = Service(settings, self._engine_spec, factory, spec.server, self._outbox)
         self._siblings = Siblings(spec.server, f"{spec.folder.name}/{spec.name}", instances)
-        self.intake = Intake(self.service, self._outbox, self._siblings)
+        loop = asyncio.get_running_loop()
+        self.intake = Intake(self.service, self._outbox, loop, self._answer, self._siblings.tell)
+        self._siblings.listen(self.intake.abort_here)
         self._steps = StepListener(spec.server, spec.name, spec.folder.name, self.intake)
         self._tasks: list[asyncio.Task[None]] = []
 
@@ -72,6 +78,16 @@ class Instance:
         spec = self._spec
         seat = f"{spec.name}/{spec.folder.name}/{spec.instance}/{spec.gpu}"
         return EngineSpec(spec.name, settings, place(settings, spec.config, spec.gpu), seat=seat)
+
+    def _answer(self, question: Question, reply: Callable[[object], None]) -> None:
+        if isinstance(question, GetStatus):
+            return reply(self._siblings.with_their_requests(self.service.status()))
+        try:
+            order = verify(question, os.environ.get(SECRET_VARIABLE, ""), self._spec.name)
+            self._spec.server.make()
+            return reply(uploads.carry_out(order, self.service.settings))
+        except Exception as error:
+            return reply(coded(error))
 
     async def _keep_house(self) -> None:
         if is_draining():

@@ -6,17 +6,16 @@ import shutil
 from pathlib import Path
 from typing import NamedTuple
 
+from triton_vllm_protocol.uploads import ADAPTER_CONFIG, ADAPTER_WEIGHTS, TEMPLATE_FILES
 from triton_vllm_protocol.values import brief
 from triton_vllm_server.config.files import FileState, states_of
 from triton_vllm_server.config.fingerprints import fingerprint_of
 from triton_vllm_server.config.peft_config import check_features, rank_of, scaling_of
 from triton_vllm_server.config.settings import Settings, SettingsError, read_json_object
+from triton_vllm_server.config.uploads import uploaded
 
 TABLE = "multi_lora.json"
-CONFIG = "adapter_config.json"
-SAFETENSORS = "adapter_model.safetensors"
-_WEIGHTS = (SAFETENSORS, "adapter_model.bin", "adapter_model.pt")
-_TEMPLATES = ("chat_template.jinja", "chat_template.json", "tokenizer_config.json")  # best first
+_WEIGHTS = (ADAPTER_WEIGHTS, "adapter_model.bin", "adapter_model.pt")
 
 
 class Source(NamedTuple):
@@ -33,10 +32,11 @@ class AdapterCopy(NamedTuple):
 
 
 def read_sources(settings: Settings) -> dict[str, Source]:
-    table = settings.folder / TABLE
-    if not table.exists():
-        return {}
-    return {name: _look_at(settings, path) for name, path in read_json_object(table).items()}
+    """The table's entries outrank uploads."""
+    paths: dict[str, object] = {name: str(at) for name, at in uploaded(settings.uploads).items()}
+    if (table := settings.folder / TABLE).exists():
+        paths |= read_json_object(table)
+    return {name: _look_at(settings, path) for name, path in paths.items()}
 
 
 def _look_at(settings: Settings, path: object) -> Source:
@@ -44,7 +44,9 @@ def _look_at(settings: Settings, path: object) -> Source:
         return Source(None, ())
     try:
         folder = settings.locate(path)
-        return Source(folder, tuple(states_of(folder, (CONFIG, *_WEIGHTS, *_TEMPLATES)).items()))
+        return Source(
+            folder, tuple(states_of(folder, (ADAPTER_CONFIG, *_WEIGHTS, *TEMPLATE_FILES)).items())
+        )
     except (OSError, ValueError, RuntimeError):  # unreadable, a NUL, or an unknown ~user
         return Source(None, ())
 
@@ -61,8 +63,10 @@ def copy_adapter(source: Source, target: Path, max_bytes: int) -> AdapterCopy:
     if not source.folder.is_dir():
         raise SettingsError(f"its folder {brief(source.folder.name)} does not exist")
     weights = next((name for name in _WEIGHTS if name in names), None)
-    if CONFIG not in names or weights is None:
-        raise SettingsError(f"its folder has no {SAFETENSORS if CONFIG in names else CONFIG}")
+    if ADAPTER_CONFIG not in names or weights is None:
+        raise SettingsError(
+            f"its folder has no {ADAPTER_WEIGHTS if ADAPTER_CONFIG in names else ADAPTER_CONFIG}"
+        )
     size = sum(state.size for _, state in source.files)
     if size > max_bytes:
         raise SettingsError(f"it has {size} bytes, where max_lora_bytes is {max_bytes}")
@@ -72,7 +76,7 @@ def copy_adapter(source: Source, target: Path, max_bytes: int) -> AdapterCopy:
             shutil.copyfile(source.folder / name, target / name)
     except OSError as error:
         raise SettingsError(f"its files could not be copied: {error.strerror}") from None
-    check_features(config := read_json_object(target / CONFIG))
+    check_features(config := read_json_object(target / ADAPTER_CONFIG))
     template = _chat_template(target)
     with (target / weights).open("rb") as file:
         content = hashlib.file_digest(file, "sha256").digest()
@@ -81,7 +85,7 @@ def copy_adapter(source: Source, target: Path, max_bytes: int) -> AdapterCopy:
 
 
 def _chat_template(folder: Path) -> str | None:
-    for file in (folder / name for name in _TEMPLATES if (folder / name).exists()):
+    for file in (folder / name for name in TEMPLATE_FILES if (folder / name).exists()):
         if file.suffix == ".jinja":
             return file.read_text("utf-8-sig")
         match read_json_object(file).get("chat_template"):
@@ -101,5 +105,5 @@ def listed_ranks(settings: Settings) -> list[int]:
     ranks = []
     for folder, _ in sources.values():
         with contextlib.suppress(SettingsError):
-            ranks += [rank_of(read_json_object(folder / CONFIG))] if folder else []
+            ranks += [rank_of(read_json_object(folder / ADAPTER_CONFIG))] if folder else []
     return ranks

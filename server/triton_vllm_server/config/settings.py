@@ -54,6 +54,7 @@ class Settings:
     max_memory: int | None = None  # the server's budget for all its engines, in bytes
     cache_dir: Path | None = None  # for blocks of the KV cache, in place of the server's own folder
     cache_size: int | None = None  # of those, in bytes
+    uploads: Path | None = None  # the folder of the adapters that gateways have sent
 
     least_lora_rank: int = 0  # of the adapters that serve on, though their files have changed
     max_num_queued_reqs: int = _setting(10_000, integer(0, 1 << 31))  # 0 is no limit
@@ -94,6 +95,10 @@ class Settings:
         is_flat = not self.folder.name.isdecimal()
         return self.folder if is_flat else self.folder.parent
 
+    @property
+    def model_name(self) -> str:
+        return self.model_folder.name
+
     def check_size(self, name: str, size: int, setting: str) -> None:
         check_size(name, size, setting, getattr(self, setting))
 
@@ -113,7 +118,7 @@ READERS: Mapping[str, Reader[Any]] = {
 }
 
 
-def read_settings(folder: Path) -> Settings:
+def read_settings(folder: Path, uploads: Path | None = None) -> Settings:
     values = read_json_object(folder / "model.json")
     if not isinstance(values.get("model"), str) or not values["model"]:
         raise SettingsError('model.json needs "model": a Hugging Face id or a folder')
@@ -129,7 +134,7 @@ def read_settings(folder: Path) -> Settings:
         raise SettingsError(f"model.json: {error.message}") from None
     if own.get("idle_timeout"):
         own.setdefault("on_demand", True)
-    return Settings(folder=folder, engine_args=given, **_server_wide() | own)
+    return Settings(folder=folder, uploads=uploads, engine_args=given, **_server_wide() | own)
 
 
 def _server_wide() -> dict[str, Any]:

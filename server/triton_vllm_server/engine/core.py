@@ -16,8 +16,9 @@ from typing import Any, Final
 from vllm.v1.engine import EngineCoreEventType
 
 from triton_vllm_protocol.errors import InternalError, InvalidArgumentError
+from triton_vllm_protocol.wire.jobs import Job
 from triton_vllm_server.engine.generation.limits import check_prompt
-from triton_vllm_server.engine.interface import Job, engine_stopped
+from triton_vllm_server.engine.interface import engine_stopped
 from triton_vllm_server.engine.offload.turns import LoopTurns
 from triton_vllm_server.engine.offload.work import rendered
 from triton_vllm_server.engine.scheduling.fair_queue import ticket

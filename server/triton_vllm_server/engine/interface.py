@@ -1,17 +1,14 @@
 """The seam between the backend and the engine that does the work."""
 
 import sys
-import time
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Final, Protocol
 
-import msgspec
-
 from triton_vllm_protocol.errors import Reason, UnavailableError
-from triton_vllm_protocol.events import Event
 from triton_vllm_protocol.requests import Request
+from triton_vllm_protocol.wire.jobs import Job
 from triton_vllm_server.config.adapter_files import Source
 from triton_vllm_server.config.peft_config import LORA_RANKS
 from triton_vllm_server.config.placement import Placement
@@ -26,49 +23,6 @@ PROCESS_DIED: Final = "its process died"
 def engine_stopped(cause: str, reason: Reason = Reason.ENGINE_STOPPED) -> UnavailableError:
     """Clients of plain tensors know this failure by its first words."""
     return UnavailableError(f"the engine stopped: {cause}", reason)
-
-
-def discard(event: Event) -> None:
-    """The `emit` of a job that has ended, or is on its way to another process."""
-
-
-class JobUsage(msgspec.Struct):
-    """What the engine has done for a job. Times are the machine's monotonic clock's."""
-
-    prompt_tokens: int = 0
-    output_tokens: int = 0
-    finish_reason: str | None = None  # of the choice that ended last
-    scheduled: float | None = None
-    first_token: float | None = None
-
-
-@dataclass(slots=True, eq=False)
-class Job:
-    """One request on its way through the backend."""
-
-    id: int
-    emit: Callable[[Event], None]
-    label: str = ""
-    trace: dict[str, str] | None = None
-    session: int = 0  # the carrier's, whose jobs share their frames; none for a plain request
-    forward: Callable[[bytes], None] | None = None  # takes its session's events, still encoded
-    stream_interval: int = 1
-    caller: str = ""
-    background: bool = False
-    weight: int = 1
-    cache_scope: str = ""
-    metered: bool = False
-    size: int = 0  # of its request, in bytes
-    arrived: float = field(default_factory=time.monotonic)
-    usage: JobUsage = field(default_factory=JobUsage)
-
-    @property
-    def carried(self) -> bool:
-        return bool(self.session)
-
-    @property
-    def work_class(self) -> str:
-        return "background" if self.background else "interactive"
 
 
 @dataclass(frozen=True)

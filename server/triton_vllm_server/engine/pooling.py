@@ -12,12 +12,12 @@ from triton_vllm_protocol.errors import InvalidArgumentError
 from triton_vllm_protocol.events import Vector
 from triton_vllm_protocol.requests import Chat, Embed, Pool, Prompt, Rerank
 from triton_vllm_protocol.values import refusal
+from triton_vllm_protocol.wire.jobs import Job
 from triton_vllm_server.engine import internals
 from triton_vllm_server.engine.bundles import Input, bundles, joined
 from triton_vllm_server.engine.checkpoint.sentence_model import SentenceModel
 from triton_vllm_server.engine.core import Core, Sequence
 from triton_vllm_server.engine.cpu.defaults import WORKER
-from triton_vllm_server.engine.interface import Job
 from triton_vllm_server.engine.offload.work import stop_if_unwanted
 from triton_vllm_server.engine.prompts import long_texts
 from triton_vllm_server.engine.prompts.rendering import Renderer, refusing

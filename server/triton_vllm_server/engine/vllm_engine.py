@@ -15,6 +15,7 @@ from vllm.v1.engine.async_llm import AsyncLLM
 from triton_vllm_protocol.errors import InternalError
 from triton_vllm_protocol.events import Tokens
 from triton_vllm_protocol.requests import Generate, Pool, Request, Tokenize, Transcribe
+from triton_vllm_protocol.wire.jobs import Job
 from triton_vllm_server.config.placement import Placement
 from triton_vllm_server.config.planner import Allotment
 from triton_vllm_server.config.settings import Settings, SettingsError
@@ -33,7 +34,7 @@ from triton_vllm_server.engine.errors import translate
 from triton_vllm_server.engine.forking import CoreStart
 from triton_vllm_server.engine.generation.generate import Generator
 from triton_vllm_server.engine.generation.grammars import Grammars
-from triton_vllm_server.engine.interface import PROCESS_DIED, Adapter, EngineFacts, Job
+from triton_vllm_server.engine.interface import PROCESS_DIED, Adapter, EngineFacts
 from triton_vllm_server.engine.lasting.settings import choose_lasting_cache
 from triton_vllm_server.engine.memory import apply_allotment, demand_of
 from triton_vllm_server.engine.offload.work import USUAL_THRESHOLDS, working_for

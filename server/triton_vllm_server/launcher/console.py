@@ -1,7 +1,9 @@
 """What the operator reads. Standard output holds only results, so that scripts can parse it."""
 
 import contextlib
+import os
 import re
+import socket
 import sys
 from typing import TextIO
 
@@ -21,3 +23,10 @@ def write(text: str, stream: TextIO) -> None:
     with contextlib.suppress(OSError, ValueError):
         stream.write(_CONTROL_CHARACTER.sub(lambda found: ascii(found[0])[1:-1], text) + "\n")
         stream.flush()
+
+
+def notify_systemd(state: str) -> None:
+    """For a unit with `Type=notify`."""
+    if address := os.environ.get("NOTIFY_SOCKET"):
+        with contextlib.suppress(OSError), socket.socket(socket.AF_UNIX, socket.SOCK_DGRAM) as pipe:
+            pipe.sendto(state.encode(), re.sub("^@", "\0", address))

@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import Any
 
 import triton_vllm_server
+from triton_vllm_protocol.config_file import PATH_SETTINGS
 from triton_vllm_protocol.errors import InvalidArgumentError
 from triton_vllm_protocol.values import brief, parse_json, suggest
 from triton_vllm_server.config.repository import settings_folders
@@ -132,7 +133,7 @@ def _engine_value(key: str, text: str) -> Any:
         if re.match(r'\s*(\[|"|\{(?![{%#]))', text):  # meant as JSON, and not a Jinja template
             raise LaunchError(f"{error.message}.\nQuote the argument for your shell.") from None
     # The backend takes a relative path from the model's folder, not from here.
-    is_path = key.endswith(("model", "tokenizer", "template", "path", "dir"))
+    is_path = key.endswith(PATH_SETTINGS)
     path = os.path.expanduser(text)
     return os.path.abspath(path) if is_path and os.path.exists(path) else text
 

@@ -4,17 +4,20 @@ import argparse
 import os
 import re
 import shlex
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 from typing import Any, NoReturn
 
-from triton_vllm_protocol.flags import real, whole
+from triton_vllm_protocol.config_file import ConfigFile, read_config_file
+from triton_vllm_protocol.flags import ShowVersion, port_or_off, real, whole
 from triton_vllm_server.launcher.runtime.locks import DEVICES, Device
 
 _DAY = 86_400
 _PORT = whole(0, 65535)
+_GATEWAY_PORT = 9000
+_GATEWAYS_ADDRESS = {"--host", "--port", "--grpc-port"}
 
 
 @dataclass(frozen=True)
@@ -37,6 +40,7 @@ class Options:
     allow_admin: bool
     allowed_host: Sequence[str]
     gateway_port: int | None
+    gateway_grpc_port: int | None
     gateway_host: str | None
     gateway_args: Sequence[str]
     tls_cert: Path | None
@@ -62,6 +66,8 @@ class Options:
     verbose: bool
     stop_on_stdin_eof: bool
     triton_args: Sequence[str]
+    config: Path | None
+    gateway_flags: Collection[str]  # that it gets from `gateway_args` and the file, by their names
 
 
 class _Parser(argparse.ArgumentParser):
@@ -70,22 +76,46 @@ class _Parser(argparse.ArgumentParser):
 
 
 def parse(argv: Sequence[str]) -> Options:
-    """Read the flags, or exit with status 2. Touches no file."""
+    """Read the flags, or exit with status 2."""
     parser = _build_parser()
     split = argv.index("--") if "--" in argv else len(argv)
-    flags, unknown = parser.parse_known_args(argv[:split])
+    own, triton_args, gateways = [*argv[:split]], argv[split + 1 :], set[str]()
+    if config := read_config_file(parser, own):
+        own, triton_args, gateways = _with_config(config, own, triton_args)
+    flags, unknown = parser.parse_known_args(own)
     if unknown:
         parser.error(f"unknown argument {unknown[0]!r}; tritonserver's own flags go after `--`")
     if flags.runtime is None and flags.vllm_wheel is None:
         named = os.environ.get("TRITON_VLLM_RUNTIME")
         flags.runtime = _path(named) if named else None
-    options = Options(**vars(flags), triton_args=argv[split + 1 :])
-    if conflict := _conflict(options):
+    gateways |= {each.partition("=")[0] for each in flags.gateway_args}
+    options = Options(**vars(flags), triton_args=triton_args, gateway_flags=gateways)
+    if conflict := _conflict(options, any(each.startswith("--gateway-port") for each in own)):
         parser.error(conflict)
     return options
 
 
-def _conflict(options: Options) -> str | None:
+def _with_config(
+    config: ConfigFile, own: list[str], triton_args: Sequence[str]
+) -> tuple[list[str], Sequence[str], set[str]]:
+    """The launcher's flags, Triton's, and the names of those that the gateway will read itself."""
+    values = dict(config.values)
+    tritons, gateways = values.pop("triton-args", []), values.pop("gateway", None)
+    if not isinstance(tritons, list):
+        config.refuse("", "triton-args", "triton-args must be a list of tritonserver's flags")
+    if not isinstance(gateways, dict | None):
+        config.refuse("", "gateway", "gateway must be a table")
+    flags = config.flags(values, own)
+    names = {f"--{key.replace('_', '-')}": key for key in gateways or ()}
+    if gateways is not None:
+        flags.insert(0, f"--gateway-port={_GATEWAY_PORT}")
+    for flag in names.keys() & _GATEWAYS_ADDRESS:
+        address = {f"gateway-{flag[2:]}": config.values["gateway"][names[flag]]}
+        flags += config.flags(address, own, "gateway", shown_as=names[flag])
+    return [*flags, *own], triton_args or [*map(str, tritons)], {*names}
+
+
+def _conflict(options: Options, is_gateway_off: bool) -> str | None:
     if options.model_repository and (options.model or options.lora or options.engine_arg):
         return (
             "--model, --lora and --engine-arg do not go with --model-repository; "
@@ -95,10 +125,15 @@ def _conflict(options: Options) -> str | None:
         return "--tls-cert and --tls-key go together"
     if options.tls_client_ca and not options.tls_cert:
         return "--tls-client-ca needs --tls-cert and --tls-key"
-    if (options.gateway_args or options.gateway_host) and options.gateway_port is None:
-        return "--gateway-args and --gateway-host need --gateway-port"
-    if {"--host", "--port"} & {each.partition("=")[0] for each in options.gateway_args}:
-        return "set the gateway's address with --gateway-host and --gateway-port"
+    is_asked_for = (
+        options.gateway_args or options.gateway_host or options.gateway_grpc_port is not None
+    )
+    if is_asked_for and options.gateway_port is None and not is_gateway_off:
+        return "--gateway-args, --gateway-host and --gateway-grpc-port need --gateway-port"
+    if _GATEWAYS_ADDRESS & {each.partition("=")[0] for each in options.gateway_args}:
+        return (
+            "set the gateway's address with --gateway-host, --gateway-port and --gateway-grpc-port"
+        )
     for flag in ("live", "url", "tls", "tls_server_name", "metadata"):
         if getattr(options, flag) and not options.check:
             return f"--{flag.replace('_', '-')} needs --check"
@@ -116,6 +151,8 @@ def _build_parser() -> argparse.ArgumentParser:
         description="Serve language models with vLLM on Triton, and keep them serving.",
         allow_abbrev=False,
     )
+    parser.add_argument("--version", action=ShowVersion)
+    parser.add_argument("--config", type=_path, metavar="FILE", help="take flags from a TOML file")
     parser.add_argument("-v", "--verbose", action="store_true", help="show the whole log")
     parser.add_argument("--stop-on-stdin-eof", action="store_true", help=argparse.SUPPRESS)
     _add_flags(parser)
@@ -152,11 +189,12 @@ def _add_flags(parser: argparse.ArgumentParser) -> None:
     add("--host", default="127.0.0.1", help="the address to bind (%(default)s)")
     add("--grpc-port", type=_PORT, default=8001, metavar="PORT", help="(%(default)s)")
     for flag, default in (("--http-port", 8000), ("--metrics-port", 8002)):
-        add(flag, type=_port_or_off, default=default, metavar="PORT", help="or off (%(default)s)")
+        add(flag, type=port_or_off, default=default, metavar="PORT", help="or off (%(default)s)")
     add("--allow-admin", action="store_true", help="open Triton's administrative APIs")
     add("--allowed-host", **many, metavar="NAME",
         help="a proxy's or a web page's name, for the HTTP ports on loopback; * for any")
-    add("--gateway-port", type=_port_or_off, metavar="PORT", help="also run llm-gateway")
+    add("--gateway-port", type=port_or_off, metavar="PORT", help="also run llm-gateway")
+    add("--gateway-grpc-port", type=port_or_off, metavar="PORT", help="its gRPC port, with keys")
     add("--gateway-host", metavar="HOST", help="its address, if not --host")
     add("--gateway-args", type=shlex.split, action="extend", default=[], metavar="FLAGS",
         help="more flags for it, as in --gateway-args='--alias gpt=vllm_model'")
@@ -194,10 +232,6 @@ def _add_flags(parser: argparse.ArgumentParser) -> None:
     add("--check-timeout", type=real(0, _DAY, above_low=True), default=10, metavar="SECONDS",
         help="time to wait for its answer (%(default)s)")
 # fmt: on
-
-
-def _port_or_off(text: str) -> int | None:
-    return None if text == "off" else _PORT(text)
 
 
 def _metadata(text: str) -> tuple[str, str]:

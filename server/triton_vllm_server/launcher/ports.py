@@ -42,15 +42,17 @@ class ListenAddress:
 
 
 def claim_addresses(options: Options) -> dict[str, ListenAddress]:
-    """The listeners that are on, by name: grpc, http, metrics, gateway."""
+    """The listeners that are on, by name: grpc, http, metrics, gateway, gateway-grpc."""
     host = _resolve(options.host)
     # Triton's HTTP port knows no TLS, and would be a way around it.
     http_host = LOOPBACK if options.tls_cert else host
+    gateway_grpc_port = None if options.gateway_port is None else options.gateway_grpc_port
     wanted = {
         "grpc": (host, options.grpc_port),
         "http": (http_host, options.http_port),
         "metrics": (host, options.metrics_port),
         "gateway": (_resolve(options.gateway_host or host), options.gateway_port),
+        "gateway-grpc": (_resolve(options.gateway_host or host), gateway_grpc_port),
     }
     on = {
         name: ListenAddress(host, port) for name, (host, port) in wanted.items() if port is not None

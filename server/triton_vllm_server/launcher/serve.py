@@ -11,8 +11,9 @@ from pathlib import Path
 import msgspec
 
 from triton_vllm_protocol.http_heads import host_name
+from triton_vllm_protocol.uploads import SECRET_VARIABLE
 from triton_vllm_server.launcher import command, models, tls
-from triton_vllm_server.launcher.console import LaunchError, say, write
+from triton_vllm_server.launcher.console import LaunchError, notify_systemd, say, write
 from triton_vllm_server.launcher.http_guard import guard_http
 from triton_vllm_server.launcher.live.folder import scan_repository
 from triton_vllm_server.launcher.live.mirror import Mirror, Snapshot, try_config
@@ -25,6 +26,7 @@ from triton_vllm_server.launcher.supervision.log import refusal_of_config
 from triton_vllm_server.launcher.supervision.processes import ProcessGroups
 from triton_vllm_server.launcher.supervision.supervisor import ProcessSupervisor
 from triton_vllm_server.launcher.supervision.triton import TritonSpec
+from triton_vllm_server.launcher.upload_secret import upload_secret
 from triton_vllm_server.launcher.workspace import PLAIN_PATH, Workspace
 
 
@@ -33,6 +35,7 @@ def serve(options: Options) -> None:
         threading.Thread(target=_stop_at_end_of_input, daemon=True).start()
     command.check_triton_args(options.triton_args)
     addresses = claim_addresses(options)
+    os.environ[SECRET_VARIABLE] = upload_secret()  # for Triton and the gateway alike
     with (
         Workspace.create() as workspace,
         contextlib.closing(ProcessGroups(workspace.folder)) as groups,
@@ -42,10 +45,10 @@ def serve(options: Options) -> None:
             allowed = list(map(host_name, options.allowed_host))
             guard_http(bind("http", addresses["http"]), workspace.http_socket, allowed)
         start_gateway = None
-        if address := addresses.get("gateway"):
-            arguments = gateway_command(options, address, config.target)
+        if ports := {each.port for name, each in addresses.items() if name.startswith("gateway")}:
+            arguments = gateway_command(options, addresses, config.target)
             start_gateway = functools.partial(
-                Gateway, arguments, address.port, groups, verbose=options.verbose
+                Gateway, arguments, ports, groups, verbose=options.verbose
             )
         say("starting Triton; a model may take minutes to download and load")
         ProcessSupervisor(config, start_gateway, groups).run(
@@ -77,7 +80,7 @@ def _prepare(
         mirror = Mirror(workspace.mirror)
         live = LiveRepository(repository, mirror, workspace.faults_file, vet)
         repository = mirror.repository
-    not_tritons = ("gateway", "http" * command.is_http_guarded(options, addresses))
+    not_tritons = ("gateway", "gateway-grpc", "http" * command.is_http_guarded(options, addresses))
     return TritonSpec(
         command.triton_command(
             options, runtime, workspace, repository, addresses, security.triton_flags
@@ -118,6 +121,7 @@ def _announce(options: Options, addresses: dict[str, ListenAddress], names: list
         say(f"chat with the models at {page_url(options, address)}")
     places = " ".join(f"{name}={address}" for name, address in addresses.items())
     write(f"llm-server is ready: {places} models={','.join(names)}", sys.stdout)
+    notify_systemd("READY=1")
 
 
 def _stop_at_end_of_input() -> None:

@@ -11,8 +11,8 @@ from tests.support.carrier import events_of
 from triton_vllm_protocol.carrier import VERSION, Batch, Frame, Submission
 from triton_vllm_protocol.control import GetStatus, ModelStatus
 from triton_vllm_protocol.tensors import OUTPUTS
+from triton_vllm_protocol.wire.intake import Inference
 from triton_vllm_server.backend.instance import Instance, InstanceSpec
-from triton_vllm_server.backend.wire.intake import Inference
 from triton_vllm_server.config.repository import TritonConfig
 from triton_vllm_server.config.server_folder import ServerFolder
 

@@ -11,8 +11,8 @@ from triton_vllm_protocol.errors import InvalidArgumentError
 from triton_vllm_protocol.requests import Generate
 from triton_vllm_protocol.sampling import check_sampling
 from triton_vllm_protocol.tensors import OUTPUTS
+from triton_vllm_protocol.wire.plain_request import read_plain_request
 from triton_vllm_server.backend.lifecycle.checks import check_request
-from triton_vllm_server.backend.wire.plain_request import read_plain_request
 from triton_vllm_server.config import machine
 from triton_vllm_server.config.settings import Settings, SettingsError, read_settings
 from triton_vllm_server.engine.interface import EngineFacts

@@ -6,7 +6,7 @@ import pytest
 
 from triton_vllm_protocol.events import Delta, Failed, Started
 from triton_vllm_protocol.requests import Generate
-from triton_vllm_server.backend.wire.plain_reply import PlainResponder
+from triton_vllm_protocol.wire.plain_reply import PlainResponder
 
 
 @pytest.mark.parametrize(("finished", "error"), [(1, "CANCELLED: late"), (2, None)])

@@ -16,11 +16,12 @@ from tests.support.waiting import wait_until
 from triton_vllm_protocol.errors import InvalidArgumentError, Reason, UnavailableError
 from triton_vllm_protocol.events import Delta
 from triton_vllm_protocol.requests import Generate
+from triton_vllm_protocol.wire.jobs import Job
 from triton_vllm_server.config.placement import Placement
 from triton_vllm_server.config.server_folder import ServerFolder
 from triton_vllm_server.config.settings import Settings
 from triton_vllm_server.engine.cpu.cores import CoreShare
-from triton_vllm_server.engine.interface import EngineSpec, Job
+from triton_vllm_server.engine.interface import EngineSpec
 from triton_vllm_server.engine.process import proxy
 from triton_vllm_server.engine.process.channel import MessagePipe
 from triton_vllm_server.engine.process.host import EngineHost

@@ -32,10 +32,11 @@ def test_list_shows_each_keys_settings(database):
     add_key(database, "ann", "--admin")
     add_key(database, "bob", "--model=a,b", "--weight=3", "--tokens-per-minute=500")
     keys(database, "revoke", "ann")
+    keys(database, "set", "bob", "--tokens-per-month=70")
     today = time.strftime("%Y-%m-%d", time.gmtime())
     assert [line.split() for line in keys(database, "list").splitlines()[1:]] == [
-        ["ann", "revoked", today, "admin", "1", "-", "-", "own", "all"],
-        ["bob", "active", today, "user", "3", "-", "500", "own", "a,b"],
+        ["ann", "revoked", today, "admin", "1", "-", "-", "own", "all", "-", "-"],
+        ["bob", "active", today, "user", "3", "-", "500", "own", "a,b", "0/70", "-"],
     ]
     with pytest.raises(SystemExit, match="there is a key 'bob' already"):
         add_key(database, "bob")

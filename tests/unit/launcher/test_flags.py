@@ -45,7 +45,7 @@ def refusal(capsys, monkeypatch):
         (["--tls-client-ca=a"], "--tls-client-ca needs --tls-cert"),
         (["--tls"], "--tls needs --check"),
         (["--gateway-args=--access-log"], "need --gateway-port"),
-        (["--gateway-port=0", "--gateway-args=--port 9"], "with --gateway-host and"),
+        (["--gateway-port=0", "--gateway-args=--port 9"], "with --gateway-host,"),
     ],
 )
 def test_a_wrong_flag(flags, message, capsys):

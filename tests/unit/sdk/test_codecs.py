@@ -138,10 +138,11 @@ def test_a_url_is_refused_or_survives_printing(url):
 
 
 def test_url_forms():
-    assert parse_addresses(["a, b.c:9", "[::1]:7", "a:8001"]) == [
-        ("a", 8001),
-        ("b.c", 9),
-        ("::1", 7),
+    assert parse_addresses(["a, b.c:9", "[::1]:7", "a:8001", "https://d/v1"]) == [
+        ("a", 8001, ""),
+        ("b.c", 9, ""),
+        ("::1", 7, ""),
+        ("d", 443, "https"),
     ]
 
 

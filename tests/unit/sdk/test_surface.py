@@ -28,11 +28,18 @@ def test_public_names_are_frozen():
     }
     assert public(sdk) - {"batch", "connection_flags"} == set(sdk.__all__)
     assert public(sdk.Client) == {
-        *("generate", "stream", "map", "embed", "tokenize", "relay", "reply"),
+        *("generate", "stream", "map", "embed", "tokenize", "relay"),
+        *("reply", "call", "control"),  # for the gateway
         *("rerank", "classify", "transcribe", "infer", "metadata"),
         *("status", "replicas", "is_healthy", "models", "aclose"),
     }
-    assert public(sdk.SyncClient) ^ public(sdk.Client) == {"close", "aclose", "reply"}
+    assert public(sdk.SyncClient) ^ public(sdk.Client) == {
+        "close",
+        "aclose",
+        "reply",
+        "call",
+        "control",
+    }
     assert public(sdk.Stream) == {"usage", "completion", "aclose"}
     assert public(sdk.HttpReply) == {"status", "content_type"}
     assert inspect.signature(sdk.Client.stream).parameters == (
@@ -49,7 +56,9 @@ def test_importing_the_sdk_loads_no_heavy_library():
 @pytest.mark.parametrize(
     ("make", "words"),
     [
-        (lambda: sdk.Client("http://localhost:8001"), "without a scheme"),
+        (lambda: sdk.Client(api_key="a\nb"), "api_key must be printable"),
+        (lambda: sdk.Client(api_key="a", metadata={"Authorization": "b"}), "not both"),
+        (lambda: sdk.Client("grpc://localhost:8001"), "without a scheme"),
         (lambda: sdk.Client("localhost:80001"), "url must be"),
         (lambda: sdk.Client("a:1,,b:2"), "url must be"),
         (lambda: sdk.Client([]), "url must be"),

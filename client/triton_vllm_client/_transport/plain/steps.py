@@ -20,9 +20,9 @@ class BackendSteps(NamedTuple):
 
 
 async def find_backend_steps(channel: Channel, metadata: Any) -> BackendSteps:
-    if metadata.platform != "ensemble":
-        is_ours = _is_ours({each.name for each in metadata.inputs})
-        return BackendSteps((metadata.name,)) if is_ours else BackendSteps()
+    inputs = {each.name for each in metadata.inputs}
+    if metadata.platform != "ensemble" or tensors.CARRIER in inputs:  # as a gateway shows it
+        return BackendSteps((metadata.name,)) if _is_ours(inputs) else BackendSteps()
     try:
         steps = await _leaves(channel, metadata.name)
     except PermissionDeniedError:  # configurations may be closed to this caller

@@ -8,7 +8,7 @@ from typing import Final
 
 from triton_vllm_client.batch import LEAST_CONCURRENCY
 from triton_vllm_client.connection_flags import add_connection_flags
-from triton_vllm_protocol.flags import real, whole
+from triton_vllm_protocol.flags import ShowVersion, real, whole
 
 _EXAMPLES: Final = """\
 examples:
@@ -35,6 +35,7 @@ def parse_flags(argv: list[str] | None) -> argparse.Namespace:
         epilog=_EXAMPLES,
         formatter_class=argparse.RawDescriptionHelpFormatter,
     )
+    parser.add_argument("--version", action=ShowVersion)
     for add_group in (_input, _prompts, _answers, _tasks, _results, _running, _server):
         add_group(parser)
     add_connection_flags(parser)

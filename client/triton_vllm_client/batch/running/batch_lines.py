@@ -37,7 +37,7 @@ class BatchLineBuilder(RequestBuilder):
 
     async def check_server(self, client: Client, records: Iterable[Record]) -> ModelStatus | None:
         """A line with an unknown model fails alone, but a file with no known one does not start."""
-        self._targets = name_targets(await reach(language_models(client)), {})
+        self._targets = name_targets(await reach(language_models(client)))
         unknown = None
         for record in records:
             try:

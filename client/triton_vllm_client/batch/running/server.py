@@ -89,6 +89,7 @@ async def _default_model(client: Client, usual: str, args: Namespace) -> str:
         raise
     except JobError:  # the list may be closed to this caller
         return usual
+    models = [each for each in models if not each.is_alias]
     fitting = [each for each in models if each.task == needs] or models
     return fitting[0].name if len(fitting) == 1 else usual
 

@@ -64,7 +64,7 @@ class FastChatApi(InferenceApi):
         """While Triton is away the names stay, or the controller would forget this worker."""
         with suppress(TritonVLLMError):
             await self.catalog.refresh()
-        names = [target.name for target in self.catalog.listed if self.may_use(key, target)]
+        names = [target.name for target in self.usable(key)]
         return {"model_names": names, "speed": 1, "queue_length": self._queue_length}
 
     async def _status(self, request: ApiRequest) -> Response:

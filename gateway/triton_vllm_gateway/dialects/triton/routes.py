@@ -19,8 +19,10 @@ from triton_vllm_gateway.dialects.triton.tensors import (
 from triton_vllm_gateway.http.request import ApiRequest
 from triton_vllm_gateway.http.responses import HeldStream, json_response
 from triton_vllm_gateway.http.routing import Operation
+from triton_vllm_gateway.keyed_request import KeyedRequest
 from triton_vllm_gateway.keys import demand
 from triton_vllm_gateway.keys.demand import Demand
+from triton_vllm_gateway.keys.store import Key
 from triton_vllm_protocol import tensors
 from triton_vllm_protocol.dialects.codec import EVENT_STREAM, JSON, Codec
 from triton_vllm_protocol.dialects.errors import ErrorFormat, HttpRefusal, data_event
@@ -65,11 +67,10 @@ class TritonApi(Api):
         ]
 
     async def _metadata(self, request: ApiRequest) -> Response:
-        return json_response(await self._describe(request))
+        return json_response(await self.describe(request.key, request.path_params["model"]))
 
-    async def _describe(self, request: ApiRequest) -> dict[str, Any]:
+    async def describe(self, key: Key, name: str) -> dict[str, Any]:
         """These routes take Triton's own names, which need not be those of language models."""
-        key, name = request.key, request.path_params["model"]
         if key.models and name not in key.models:
             raise confined(key)
         try:
@@ -78,10 +79,12 @@ class TritonApi(Api):
             raise NotFoundError(f"there is no model {brief(name)}") from None
 
     async def _infer(self, request: ApiRequest) -> Response:
-        await self._describe(request)
+        await self.describe(request.key, request.path_params["model"])
         body, arrays = read_infer(request.content, request.headers.get(JSON_LENGTH))
         parameters = {k: v for k, v in body.parameters.items() if k != "binary_data_output"}
-        call = self._call(request, arrays, parameters, [each.name for each in body.outputs])
+        call = self.call(
+            request, arrays, parameters, [each.name for each in body.outputs], **request.path_params
+        )
         content, json_length = write_infer(await _only_result(call), body)
         if json_length is None:
             return Response(content, media_type=JSON)
@@ -99,17 +102,20 @@ class TritonApi(Api):
         fields = await request.fields(self.catalog.max_json_items)
         request_id = string(0, 1024)("id", fields.pop("id", ""))
         fields |= json_object("parameters", fields.pop("parameters", {}))
-        metadata = await self._describe(request)
+        metadata = await self.describe(request.key, request.path_params["model"])
         known = {each["name"] for each in metadata["inputs"]}
         inputs = {name: fields.pop(name) for name in known & fields.keys()}
-        return self._call(request, inputs, fields), request_id
+        return self.call(request, inputs, fields, **request.path_params), request_id
 
-    def _call(
+    def call(
         self,
-        request: ApiRequest,
+        request: KeyedRequest,
         inputs: Mapping[str, Any],
         parameters: Mapping[str, Any],
         outputs: Sequence[str] = (),
+        *,
+        model: str,
+        version: str = "",
     ) -> _Call:
         if reserved := _RESERVED & {*inputs, *parameters}:
             raise InvalidArgumentError(f"{min(reserved)} cannot be sent through the gateway")
@@ -117,7 +123,7 @@ class TritonApi(Api):
         if request.key.models and "lora_name" in settings():
             raise HttpRefusal(403, "this key may not name an adapter in lora_name")
         request.background |= parameters.get(tensors.BACKGROUND) is True
-        target = self.catalog.known(name := request.path_params["model"])
+        target = self.catalog.targets.get(model)
         generates = not inputs.keys().isdisjoint(_PROMPTS)
         context = target.status.context_length if target else 0
 
@@ -128,10 +134,10 @@ class TritonApi(Api):
             asked = Generate([""], sampling, default_max_tokens=self.settings.default_max_tokens)
             return demand.of_request(asked, request.content, context)
 
-        self.start_metering(request, name, estimate)
+        self.start_metering(request, model, estimate)
         labels = {name: value for name, value in request.labels.items() if name != "trace"}
         return self.client.infer(
-            inputs, outputs=outputs, parameters=parameters, **request.path_params, **labels
+            inputs, outputs=outputs, parameters=parameters, model=model, version=version, **labels
         )
 
 

@@ -18,7 +18,7 @@ JSON_LENGTH: Final = "inference-header-content-length"
 Parameters = dict[str, str | int | float | bool]
 
 
-class _Input(Struct):
+class InputTensor(Struct):
     name: str
     datatype: str
     shape: list[int]
@@ -32,7 +32,7 @@ class _Output(Struct):
 
 
 class InferBody(Struct):
-    inputs: list[_Input]
+    inputs: list[InputTensor]
     outputs: list[_Output] = []
     parameters: Parameters = {}
     id: str = ""
@@ -55,11 +55,11 @@ def read_infer(content: bytes, json_length: str | None) -> tuple[InferBody, dict
         if (size := tensor.parameters.get("binary_data_size")) is not None:
             end = start + integer(0, len(content) - start)("binary_data_size", size)
             binary, start = content[start:end], end
-        arrays[tensor.name] = _array(tensor, binary)
+        arrays[tensor.name] = as_array(tensor, binary)
     return body, arrays
 
 
-def _array(tensor: _Input, binary: bytes | None) -> Any:
+def as_array(tensor: InputTensor, binary: bytes | None) -> Any:
     try:
         if binary is None:
             array = numpy.array(tensor.data, object)

@@ -5,11 +5,12 @@ from typing import Final
 
 from sqlalchemy import Connection, inspect, text
 
-NEWEST: Final = "0002"
+NEWEST: Final = "0003"
 VERSION_TABLE: Final = "triton_vllm_version"
 """Not Alembic's usual one, which another application in the database may have."""
 TABLES: Final = {"api_keys", "usage", "files", "file_chunks", "batches", "batch_results"}
-TABLES.update(("responses", "response_items"))
+TABLES.update(("responses", "response_items", "admin_changes", "aliases"))
+TABLES.update(("adapter_versions", "adapter_pieces"))
 
 _FIRST_TABLES: Final = {"alembic_version", "api_keys", "batch_results", "file_chunks", "responses"}
 """Revision 0001 kept its version in Alembic's usual table, and is known by those beside it."""

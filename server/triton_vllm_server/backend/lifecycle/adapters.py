@@ -16,6 +16,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 from triton_vllm_protocol.errors import FailedPreconditionError, NotFoundError
+from triton_vllm_protocol.uploads import ON_TRIAL
 from triton_vllm_protocol.values import boolean, brief
 from triton_vllm_server.config.adapter_files import TABLE, Source, copy_adapter, read_sources
 from triton_vllm_server.config.peft_config import LORA_RANKS
@@ -61,6 +62,15 @@ class Adapters:
     def faults(self) -> dict[str, str]:
         return {name: entry.fault for name, entry in self._entries.items() if entry.fault}
 
+    def uploads(self) -> dict[str, str]:
+        """The versions that have been loaded, or refused."""
+        return {
+            name: folder.name
+            for name, entry in self._entries.items()
+            if entry.source and (folder := entry.source.folder) and not entry.awaits_engine
+            if folder.parent == self._settings.uploads
+        }
+
     def serving(self) -> list[Adapter]:
         return [entry.serving for entry in self._entries.values() if entry.serving]
 
@@ -88,7 +98,8 @@ class Adapters:
             raise FailedPreconditionError(
                 f"the adapter {brief(name)} cannot be used: {entry.fault}"
             )
-        known = ", ".join(map(brief, self.names()[:_MAX_NAMES_IN_ERROR])) or "none"
+        listed = [name for name in self.names() if not name.startswith(ON_TRIAL)]
+        known = ", ".join(map(brief, listed[:_MAX_NAMES_IN_ERROR])) or "none"
         fault = f"; {self.table_fault}" if self.table_fault else ""
         raise NotFoundError(f"lora_name {brief(name)} is unknown; adapters: {known}{fault}")
 
@@ -162,7 +173,7 @@ class Adapters:
             return
         for name in self._entries.keys() - sources.keys():
             self._hold(self._entries.pop(name), None, None)
-            _log.info("adapter %r left %s", name, TABLE)
+            _log.info("adapter %r is removed", name)
         for name, source in sources.items():
             if (entry := self._entries.setdefault(name, _Entry())).source != source:
                 await self._replace(engine, facts, name, entry, source)

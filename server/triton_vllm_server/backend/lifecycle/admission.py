@@ -3,7 +3,7 @@
 from collections import Counter
 
 from triton_vllm_protocol.errors import InvalidArgumentError, ResourceExhaustedError
-from triton_vllm_server.engine.interface import Job
+from triton_vllm_protocol.wire.jobs import Job
 
 
 class Admission:

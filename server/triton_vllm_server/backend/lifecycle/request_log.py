@@ -7,8 +7,8 @@ from typing import Any, Final
 
 from triton_vllm_protocol.errors import TritonVLLMError
 from triton_vllm_protocol.requests import Chat, Generate, Request
+from triton_vllm_protocol.wire.jobs import Job
 from triton_vllm_server.config.settings import Settings
-from triton_vllm_server.engine.interface import Job
 
 _log = logging.getLogger(__name__)
 _MAX_LABEL: Final = 128

@@ -55,8 +55,9 @@ class Revisions:
         files = await asyncio.to_thread(files_in, self._folder) if self.fault else None
         if self.fault and files == self._failed_with:
             return
+        own = self.current.settings
         try:
-            if (settings := read_settings(self._folder)) != self.current.settings:
+            if (settings := read_settings(self._folder, own.uploads)) != own:
                 await self._switch_to(settings)
                 _log.info("the changed model.json is in effect")
         except Exception as error:

@@ -1,7 +1,6 @@
 """Admits requests, runs each as a task, and ends each exactly once. Lives on the event loop."""
 
 import asyncio
-import logging
 import math
 import os
 from collections.abc import Callable
@@ -11,7 +10,6 @@ from triton_vllm_protocol.carrier import VERSION
 from triton_vllm_protocol.control import ModelStatus
 from triton_vllm_protocol.errors import (
     DeadlineExceededError,
-    InternalError,
     RequestCancelledError,
     TritonVLLMError,
     UnavailableError,
@@ -19,6 +17,8 @@ from triton_vllm_protocol.errors import (
 from triton_vllm_protocol.events import Done, Failed, Used
 from triton_vllm_protocol.requests import Generate, Request
 from triton_vllm_protocol.values import number
+from triton_vllm_protocol.wire.failures import coded, wire_text
+from triton_vllm_protocol.wire.jobs import Job, discard
 from triton_vllm_server.backend.lifecycle.admission import Admission
 from triton_vllm_server.backend.lifecycle.checks import check_request
 from triton_vllm_server.backend.lifecycle.request_log import log_request
@@ -28,15 +28,9 @@ from triton_vllm_server.backend.wire.outbox import Outbox
 from triton_vllm_server.config.repository import deployment_of
 from triton_vllm_server.config.server_folder import ServerFolder
 from triton_vllm_server.config.settings import DEPLOYMENT_VARIABLE, Settings
-from triton_vllm_server.engine.interface import (
-    EngineFactory,
-    EngineSpec,
-    Job,
-    discard,
-)
+from triton_vllm_server.engine.interface import EngineFactory, EngineSpec
 from triton_vllm_server.engine.stats import Histogram, Stats
 
-_log = logging.getLogger(__name__)
 _read_timeout = number(0, 1e9)
 
 _TICK = 0.1
@@ -140,6 +134,7 @@ class Service:
             adapters=adapters.names(),
             broken_adapters=adapters.broken_names(),
             adapter_faults=adapters.faults(),
+            uploads=adapters.uploads(),
             default_adapter=self.settings.default_lora,
             fingerprints=supervisor.fingerprints(),
             deployments=(self._deployment,),
@@ -228,15 +223,3 @@ class Service:
             self.stats.samples.append((queue, max(scheduled - job.arrived, 0)))
         if self.settings.enable_log_requests:
             log_request(self.settings, self.revisions.current.name, job, request, error)
-
-
-def coded(error: Exception) -> TritonVLLMError:
-    if isinstance(error, TritonVLLMError):
-        return error.without_frames()
-    _log.error("a request failed unexpectedly", exc_info=error)
-    return InternalError(f"{type(error).__name__}: {error}")
-
-
-def wire_text(error: TritonVLLMError) -> str:
-    """vLLM's messages can quote a whole schema, or text that UTF-8 cannot hold."""
-    return str(error)[:2000].encode(errors="backslashreplace").decode().replace("\0", "\\x00")

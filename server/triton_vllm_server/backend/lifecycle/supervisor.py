@@ -18,6 +18,7 @@ from triton_vllm_protocol.errors import (
 )
 from triton_vllm_protocol.events import Accepted
 from triton_vllm_protocol.requests import Request
+from triton_vllm_protocol.wire.jobs import Job
 from triton_vllm_server.backend.lifecycle import watchdog
 from triton_vllm_server.backend.lifecycle.adapters import Adapters
 from triton_vllm_server.backend.lifecycle.budget import Reservation
@@ -30,7 +31,6 @@ from triton_vllm_server.engine.interface import (
     EngineFactory,
     EngineFacts,
     EngineSpec,
-    Job,
     WatchedEngine,
     engine_stopped,
 )

@@ -7,7 +7,7 @@ import triton_python_backend_utils as pb_utils
 
 from triton_vllm_protocol.errors import parse_error
 from triton_vllm_protocol.tensors import OUTPUTS
-from triton_vllm_server.backend.wire.intake import Inference
+from triton_vllm_protocol.wire.intake import Inference
 from triton_vllm_server.backend.wire.outbox import Response
 
 _NUMPY_TYPES = {"BYTES": np.object_, "FP32": np.float32, "UINT32": np.uint32}

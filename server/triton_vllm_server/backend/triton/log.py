@@ -20,7 +20,7 @@ def log_to_triton(model: str) -> None:
     handler = _TritonHandler()
     prefix = f"[triton-vllm] {model}: ".replace("%", "%%")
     handler.setFormatter(logging.Formatter(prefix + "%(message)s"))
-    logger = logging.getLogger("triton_vllm_server")
-    logger.handlers = [handler]
-    logger.setLevel(logging.INFO)
-    logger.propagate = False
+    for logger in map(logging.getLogger, ("triton_vllm_server", "triton_vllm_protocol")):
+        logger.handlers = [handler]
+        logger.setLevel(logging.INFO)
+        logger.propagate = False

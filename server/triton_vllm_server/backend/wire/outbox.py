@@ -14,13 +14,13 @@ import time
 from collections import deque
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any, Protocol
+from typing import Protocol
 
 from triton_vllm_protocol.errors import InternalError
+from triton_vllm_protocol.wire.ports import Tensors
 
 _log = logging.getLogger(__name__)
 
-Tensors = dict[str, list[Any]]
 Response = Tensors | str
 """Tensors, or an error."""
 _Order = Response | Callable[[], Tensors | None] | None

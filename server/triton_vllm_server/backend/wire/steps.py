@@ -11,8 +11,9 @@ import zlib
 from collections.abc import Iterator
 
 from triton_vllm_protocol.errors import UnavailableError, parse_error
-from triton_vllm_server.backend.wire.intake import Inference, Intake
-from triton_vllm_server.backend.wire.outbox import Response, Tensors
+from triton_vllm_protocol.wire.intake import Inference, Intake
+from triton_vllm_protocol.wire.ports import Tensors
+from triton_vllm_server.backend.wire.outbox import Response
 from triton_vllm_server.config.server_folder import ServerFolder, socket_address
 from triton_vllm_server.engine.process.channel import MessagePipe, framed, read_framed
 

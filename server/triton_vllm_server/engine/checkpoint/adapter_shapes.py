@@ -7,7 +7,7 @@ from typing import Any
 from safetensors import SafetensorError, safe_open
 from vllm.lora.peft_helper import PEFTHelper
 
-from triton_vllm_server.config.adapter_files import CONFIG, SAFETENSORS
+from triton_vllm_protocol.uploads import ADAPTER_CONFIG, ADAPTER_WEIGHTS
 from triton_vllm_server.config.settings import SettingsError, read_json_object
 
 _WEIGHT = re.compile(r"layers\.(\d+)\..*?(\w+)\.lora_([AB])\.weight$")
@@ -21,20 +21,20 @@ _WRITES_HIDDEN_STATE = ("o_proj", "down_proj")
 
 
 def check_adapter(folder: Path, model_config: Any) -> None:
-    config = read_json_object(folder / CONFIG)
+    config = read_json_object(folder / ADAPTER_CONFIG)
     for key in ("rank_pattern", "alpha_pattern"):
         if config.get(key) and key not in PEFTHelper.__dataclass_fields__:
             raise SettingsError(f"its {key} needs a newer vLLM than this server has")
-    if not (folder / SAFETENSORS).exists():
+    if not (folder / ADAPTER_WEIGHTS).exists():
         return
     try:
-        with safe_open(folder / SAFETENSORS, "numpy") as weights:
+        with safe_open(folder / ADAPTER_WEIGHTS, "numpy") as weights:
             names = weights.keys()
             shapes = {name: weights.get_slice(name).get_shape() for name in names}
     except SafetensorError as error:
-        raise SettingsError(f"{SAFETENSORS} is damaged or half written: {error}") from None
+        raise SettingsError(f"{ADAPTER_WEIGHTS} is damaged or half written: {error}") from None
     if not shapes:
-        raise SettingsError(f"{SAFETENSORS} holds no weights")
+        raise SettingsError(f"{ADAPTER_WEIGHTS} holds no weights")
     for name, shape in shapes.items():  # PEFT saves these where a trainer has added tokens
         if name.endswith(_EMBEDDINGS) and shape[0] != (size := model_config.get_vocab_size()):
             raise SettingsError(f"it was trained with {shape[0]} tokens, and this model has {size}")

@@ -9,6 +9,7 @@ from typing import Any, Final
 
 from huggingface_hub import try_to_load_from_cache
 
+from triton_vllm_protocol.uploads import ADAPTER_CONFIG
 from triton_vllm_server.config import adapter_files
 from triton_vllm_server.config.files import states_of
 from triton_vllm_server.config.fingerprints import WHOLE_BYTES, fingerprint_of, sample_digest
@@ -80,13 +81,10 @@ def _digests(name: str, revision: str | None, groups: tuple[tuple[str, ...], ...
 
 def refuse_an_adapter(source: str) -> None:
     folder = Path(source)
-    if (folder / adapter_files.CONFIG).is_file() and not (folder / "config.json").exists():
+    if (folder / ADAPTER_CONFIG).is_file() and not (folder / "config.json").exists():
         base = "BASE_MODEL"
         with contextlib.suppress(SettingsError):
-            base = (
-                read_json_object(folder / adapter_files.CONFIG).get("base_model_name_or_path")
-                or base
-            )
+            base = read_json_object(folder / ADAPTER_CONFIG).get("base_model_name_or_path") or base
         raise SettingsError(
             f"{folder.name} is a LoRA adapter, not a whole model. Serve it on its base model: "
             f"llm-server --model {base} --lora NAME={folder}, or list it in {adapter_files.TABLE}"

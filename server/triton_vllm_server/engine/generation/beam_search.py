@@ -9,10 +9,10 @@ from vllm.sampling_params import BeamSearchParams
 from triton_vllm_protocol.errors import InvalidArgumentError
 from triton_vllm_protocol.events import Delta, Started
 from triton_vllm_protocol.sampling import PROMPT_FIELDS, asked_for
+from triton_vllm_protocol.wire.jobs import Job
 from triton_vllm_server.engine.core import Core
 from triton_vllm_server.engine.generation.choice import complete
 from triton_vllm_server.engine.generation.limits import check_prompt
-from triton_vllm_server.engine.interface import Job
 from triton_vllm_server.engine.prompts.rendering import Rendered
 
 _SEARCH_FIELDS = (

@@ -14,9 +14,9 @@ from triton_vllm_protocol.answers import Answer
 from triton_vllm_protocol.errors import FailedPreconditionError
 from triton_vllm_protocol.events import Delta, Output, Started
 from triton_vllm_protocol.requests import Resume
+from triton_vllm_protocol.wire.jobs import Job, JobUsage
 from triton_vllm_server.engine.core import Core, Sequence
 from triton_vllm_server.engine.generation.logprobs import LogprobReader
-from triton_vllm_server.engine.interface import Job, JobUsage
 from triton_vllm_server.engine.parsers.parsing import Parsing
 from triton_vllm_server.engine.scheduling.masks import FORCED_TOKENS
 

@@ -10,6 +10,7 @@ from triton_vllm_protocol.errors import FailedPreconditionError, InvalidArgument
 from triton_vllm_protocol.events import Output, Started
 from triton_vllm_protocol.requests import Generate, Resume
 from triton_vllm_protocol.sampling import PROMPT_FIELDS
+from triton_vllm_protocol.wire.jobs import Job
 from triton_vllm_server.config.settings import Settings
 from triton_vllm_server.engine.checkpoint.generation_config import GenerationDefaults
 from triton_vllm_server.engine.core import Core
@@ -19,7 +20,6 @@ from triton_vllm_server.engine.generation.choice import WHOLE, Answering, Choice
 from triton_vllm_server.engine.generation.grammars import Grammars
 from triton_vllm_server.engine.generation.logprobs import LogprobReader
 from triton_vllm_server.engine.generation.reply_size import fit_reply
-from triton_vllm_server.engine.interface import Job
 from triton_vllm_server.engine.prompts.rendering import Rendered, Renderer
 from triton_vllm_server.engine.scheduling.scheduler import can_force_tokens
 

@@ -9,7 +9,7 @@ import struct
 from collections.abc import Callable
 from typing import IO, Any, Final, NamedTuple
 
-from triton_vllm_server.engine.interface import JobUsage
+from triton_vllm_protocol.wire.jobs import JobUsage
 from triton_vllm_server.engine.stats import Stats
 
 _LENGTH: Final = struct.Struct("<Q")

@@ -12,8 +12,9 @@ import msgspec
 
 from triton_vllm_protocol.errors import InternalError, TritonVLLMError
 from triton_vllm_protocol.events import Event
+from triton_vllm_protocol.wire.jobs import Job, JobUsage
 from triton_vllm_server.config.settings import SettingsError
-from triton_vllm_server.engine.interface import Engine, EngineSpec, Job, JobUsage
+from triton_vllm_server.engine.interface import Engine, EngineSpec
 from triton_vllm_server.engine.process.channel import LogLine, MessagePipe, Order, Report
 from triton_vllm_server.engine.stats import Stats
 

@@ -14,6 +14,7 @@ import msgspec
 from triton_vllm_protocol.errors import Reason, TritonVLLMError
 from triton_vllm_protocol.events import Event
 from triton_vllm_protocol.requests import Request
+from triton_vllm_protocol.wire.jobs import Job, discard
 from triton_vllm_server.config.planner import Allotment
 from triton_vllm_server.config.server_folder import ServerFolder
 from triton_vllm_server.engine.interface import (
@@ -21,8 +22,6 @@ from triton_vllm_server.engine.interface import (
     Adapter,
     EngineFacts,
     EngineSpec,
-    Job,
-    discard,
     engine_stopped,
 )
 from triton_vllm_server.engine.process.channel import LogLine, MessagePipe, Order, Report

@@ -17,11 +17,11 @@ from triton_vllm_protocol.errors import InvalidArgumentError
 from triton_vllm_protocol.events import Delta, TimedSegment, Transcribed
 from triton_vllm_protocol.requests import Transcribe
 from triton_vllm_protocol.sampling import MODEL_DEFAULTS
+from triton_vllm_protocol.wire.jobs import Job
 from triton_vllm_server.config.settings import Settings
 from triton_vllm_server.engine.checkpoint.generation_config import read_generation_config
 from triton_vllm_server.engine.core import Core
 from triton_vllm_server.engine.generation.choice import complete
-from triton_vllm_server.engine.interface import Job
 from triton_vllm_server.engine.offload.work import in_thread
 from triton_vllm_server.engine.speech import timing
 from triton_vllm_server.engine.speech.audio import decode_audio, measure_audio

@@ -4,7 +4,7 @@ import math
 import os
 import sys
 from collections import deque
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 from triton_vllm_server.launcher.console import write
 from triton_vllm_server.launcher.options import Options
@@ -13,12 +13,18 @@ from triton_vllm_server.launcher.supervision.probe import GrpcTarget
 from triton_vllm_server.launcher.supervision.processes import ChildProcess, ProcessGroups
 
 
-def gateway_command(options: Options, address: ListenAddress, triton: GrpcTarget) -> list[str]:
+def gateway_command(
+    options: Options, addresses: Mapping[str, ListenAddress], triton: GrpcTarget
+) -> list[str]:
+    address, door = addresses["gateway"], addresses.get("gateway-grpc")
+    drain = None if "--shutdown-timeout" in options.gateway_flags else options.drain_timeout
     flags = {
         "--url": triton.url,
         "--host": address.host,
         "--port": str(address.port),
-        "--shutdown-timeout": str(math.ceil(options.drain_timeout)),
+        "--grpc-port": str(door.port) if door else "off",
+        "--config": options.config,
+        "--shutdown-timeout": None if drain is None else str(math.ceil(drain)),
         "--tls-ca": triton.ca,
         "--tls-cert": triton.cert,
         "--tls-key": triton.key,
@@ -35,7 +41,7 @@ def gateway_command(options: Options, address: ListenAddress, triton: GrpcTarget
 
 
 def page_url(options: Options, address: ListenAddress) -> str:
-    is_secure = any(each.partition("=")[0] == "--https-cert" for each in options.gateway_args)
+    is_secure = "--https-cert" in options.gateway_flags
     return f"{'https' if is_secure else 'http'}://{address.reachable}/"
 
 
@@ -43,20 +49,22 @@ class Gateway(ChildProcess):
     name = "the gateway"
 
     def __init__(
-        self, command: Sequence[str], port: int, groups: ProcessGroups, *, verbose: bool
+        self, command: Sequence[str], ports: set[int], groups: ProcessGroups, *, verbose: bool
     ) -> None:
         self.ready = False
-        self._port, self._verbose = port, verbose
+        self._ports, self._verbose = ports, verbose
         self._last_lines: deque[str] = deque(maxlen=2)
         super().__init__(command, os.environ, groups, self._add_line)
 
     def fault(self) -> str | None:
-        self.ready = self.ready or self._port in self.listening_ports()
+        self.ready = self.ready or self._ports <= set(self.listening_ports())
         return self.exit_reason()
 
     def diagnosis(self, fault: str) -> str:
         lines = [f"the gateway {fault} before it was ready:", *self._last_lines]
-        return "\n".join([*lines, "Check --gateway-args against llm-gateway --help."])
+        return "\n".join(
+            [*lines, "Check --gateway-args, or the [gateway] table, against llm-gateway --help."]
+        )
 
     def _add_line(self, line: str) -> None:
         self._last_lines.append(line)

@@ -6,7 +6,7 @@ from collections.abc import Callable
 from typing import Generic, TypeVar
 
 from triton_vllm_protocol.backoff import backoff
-from triton_vllm_server.launcher.console import LaunchError, say
+from triton_vllm_server.launcher.console import LaunchError, notify_systemd, say
 from triton_vllm_server.launcher.supervision.gateway import Gateway
 from triton_vllm_server.launcher.supervision.processes import ProcessGroups
 from triton_vllm_server.launcher.supervision.triton import Triton, TritonSpec
@@ -97,6 +97,7 @@ class ProcessSupervisor:
                     announce(self._triton.program.models)
                 self._groups.poll()
                 time.sleep(_TICK)
+            notify_systemd("STOPPING=1")
             if self._triton.program and self._triton.program.takes_requests:
                 self._stop(self._triton.program)
             if self._gateway and self._gateway.ready and self._gateway.program:

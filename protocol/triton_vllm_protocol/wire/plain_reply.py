@@ -20,8 +20,8 @@ from triton_vllm_protocol.events import (
     Used,
 )
 from triton_vllm_protocol.requests import Generate
-from triton_vllm_server.backend.wire.outbox import Outbox, Tensors
-from triton_vllm_server.backend.wire.plain_request import PlainRequest
+from triton_vllm_protocol.wire.plain_request import PlainRequest
+from triton_vllm_protocol.wire.ports import Outbox, Tensors
 
 _QUIET_BACKLOG = 16
 

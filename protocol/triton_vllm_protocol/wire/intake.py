@@ -1,6 +1,5 @@
-"""Sorts what Triton hands over into plain requests, carrier batches and control requests."""
+"""Sorts Triton requests into plain requests, carrier batches and control requests."""
 
-import asyncio
 from collections.abc import Callable
 from functools import partial
 from typing import NamedTuple, TypeVar
@@ -9,16 +8,14 @@ import msgspec
 
 from triton_vllm_protocol import tensors as names
 from triton_vllm_protocol.carrier import Batch, check_version
-from triton_vllm_protocol.control import Abort, Control, GetStatus
-from triton_vllm_protocol.errors import InvalidArgumentError
+from triton_vllm_protocol.control import Abort, Control, GetStatus, Question
+from triton_vllm_protocol.errors import InvalidArgumentError, TritonVLLMError
 from triton_vllm_protocol.events import Event, Failed
-from triton_vllm_server.backend.lifecycle.service import Service
-from triton_vllm_server.backend.wire.outbox import Outbox, Sender
-from triton_vllm_server.backend.wire.plain_reply import PlainResponder
-from triton_vllm_server.backend.wire.plain_request import Inputs, PlainRequest, read_plain_request
-from triton_vllm_server.backend.wire.sessions import Session
-from triton_vllm_server.backend.wire.siblings import Siblings
-from triton_vllm_server.engine.interface import Job
+from triton_vllm_protocol.wire.jobs import Job
+from triton_vllm_protocol.wire.plain_reply import PlainResponder
+from triton_vllm_protocol.wire.plain_request import Inputs, PlainRequest, read_plain_request
+from triton_vllm_protocol.wire.ports import Loop, Outbox, Service
+from triton_vllm_protocol.wire.sessions import Session
 
 _T = TypeVar("_T")
 _decode_batch = msgspec.msgpack.Decoder(Batch).decode
@@ -35,18 +32,26 @@ class Inference(NamedTuple):
 
 
 class Intake:
-    """`accept` runs on Triton's thread; all else runs on the event loop."""
+    """`accept` may run on any thread; all else runs on the event loop.
 
-    def __init__(self, service: Service, outbox: Outbox, siblings: Siblings) -> None:
-        self._service = service
-        self._outbox = outbox
-        self._siblings = siblings
-        self._loop = asyncio.get_running_loop()
+    `ask` gives its callback the reply to a question, or an error. `pass_on` tells of an abort
+    wherever else its requests may be.
+    """
+
+    def __init__(
+        self,
+        service: Service,
+        outbox: Outbox,
+        loop: Loop,
+        ask: Callable[[Question, Callable[[object], None]], None],
+        pass_on: Callable[[str, list[int]], None],
+    ) -> None:
+        self._service, self._outbox, self._loop = service, outbox, loop
+        self._ask, self._pass_on = ask, pass_on
         self._sessions: dict[str, Session] = {}
         self._by_abort_token: dict[str, set[Job]] = {}
-        siblings.listen(self._abort_here)
 
-    def accept(self, read: Callable[[], Inference], sender: Sender) -> None:
+    def accept(self, read: Callable[[], Inference], sender: object) -> None:
         label, counted = "", True
         action: Callable[[int], None]
         try:
@@ -103,28 +108,30 @@ class Intake:
     def _take_batch(self, batch: Batch, key: int) -> None:
         name = batch.session
         if batch.submit and name not in self._sessions:
-            limit = self._service.settings.max_unread_bytes
             forget = partial(self._sessions.__delitem__, name)
-            self._sessions[name] = Session(self._service, self._outbox, limit, forget)
+            self._sessions[name] = Session(self._service, self._outbox, self._loop, forget)
         if session := self._sessions.get(name):
             session.take(batch, key)
         else:
             self._outbox.close(key)
         if batch.abort:
-            self._siblings.tell(name, batch.abort)
+            self._pass_on(name, batch.abort)
 
     def _answer(self, control: Control, key: int) -> None:
-        reply: object = {}
-        if isinstance(control, Abort):
-            for token in control.tokens:
-                self._abort_here(token, [])
-                self._siblings.tell(token, [])
-        else:
-            reply = self._siblings.with_their_requests(self._service.status())
-        self._outbox.send(key, {names.CONTROL_REPLY: [msgspec.json.encode(reply)]})
-        self._outbox.close(key)
+        if not isinstance(control, Abort):
+            return self._ask(control, partial(self._reply, key))
+        for token in control.tokens:
+            self.abort_here(token, [])
+            self._pass_on(token, [])
+        return self._reply(key, {})
 
-    def _abort_here(self, secret: str, ids: list[int]) -> None:
+    def _reply(self, key: int, reply: object) -> None:
+        if isinstance(reply, TritonVLLMError):
+            return self._outbox.close(key, str(reply))
+        self._outbox.send(key, {names.CONTROL_REPLY: [msgspec.json.encode(reply)]})
+        return self._outbox.close(key)
+
+    def abort_here(self, secret: str, ids: list[int]) -> None:
         """Abort a session's requests by id, or the plain requests of an abort token."""
         if session := self._sessions.get(secret):
             session.abort(ids)

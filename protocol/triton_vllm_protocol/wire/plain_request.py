@@ -26,8 +26,8 @@ from triton_vllm_protocol.values import (
     string,
     text,
 )
-from triton_vllm_server.config.settings import Settings
-from triton_vllm_server.engine.interface import Job, discard
+from triton_vllm_protocol.wire.jobs import Job, discard
+from triton_vllm_protocol.wire.ports import Limits
 
 Inputs = Mapping[str, list[Any]]
 """Each input tensor's elements."""
@@ -60,7 +60,7 @@ class PlainRequest:
 
 
 def read_plain_request(
-    inputs: Inputs, parameters: str, requested: Collection[str], settings: Settings
+    inputs: Inputs, parameters: str, requested: Collection[str], settings: Limits
 ) -> PlainRequest:
     """`parameters` is Triton's JSON of the request's own parameters."""
     scalars = _json("the request's parameters", parameters, settings) if parameters else {}
@@ -105,7 +105,7 @@ def _take_stand_ins(scalars: dict[str, Any]) -> Inputs:
     return found
 
 
-def _read_body(tensor: str, inputs: Inputs, settings: Settings) -> Codec:
+def _read_body(tensor: str, inputs: Inputs, settings: Limits) -> Codec:
     """These tensors hold the body of an HTTP route, whose reply becomes `text_output`."""
     path, audio = _BODIES[tensor], _one(inputs, names.AUDIO, b"")
     body = {}
@@ -119,13 +119,13 @@ def _read_body(tensor: str, inputs: Inputs, settings: Settings) -> Codec:
     if audio.isascii():  # as no audio format is
         audio = decode_base64(names.AUDIO, audio)
     lora = body.pop("lora_name", None)
-    origin = Origin(path, secrets.token_hex(8), settings.model_folder.name, file=audio)
+    origin = Origin(path, secrets.token_hex(8), settings.model_name, file=audio)
     codec = codec_for(path)(Fields("", body), origin)
     codec.request.sampling["lora_name"] = lora
     return codec
 
 
-def _read_generate(inputs: Inputs, scalars: dict[str, Any], settings: Settings) -> Generate:
+def _read_generate(inputs: Inputs, scalars: dict[str, Any], settings: Limits) -> Generate:
     text = _text(inputs, names.TEXT_INPUT)
     token_ids = inputs.get(names.INPUT_TOKEN_IDS)
     messages = None
@@ -150,7 +150,7 @@ def _read_generate(inputs: Inputs, scalars: dict[str, Any], settings: Settings) 
     )
 
 
-def _read_sampling(inputs: Inputs, scalars: dict[str, Any], settings: Settings) -> dict[str, Any]:
+def _read_sampling(inputs: Inputs, scalars: dict[str, Any], settings: Limits) -> dict[str, Any]:
     if names.SAMPLING_PARAMETERS not in inputs:
         return scalars
     sampling = _json(names.SAMPLING_PARAMETERS, _one(inputs, names.SAMPLING_PARAMETERS), settings)
@@ -186,7 +186,7 @@ _EMBEDDING_FIELDS: dict[str, Reader[Any]] = {
 }
 
 
-def _read_embed(inputs: Inputs, scalars: dict[str, Any], settings: Settings) -> Embed:
+def _read_embed(inputs: Inputs, scalars: dict[str, Any], settings: Limits) -> Embed:
     name = names.EMBEDDING_REQUEST
     fields = read_fields(name, _json(name, _one(inputs, name), settings), _EMBEDDING_FIELDS)
     if "input" not in fields:
@@ -218,6 +218,6 @@ def _text(inputs: Inputs, name: str) -> str | None:
         raise InvalidArgumentError(f"{name} is not UTF-8 (at byte {error.start})") from None
 
 
-def _json(name: str, source: bytes | str, settings: Settings) -> Any:
+def _json(name: str, source: bytes | str, settings: Limits) -> Any:
     settings.check_json_size(name, source.encode() if isinstance(source, str) else source)
     return parse_json(name, source)

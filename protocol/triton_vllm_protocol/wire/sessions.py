@@ -1,6 +1,5 @@
 """The server's side of `triton_vllm_protocol.carrier`. Lives on the event loop."""
 
-import asyncio
 import logging
 import secrets
 import zlib
@@ -13,9 +12,8 @@ from triton_vllm_protocol.errors import InvalidArgumentError, ResourceExhaustedE
 from triton_vllm_protocol.events import Accepted, Done, Event, Failed
 from triton_vllm_protocol.requests import Request
 from triton_vllm_protocol.tensors import FRAME
-from triton_vllm_server.backend.lifecycle.service import Service
-from triton_vllm_server.backend.wire.outbox import Outbox
-from triton_vllm_server.engine.interface import Job
+from triton_vllm_protocol.wire.jobs import Job
+from triton_vllm_protocol.wire.ports import Loop, Outbox, Service
 
 _log = logging.getLogger(__name__)
 _encode = msgspec.msgpack.Encoder().encode
@@ -29,13 +27,13 @@ class Session:
     """One run of a client's session: from its first open request until none is left."""
 
     def __init__(
-        self, service: Service, outbox: Outbox, max_unread_bytes: int, on_end: Callable[[], None]
+        self, service: Service, outbox: Outbox, loop: Loop, on_end: Callable[[], None]
     ) -> None:
         self._service = service
         self._outbox = outbox
-        self._max_unread_bytes = max_unread_bytes
+        self._max_unread_bytes = service.settings.max_unread_bytes
         self._on_end = on_end
-        self._loop = asyncio.get_running_loop()
+        self._loop = loop
         self._run = secrets.randbits(62) + 1
         self._frames = 0
         self._caller = ""
@@ -43,6 +41,7 @@ class Session:
         self._carried_bytes = 0
         self._jobs: dict[int, Job] = {}
         self._parts: list[msgspec.Raw] = []
+        self._events: list[Event] = []  # which follow the parts, and have yet to be encoded
         self._flush_due = False
 
     def take(self, batch: Batch, carrier: int) -> None:
@@ -69,6 +68,7 @@ class Session:
         job.caller, job.background = submission.caller or self._caller, submission.background
         job.weight, job.cache_scope = submission.weight, submission.cache_scope
         job.metered, job.size = submission.metered, len(submission.request)
+        job.fingerprint = submission.fingerprint
         self._jobs[job.id] = job
         try:
             request = _decode_request(submission.request)
@@ -78,19 +78,29 @@ class Session:
             self._service.submit(job, request, submission.timeout)
 
     def _emit(self, event: Event) -> None:
-        if type(event) is Accepted:  # which is worth no frame alone
-            return self._parts.append(msgspec.Raw(_encode([event])))
+        self._events.append(event)
         if type(event) in _ENDINGS:
             del self._jobs[event.id]
-        return self._forward(_encode([event]))
+        if not self._flush_due and type(event) is not Accepted:  # which is worth no frame alone
+            self._flush_soon()
 
     def _forward(self, events: bytes) -> None:
+        self._encode_events()
         self._parts.append(msgspec.Raw(events))
         if not self._flush_due:
-            self._flush_due = True
-            self._loop.call_soon(self._flush)  # after every task that this engine step has woken
+            self._flush_soon()
+
+    def _encode_events(self) -> None:
+        if self._events:
+            self._parts.append(msgspec.Raw(_encode(self._events)))
+            self._events.clear()
+
+    def _flush_soon(self) -> None:
+        self._flush_due = True
+        self._loop.call_soon(self._flush)  # after every task that this engine step has woken
 
     def _flush(self) -> None:
+        self._encode_events()
         parts, self._parts, self._flush_due = self._parts, [], False
         if self._carrier is None:
             return

@@ -1,0 +1,1 @@
+"""Managing keys, aliases and adapters from afar."""

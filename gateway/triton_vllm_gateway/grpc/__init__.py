@@ -1,0 +1,1 @@
+"""Triton's own gRPC service, with the gateway's keys, limits, names and hand-over."""

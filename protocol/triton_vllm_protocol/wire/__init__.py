@@ -1,0 +1,1 @@
+"""The serving side of the tensor protocol, which the backend and the gateway share."""
