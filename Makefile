@@ -40,6 +40,7 @@ bench: $(VENV)/.bench runtime  ## Compare with other servers and libraries; ARGS
 	$(BIN)/python -m benchmarks.serving $(ARGS)
 	$(if $(ARGS),,$(BIN)/python -m benchmarks.tasks)
 	$(if $(ARGS),,$(BIN)/python -m benchmarks.repeated)
+	$(if $(ARGS),,$(BIN)/python -m benchmarks.door)
 
 soak: $(VENV)/.bench runtime  ## Ten minutes of mixed load, bad input and kills
 	$(BIN)/python -m benchmarks.soak $(ARGS)

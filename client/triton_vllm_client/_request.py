@@ -297,6 +297,8 @@ def _trace_headers(trace: Mapping[str, str] | None) -> dict[str, str] | None:
         for key, value in given.items():
             if not isinstance(value, str):
                 raise refusal(key, "a string", value)
+        if not given:
+            return None
         context = propagator.extract(given)
     headers: dict[str, str] = {}
     propagator.inject(headers, context)

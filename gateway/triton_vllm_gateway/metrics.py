@@ -1,7 +1,7 @@
 """The gateway's own Prometheus metrics. No label holds a key's name or a caller's text."""
 
 import os
-from functools import partial
+from functools import cache, partial
 from typing import Any
 
 from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, ProcessCollector
@@ -34,11 +34,12 @@ class GatewayMetrics:
             "request_seconds", "Until a reply's last byte", ("route",), buckets=_SECONDS, **ours
         )
         self._tokens = Counter("tokens", "Tokens used", ("model", "kind"), **ours)
+        self._series = cache(lambda metric, *labels: metric.labels(*labels))  # which is slow
 
     def count_request(self, method: str, route: str, status: int, seconds: float) -> None:
-        self._requests.labels(method, route, status).inc()
-        self._seconds.labels(route).observe(seconds)
+        self._series(self._requests, method, route, status).inc()
+        self._series(self._seconds, route).observe(seconds)
 
     def count_tokens(self, model: str, prompt: int, completion: int) -> None:
-        self._tokens.labels(model, "prompt").inc(prompt)
-        self._tokens.labels(model, "completion").inc(completion)
+        self._series(self._tokens, model, "prompt").inc(prompt)
+        self._series(self._tokens, model, "completion").inc(completion)
