@@ -44,7 +44,7 @@ def main(argv: Sequence[str] | None = None) -> None:
         settings = read_settings(args)
         Database(args.database).close()
     except (OSError, ValueError) as error:
-        parser.error(str(error))
+        parser.exit(2, f"llm-gateway: {error}\n")
     try:
         return run(args, settings)
     except TritonVLLMError as error:

@@ -76,20 +76,20 @@ def test_https_and_no_cors_by_default(scripted_server, tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("flags", "complaint"),
+    ("flags", "status", "complaint"),
     [
-        ("--port {busy}", "cannot listen"),
-        ("--port 0 --https-cert missing.pem", "missing.pem"),
-        ("--port 0 --tls-ca missing.pem", "missing.pem"),
-        ("--port 0 --url http://", "url"),
+        ("--port {busy}", 1, "cannot listen"),
+        ("--port 0 --https-cert missing.pem", 1, "missing.pem"),
+        ("--port 0 --tls-ca missing.pem", 1, "missing.pem"),
+        ("--port 0 --url http://", 2, "without a scheme"),
     ],
 )
-def test_a_failed_start_is_one_line(flags, complaint):
+def test_a_failed_start_is_one_line(flags, status, complaint):
     with socket.create_server(("127.0.0.1", 0)) as busy:
         line = [command("llm-gateway"), *flags.format(busy=busy.getsockname()[1]).split()]
         result = subprocess.run(line, capture_output=True, text=True, timeout=120)
     (message,) = result.stderr.splitlines()
-    assert (result.returncode, complaint in message) == (1, True)
+    assert (result.returncode, complaint in message) == (status, True)
 
 
 def test_help_does_not_wait_for_grpc():

@@ -70,7 +70,8 @@ def make_adapter(base=None, *, seed, rank=8, hidden_size=None, lm_head=False):
 
 def made(name, script, find_python=runtime_python, /, **recipe):
     """The folder that a script fills, by default in the server's runtime."""
-    home = CACHE / "weights" / content_key(script.read_bytes(), recipe)
+    # Several scripts build on the first, and a stale folder would hide that one of them is broken.
+    home = CACHE / "weights" / content_key(_SCRIPT.read_bytes(), script.read_bytes(), recipe)
     folder, draft = home / name, home / "draft"
     home.mkdir(parents=True, exist_ok=True)
     with FileLock(home / "lock"):

@@ -36,7 +36,7 @@ def write_classifier(folder, base, labels):
 def write_parrot(folder, template, says, markers):
     """A Llama that answers any prompt with the pieces in `says`, each a token that leads to the
     next. `markers` are further tokens."""
-    write_model(folder, seed=0)
+    write_model(folder, seed=0, markers=[])
     tokenizer = Tokenizer.from_file(str(folder / "tokenizer.json"))
     tokenizer.add_tokens([AddedToken(each, normalized=False) for each in (*says, *markers)])
     tokenizer.save(str(folder / "tokenizer.json"))
