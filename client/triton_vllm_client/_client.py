@@ -42,7 +42,9 @@ from triton_vllm_client._results import (
     Segment,
     Tokenized,
     Transcript,
+    classification_of,
     completion_of,
+    likeliest_of,
 )
 from triton_vllm_client._settings import TLS, Retry, check_metadata, with_api_key
 from triton_vllm_client._transport.addresses import parse_addresses
@@ -59,7 +61,17 @@ from triton_vllm_protocol.errors import (
     TritonVLLMError,
 )
 from triton_vllm_protocol.events import Vector
-from triton_vllm_protocol.requests import Chat, Classify, Embed, Message, Request, Rerank, Tokenize
+from triton_vllm_protocol.labels import read_labels
+from triton_vllm_protocol.requests import (
+    Chat,
+    Classify,
+    Embed,
+    Label,
+    Message,
+    Request,
+    Rerank,
+    Tokenize,
+)
 from triton_vllm_protocol.sampling import FIELDS, check_sampling
 from triton_vllm_protocol.tasks import TRANSCRIPTIONS, TRANSLATIONS
 from triton_vllm_protocol.values import Fields, boolean, parse_json, refusal
@@ -179,18 +191,27 @@ class Client:
 
     async def classify(
         self,
-        input: str | Sequence[int],
+        input: Prompt,
         *,
+        labels: Sequence[str] | None = None,
         truncate_prompt_tokens: int | None = None,
         priority: int = 0,
         **options: Unpack[Options],
     ) -> Classification:
-        """Label one text, or one list of token ids. Concurrent calls are batched."""
-        sampling = _pooling(truncate_prompt_tokens, priority)
-        request = Classify([read_prompt("input", input)], sampling)
-        chances = (vector := _only_vector(await self._run(request, options))).values
-        label = vector.label or str(chances.index(max(chances)))
-        return Classification(label, max(chances), chances, vector.prompt_tokens)
+        """Label one input with a classifier. Concurrent calls are batched.
+
+        With `labels`, a model that generates text is asked instead how likely each is to be its
+        answer. The input is then a prompt, which may be chat messages.
+        """
+        prompt, sampling = read_prompt("input", input), _pooling(truncate_prompt_tokens, priority)
+        if labels is None:
+            vector = _only_vector(await self._run(Classify([prompt], sampling), options))
+            return classification_of(vector)
+        labels = read_labels("labels", check_texts("labels", labels))
+        if isinstance(prompt, Chat):  # or the answer would begin with its reasoning
+            prompt.chat_template_kwargs = {"enable_thinking": False}
+        request = Label([prompt], sampling, labels=labels)
+        return likeliest_of(labels, _only_vector(await self._run(request, options)))
 
     async def transcribe(
         self,
@@ -315,7 +336,13 @@ class Client:
         json_schema: Any = None,
         image_column: str | None = None,
         model: str | None = None,
-        lora: str | None = None,
+        lora: str | Sequence[str] | None = None,
+        compare: bool = False,
+        labels: Sequence[str] | None = None,
+        expected: str | Sequence[str] = (),
+        on_report: Callable[[Any], object] | None = None,
+        dry_run: bool = False,
+        estimate: bool = False,
         results_file: str | os.PathLike[str] | None = None,
         retry_failed: bool = False,
         concurrency: int | None = None,
@@ -331,17 +358,24 @@ class Client:
 
         The arguments and their defaults are those of the flags, so `max_tokens` is 100. `task`
         may be "embed", "score", "classify" or "transcribe", and `json_schema` a Pydantic model.
+
+        With `expected`, the report is shown, and given to `on_report`. With `dry_run` or
+        `estimate`, their totals are returned in place of the rows.
         """
         from triton_vllm_client.batch.mapping import MapCall  # it builds on this class
 
         self._open_pool()  # refuses a closed client
         settings: dict[str, Any] = {"template": template, "chat": chat, "system": system}
-        settings["json_schema"] = json_schema
-        settings |= {"image_column": image_column, "lora_name": None if lora is None else [lora]}
+        settings |= {"json_schema": json_schema, "image_column": image_column, "labels": labels}
+        settings |= {"lora_name": [lora] if isinstance(lora, str) else lora, "compare": compare}
         settings["model"] = self._name(model)
         settings["sampling_parameters"] = {**(sampling or {}), **fields}
         options = (results_file, retry_failed, concurrency, background, progress)
-        call = MapCall(task, settings, *options, self._retry.max_wait)
+        named = [expected] if isinstance(expected, str) else expected
+        named = named and check_texts("expected", named)
+        call = MapCall(task, settings, *options, self._retry.max_wait, named, on_report)
+        if dry_run or estimate:
+            return await call.preview(rows, self._for_a_job, only_counts=dry_run)
         return await call.run(rows, self._for_a_job)
 
     async def status(self, model: str | None = None) -> ModelStatus:

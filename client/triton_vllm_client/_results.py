@@ -1,10 +1,12 @@
 """What calls return and report."""
 
+import math
+
 from msgspec import Struct
 
 from triton_vllm_protocol.answers import Answer
 from triton_vllm_protocol.errors import TritonVLLMError
-from triton_vllm_protocol.events import Delta, TokenLogprobs
+from triton_vllm_protocol.events import Delta, TokenLogprobs, Vector
 from triton_vllm_protocol.requests import Message
 
 
@@ -104,8 +106,9 @@ class Ranking(Struct, frozen=True):
 class Classification(Struct, frozen=True):
     label: str  # the likeliest
     probability: float
-    probabilities: list[float]  # of all labels, in the model's order
+    probabilities: list[float]  # of all labels, in the model's order or as they were given
     prompt_tokens: int
+    logprobs: list[float] | None = None  # of given labels, among all that the model might say
 
 
 class Segment(Struct, frozen=True, gc=False):
@@ -143,6 +146,20 @@ def usage_of(answer: Answer) -> Usage:
 
 def calls_of(whole: Delta) -> tuple[ToolCall, ...]:
     return tuple(ToolCall(call.id, call.name, call.arguments) for call in whole.calls or ())
+
+
+def classification_of(vector: Vector) -> Classification:
+    best = max(chances := vector.values)
+    label = vector.label or str(chances.index(best))
+    return Classification(label, best, chances, vector.prompt_tokens)
+
+
+def likeliest_of(labels: list[str], vector: Vector) -> Classification:
+    best = max(logprobs := vector.values)
+    odds = [math.exp(each - best) for each in logprobs]
+    total, label = sum(odds), labels[logprobs.index(best)]
+    chances = [each / total for each in odds]
+    return Classification(label, 1 / total, chances, vector.prompt_tokens, logprobs)
 
 
 def completion_of(answer: Answer, count: int) -> Completion:

@@ -25,6 +25,7 @@ from triton_vllm_gateway.catalog import Catalog
 from triton_vllm_gateway.dialects.fastchat.routes import FastChatApi
 from triton_vllm_gateway.dialects.inference import InferenceApi
 from triton_vllm_gateway.dialects.models import ModelsApi
+from triton_vllm_gateway.dialects.ollama import OllamaApi
 from triton_vllm_gateway.dialects.triton.routes import TritonApi
 from triton_vllm_gateway.grpc.models import Models
 from triton_vllm_gateway.grpc.service import InferenceService
@@ -118,6 +119,7 @@ class GatewayApp:
             for title, routes in SECTIONS.items()
         }
         sections["OpenAI"] += ModelsApi(*parts).operations()
+        sections["Ollama"] += OllamaApi(*parts).operations()
         sections["Responses"] = ResponsesApi(*parts, *stored).operations()
         sections |= {
             "Triton": TritonApi(*parts).operations(),

@@ -81,6 +81,14 @@ class Generate(_Request):
     resume: list[Resume] | None = None  # one for each choice; only what is new is sent
 
 
+class Label(_Request):
+    """One `Vector` has, for each label, the logprob that the answer to the prompt is that label."""
+
+    task = "generate"
+
+    labels: list[str] = []
+
+
 class Pool(_Request):
     """Each prompt gets a `Vector`. This asks for the model's raw output, of whatever kind."""
 
@@ -133,7 +141,7 @@ class Transcribe(_Request):
     hotwords: str | None = None
 
 
-Request = Generate | Pool | Embed | Classify | Rerank | Tokenize | Transcribe
+Request = Generate | Label | Pool | Embed | Classify | Rerank | Tokenize | Transcribe
 
 
 def text_bytes(prompt: Prompt) -> int:

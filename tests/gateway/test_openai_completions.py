@@ -151,11 +151,11 @@ def test_a_prompt_beyond_the_context_fails_alone(complete, stream):
 @pytest.mark.parametrize(
     ("name", "lora"), [("alpha", "alpha"), ("beta", "beta"), ("tuned", "alpha")]
 )
-def test_an_adapter_answers_under_the_name_that_was_asked(complete, reference, name, lora):
+def test_a_reply_names_the_adapter_that_answered(complete, reference, name, lora):
     prompt = "My favourite thing is"
     chunks = complete(prompt, name, max_tokens=12, stream=True)
 
-    assert {chunk.model for chunk in chunks} == {name}
+    assert {chunk.model for chunk in chunks} == {lora}
     assert joined(chunks) == reference.text(prompt, 12, lora=lora) != reference.text(prompt, 12)
 
 

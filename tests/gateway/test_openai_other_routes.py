@@ -79,7 +79,9 @@ def test_responses_whole_and_streamed(client, reference, model, lora):
     text = "".join(event.delta for event in events if event.type == "response.output_text.delta")
 
     assert whole.output_text == text == reference.text(QUESTION, 16, lora=lora)
-    assert {whole.model, events[0].response.model, events[-1].response.model} == {model}
+    assert {whole.model, events[0].response.model, events[-1].response.model} == {
+        lora or "vllm_model"
+    }
 
 
 def test_a_response_that_was_not_to_be_stored_is_unknown(client):

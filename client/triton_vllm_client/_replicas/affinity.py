@@ -8,7 +8,7 @@ from typing import Final
 import msgspec
 
 from triton_vllm_client._request import PreparedRequest
-from triton_vllm_protocol.requests import Chat, Generate, Request
+from triton_vllm_protocol.requests import Chat, Request
 
 _CUTS: Final = tuple(int(256 * 2 ** (step / 2)) for step in range(17))
 """The prefix lengths that are told apart, in bytes: 256 to 65,536, each 1.4 times the last."""
@@ -56,7 +56,7 @@ def _prefix_keys(request: PreparedRequest) -> list[int]:
 
 
 def _prompt_bytes(request: Request) -> bytes:
-    if not isinstance(request, Generate):
+    if request.task != "generate":
         return b""
     if isinstance(prompt := request.prompts[0], str):
         return prompt[: _CUTS[-1]].encode()

@@ -21,6 +21,9 @@ class MapRows(Protocol):
     def __len__(self) -> int: ...
     def records(self) -> Iterator[Record]: ...
 
+    def repeated(self, times: int) -> "MapRows":
+        """Each row so many times, as there is an answer for each adapter."""
+
     def joined(self, layout: Columns, own: dict[str, list[Any]]) -> Any:
         """The results' own columns, and then the input's with their values untouched."""
 
@@ -53,6 +56,9 @@ class _ListRows:
 
     def records(self) -> Iterator[Record]:
         return _records(self._rows)
+
+    def repeated(self, times: int) -> MapRows:
+        return _ListRows([row for row in self._rows for _ in range(times)]) if times > 1 else self
 
     def joined(self, layout: Columns, own: dict[str, list[Any]]) -> list[dict[str, Any]]:
         rows = []
@@ -88,6 +94,10 @@ class _FrameRows:
 
     def records(self) -> Iterator[Record]:
         return _records(self._frame.iter_rows(named=True))
+
+    def repeated(self, times: int) -> MapRows:
+        places = (at // times for at in range(len(self) * times))
+        return _FrameRows(self._frame[list(places)]) if times > 1 else self
 
     def joined(self, layout: Columns, own: dict[str, list[Any]]) -> Any:
         frame = self._frame

@@ -6,7 +6,7 @@ import os
 import re
 import sys
 import tempfile
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass
 from pathlib import Path
@@ -14,9 +14,13 @@ from typing import Any, Final, TypeVar
 
 from triton_vllm_client.batch.errors import JobError
 from triton_vllm_client.batch.frames import MapRows, rows_of
-from triton_vllm_client.batch.running.job import BatchJob, open_job
+from triton_vllm_client.batch.previews.dry_run import DryRunner
+from triton_vllm_client.batch.previews.estimate import estimate
+from triton_vllm_client.batch.running.job import BatchJob, open_job, read_input
 from triton_vllm_client.batch.running.options import Connect, JobInput, JobOptions
 from triton_vllm_client.batch.running.schema import check_schema, read_schema
+from triton_vllm_client.batch.scoring.report import Report
+from triton_vllm_client.batch.scoring.text import report_text
 from triton_vllm_client.batch.screens import (
     LiveScreen,
     NotebookScreen,
@@ -37,10 +41,11 @@ from triton_vllm_protocol.errors import (
 from triton_vllm_protocol.values import integer, one_of, refusal
 
 _T = TypeVar("_T")
-_TASK_NAMES: Final = [name for name, task in TASKS.items() if task.needs]
+_TASK_NAMES: Final = [name for name, task in TASKS.items() if task.needs and name != "labels"]
 _SAME_NAME: Final = ("template", "chat", "system", "json_schema", "image_column", "model")
 _ARGUMENTS: Final = {
     **{name: name for name in (*_SAME_NAME, "results_file", "retry_failed", "max_tokens")},
+    **{name: name for name in ("labels", "expected", "compare")},
     **{name: f"task={name!r}" for name in _TASK_NAMES},
     "lora_name": "lora",
     "sampling_parameters": "sampling",
@@ -62,6 +67,8 @@ class MapCall:
     background: bool
     progress: bool
     max_wait: float
+    expected: Sequence[str]
+    on_report: Callable[[Report], object] | None
 
     async def run(self, given_rows: Any, connect: Connect) -> Any:
         try:
@@ -74,7 +81,27 @@ class MapCall:
                 opening = open_job(source, given, self._options(stack), self._screen())
                 job = await _in_a_thread(lambda: stack.enter_context(opening))
                 await job.run(connect)
-                return await _in_a_thread(lambda: _collect(job, rows))
+                answered = await _in_a_thread(lambda: _collect(job, rows))
+                if report := await _in_a_thread(job.score):
+                    job.screen.say(report_text(report))
+                    if self.on_report:
+                        self.on_report(report)
+                return answered
+        except JobError as error:
+            raise _as_sdk_error(error) from error
+
+    async def preview(self, given_rows: Any, connect: Connect, *, only_counts: bool) -> Any:
+        try:
+            rows, given, screen = rows_of(given_rows), self._given_settings(), self._screen()
+            source = JobInput("rows", lambda _: rows.records())
+            with ExitStack() as stack:
+                reading = read_input(source, given, None, None, lambda n: screen.say(_reword(n)))
+                spool, requests = await _in_a_thread(lambda: stack.enter_context(reading))
+                if only_counts:
+                    await (runner := DryRunner(spool, requests, screen.say, False)).run(connect)
+                    return runner.totals
+                options = self._options(stack)
+                return await estimate(source, given, options, spool, requests.settings, connect)
         except JobError as error:
             raise _as_sdk_error(error) from error
 
@@ -110,6 +137,7 @@ class MapCall:
             resume=not self.retry_failed,
             retry_failed=self.retry_failed,
             interactive=not self.background,
+            expected=self.expected,
             read_back=True,
             reword=_reword,
         )
@@ -137,7 +165,7 @@ def _collect(job: BatchJob, rows: MapRows) -> Any:
     for batch in job.table.batches():
         for column, values in zip(own.values(), zip(*batch, strict=True), strict=False):
             column += values
-    return rows.joined(job.table.columns, own)
+    return rows.repeated(len(job.record.settings.adapters)).joined(job.table.columns, own)
 
 
 async def _in_a_thread(work: Callable[[], _T]) -> _T:

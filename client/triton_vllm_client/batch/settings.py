@@ -10,6 +10,7 @@ from msgspec import Struct
 from triton_vllm_client.batch.errors import JobError
 from triton_vllm_client.batch.tasks import DEFAULT_SAMPLING, TASKS, JobTask
 from triton_vllm_protocol.errors import InvalidArgumentError
+from triton_vllm_protocol.labels import read_labels
 from triton_vllm_protocol.values import brief
 
 
@@ -18,6 +19,7 @@ class JobSettings(Struct, frozen=True, kw_only=True):
 
     model: str = "vllm_model"  # "" leaves it to each of OpenAI's batch lines
     lora_name: tuple[str, ...] = ()
+    compare: bool = False
     sampling_parameters: dict[str, Any] = msgspec.field(default_factory=DEFAULT_SAMPLING.copy)
     template: str | None = None
     chat: bool = False
@@ -27,6 +29,7 @@ class JobSettings(Struct, frozen=True, kw_only=True):
     embed: bool = False
     score: bool = False
     classify: bool = False
+    labels: tuple[str, ...] = ()
     transcribe: bool = False
     batch_lines: bool = False
     exclude_inputs_in_outputs: bool = False
@@ -43,7 +46,7 @@ class JobSettings(Struct, frozen=True, kw_only=True):
 
     @property
     def compares(self) -> bool:
-        return len(self.lora_name) > 1
+        return self.compare or len(self.lora_name) > 1
 
     @property
     def adapters(self) -> tuple[str | None, ...]:
@@ -66,8 +69,11 @@ def read_settings(given: Mapping[str, Any], base: JobSettings | None) -> JobSett
     """Lay the settings that were given over those of an earlier run, or else the defaults."""
     fields = msgspec.structs.asdict(base or JobSettings()) | dict(given)
     fields["chat"] = fields["chat"] or bool(given.get("system"))
+    fields["classify"] = fields["classify"] and not fields["labels"]
     task = _checked_task(fields)
     try:
+        if "labels" in given:
+            read_labels("--labels", given["labels"])
         sampling = task.check_parameters("--sampling-parameters", given["sampling_parameters"])
     except InvalidArgumentError as error:
         raise JobError(error.message) from error
@@ -84,6 +90,8 @@ def read_settings(given: Mapping[str, Any], base: JobSettings | None) -> JobSett
         raise JobError("a setting's value is not valid UTF-8") from None
     except (TypeError, msgspec.ValidationError) as error:  # from Python, not from flags
         raise JobError(f"a setting has the wrong type: {error}") from None
+    if settings.compare and not any(settings.lora_name):
+        raise JobError("--compare needs an adapter to compare with the base model: --lora-name")
     if settings.json_schema and "structured_outputs" in settings.sampling_parameters:
         raise JobError("give --json-schema or structured_outputs, not both")
     return settings

@@ -64,6 +64,13 @@ async def _classify(client: Client, request: RowRequest, **options: Any) -> Outc
     return {"label": found.label, "probability": found.probability}, Usage(found.prompt_tokens)
 
 
+async def _label(client: Client, request: RowRequest, labels: list[str], **options: Any) -> Outcome:
+    found = await client.classify(request.prompt, labels=labels, **options)
+    outputs = {"label": found.label, "probability": found.probability}
+    outputs["probabilities"] = dict(zip(labels, found.probabilities, strict=True))
+    return outputs, Usage(found.prompt_tokens)
+
+
 async def _transcribe(client: Client, request: RowRequest, **options: Any) -> Outcome:
     heard = await client.transcribe(request.files[0], **options)
     return {"text": heard.text, "language": heard.language, "seconds": heard.seconds}, Usage()
@@ -133,6 +140,14 @@ TASKS: Final = {
         call=_classify,
         outputs={"label": "", "probability": 0.0},
         parameters=_POOLING,
+    ),
+    "labels": JobTask(
+        needs="generate",
+        model="a model that generates text",
+        call=_label,
+        outputs={"label": "", "probability": 0.0, "probabilities": None},
+        parameters=_POOLING,
+        refuses=("json_schema",),
     ),
     "transcribe": JobTask(
         needs="transcribe",

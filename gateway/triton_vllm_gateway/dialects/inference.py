@@ -47,7 +47,7 @@ class InferenceApi(Api):
         self, request: ApiRequest, kind: type[Codec], body: Fields, file: bytes = b""
     ) -> tuple[Target, Any]:
         """Returns the model, and the codec, which has read the body."""
-        target = await self.find(request, body.given.get("model"), kind.task or "generate")
+        target = await self.find(request, kind.model_in(body), kind.task or "generate")
         if target.status.task in TASKS and not target.status.pipeline_inputs:
             require_task(kind.task, target.status.tasks)
         request.background |= body.given.get("service_tier") == BACKGROUND_TIER

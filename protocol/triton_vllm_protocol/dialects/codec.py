@@ -59,6 +59,11 @@ class Codec(ABC):
         self.answer = Answer()  # of a stream, what has been written
         self.request = self._read(body)
 
+    @staticmethod
+    def model_in(body: Fields) -> object:
+        """The name of the model that a body asks for, unchecked."""
+        return body.given.get("model")
+
     @abstractmethod
     def _read(self, body: Fields) -> Request: ...
 

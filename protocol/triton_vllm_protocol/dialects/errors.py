@@ -23,6 +23,7 @@ _ANTHROPIC_TYPES: Final = _TYPES | {
     413: "request_too_large",
     503: "overloaded_error",
 }
+_TEI_TYPES: Final = {429: "Overloaded", 503: "Unhealthy"}
 _OPENAI_CODES: Final = {401: "invalid_api_key", 429: "rate_limit_exceeded"}
 
 
@@ -57,6 +58,16 @@ def _anthropic(error: TritonVLLMError) -> dict[str, Any]:
     return {"type": "error", "error": {"type": kind, "message": error.message}}
 
 
+def _ollama(error: TritonVLLMError) -> dict[str, Any]:
+    return {"error": error.message}
+
+
+def _tei(error: TritonVLLMError) -> dict[str, Any]:
+    status = status_of(error)
+    kind = _TEI_TYPES.get(status, "Validation" if status < 500 else "Backend")
+    return {"error": error.message, "error_type": kind}
+
+
 def _responses_event(error: TritonVLLMError) -> bytes:
     """This event is flat, but OpenAI's client raises only on a nested `error`."""
     nested = _openai(error)
@@ -88,3 +99,5 @@ PLAIN_ERRORS: Final = ErrorFormat()
 OPENAI_ERRORS: Final = ErrorFormat(event=lambda error: data_event(_openai(error)))  # and no [DONE]
 RESPONSES_ERRORS: Final = ErrorFormat(event=_responses_event)
 ANTHROPIC_ERRORS: Final = ErrorFormat(_anthropic, lambda error: named_event(_anthropic(error)))
+OLLAMA_ERRORS: Final = ErrorFormat(_ollama, lambda error: encode(_ollama(error)) + b"\n")
+TEI_ERRORS: Final = ErrorFormat(_tei)

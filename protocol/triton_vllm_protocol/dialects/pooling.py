@@ -165,9 +165,13 @@ class Reranking(PairScores):
             shown = {"text": given}
             if isinstance(given, Chat):
                 shown = {"multi_modal": given.messages[0]["content"]}
-            score = (1 + math.tanh(score / 2)) / 2 if self._squashes else score
+            score = sigmoid(score) if self._squashes else score
             results.append({"index": index, "document": shown, "relevance_score": score})
         return self._reply(answer, results=results)
+
+
+def sigmoid(logit: float) -> float:
+    return (1 + math.tanh(logit / 2)) / 2
 
 
 def ranked(answer: Answer) -> list[tuple[float, int]]:

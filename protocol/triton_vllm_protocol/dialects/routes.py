@@ -4,7 +4,16 @@ from collections.abc import Mapping
 from typing import Final
 
 from triton_vllm_protocol import tasks
-from triton_vllm_protocol.dialects import anthropic, openai, pooling, responses, speech, tokens
+from triton_vllm_protocol.dialects import (
+    anthropic,
+    ollama,
+    openai,
+    pooling,
+    responses,
+    speech,
+    tei,
+    tokens,
+)
 from triton_vllm_protocol.dialects.codec import Codec
 from triton_vllm_protocol.dialects.tensorrt_llm import Generation
 from triton_vllm_protocol.errors import NotFoundError
@@ -18,6 +27,12 @@ SECTIONS: Final[Mapping[str, Mapping[str, type[Codec]]]] = {
         "/tokenize": tokens.Tokenization,
         "/detokenize": tokens.Detokenization,
     },
+    "Ollama": {
+        "/api/chat": ollama.Chats,
+        "/api/generate": ollama.Completions,
+        **dict.fromkeys(("/api/embed", "/api/embeddings"), ollama.Embeddings),
+    },
+    "text-embeddings-inference": {"/embed": tei.Embeddings},
     "Responses": {
         tasks.RESPONSES: responses.Responses,
         tasks.COUNT_RESPONSE: responses.CountResponse,
@@ -27,7 +42,8 @@ SECTIONS: Final[Mapping[str, Mapping[str, type[Codec]]]] = {
         "/v1/messages/count_tokens": anthropic.CountMessages,
     },
     "Reranking and classifying": {
-        **dict.fromkeys((tasks.RERANK, tasks.JINA_RERANK, tasks.COHERE_RERANK), pooling.Reranking),
+        tasks.RERANK: tei.Reranking,
+        **dict.fromkeys((tasks.JINA_RERANK, tasks.COHERE_RERANK), pooling.Reranking),
         **dict.fromkeys(("/score", "/v1/score"), pooling.PairScores),
         tasks.CLASSIFY: pooling.Labels,
         tasks.POOLING: pooling.RawOutputs,

@@ -16,6 +16,7 @@ from triton_vllm_server.backend.wire.outbox import Outbox
 from triton_vllm_server.backend.wire.siblings import Siblings
 from triton_vllm_server.backend.wire.steps import StepListener
 from triton_vllm_server.config import uploads
+from triton_vllm_server.config.adapter_files import on_its_base_model
 from triton_vllm_server.config.placement import place
 from triton_vllm_server.config.repository import TritonConfig, may_be_a_step, origin_of
 from triton_vllm_server.config.server_folder import ServerFolder, is_draining
@@ -47,6 +48,7 @@ class Instance:
         self._spec = spec
         self._loaded_from = spec.folder.resolve()  # `llm-server` moves the link for a successor
         settings = read_settings(origin_of(spec.folder), uploads.folder_of(spec.server, spec.name))
+        settings = on_its_base_model(settings)
         instances = self._engine_spec(settings).placement.instances
         self._outbox = Outbox(settings.final_flag_delay)
         self.service = Service(settings, self._engine_spec, factory, spec.server, self._outbox)

@@ -3,14 +3,12 @@
 import contextlib
 import functools
 import hashlib
-import os
 import subprocess
-import tempfile
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Final
 
-from triton_vllm_server.config.machine import cache_folders
+from triton_vllm_server.config.machine import writable_cache
 
 _SOURCES: Final = Path(__file__).parents[1] / "engine" / "cpu" / "kernels"
 _COMPILE: Final = (
@@ -23,12 +21,7 @@ _COMPILE: Final = (
 def kernel_folder() -> Path:
     """Of this release's kernels. Within it, Numba tells processors and its own releases apart."""
     digest = hashlib.sha256(b"".join(map(Path.read_bytes, sorted(_SOURCES.glob("*.py")))))
-    for folder in (each / "kernels" / digest.hexdigest()[:16] for each in cache_folders()):
-        with contextlib.suppress(OSError):
-            folder.mkdir(parents=True, exist_ok=True)
-        if os.access(folder, os.W_OK):
-            return folder
-    return Path(tempfile.mkdtemp(prefix="kernels-"))
+    return writable_cache("kernels", digest.hexdigest()[:16])
 
 
 @contextlib.contextmanager

@@ -1,7 +1,9 @@
 """The cores and memory that this process may use, container limits included."""
 
+import contextlib
 import math
 import os
+import tempfile
 from pathlib import Path
 
 import psutil
@@ -39,6 +41,15 @@ def cache_folders() -> list[Path]:
     usual = Path(os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache"), "triton-vllm")
     named = os.environ.get("TRITON_VLLM_CACHE")
     return [Path(named).absolute(), usual] if named else [usual]
+
+
+def writable_cache(*names: str) -> Path:
+    for folder in (each.joinpath(*names) for each in cache_folders()):
+        with contextlib.suppress(OSError):
+            folder.mkdir(parents=True, exist_ok=True)
+        if os.access(folder, os.W_OK):
+            return folder
+    return Path(tempfile.mkdtemp(prefix=f"{names[0]}-"))
 
 
 def _read(path: Path) -> str:

@@ -56,6 +56,7 @@ class Settings:
     cache_size: int | None = None  # of those, in bytes
     uploads: Path | None = None  # the folder of the adapters that gateways have sent
 
+    adapter: str | None = None  # that `model` named, in place of its base model
     least_lora_rank: int = 0  # of the adapters that serve on, though their files have changed
     max_num_queued_reqs: int = _setting(10_000, integer(0, 1 << 31))  # 0 is no limit
     max_queued_bytes: int = _setting(1024 * _MIB, _size)

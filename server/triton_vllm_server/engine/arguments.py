@@ -23,8 +23,10 @@ from triton_vllm_server.config.placement import Placement
 from triton_vllm_server.config.planner import Room, main_memory_for
 from triton_vllm_server.config.settings import READERS, Settings, SettingsError
 from triton_vllm_server.engine import internals
-from triton_vllm_server.engine.checkpoint.identity import refuse_an_adapter
+from triton_vllm_server.engine.checkpoint.any_encoder import choose_any_encoder
 from triton_vllm_server.engine.checkpoint.lora_modules import WORKER_EXTENSION
+from triton_vllm_server.engine.checkpoint.quantized.choice import choose_unpacking
+from triton_vllm_server.engine.checkpoint.quantized.grids import stored_quantization
 from triton_vllm_server.engine.cpu.defaults import apply_cpu_defaults
 from triton_vllm_server.engine.memory import room_of
 from triton_vllm_server.engine.scheduling.speculation import FOR_VLLMS_RUNNER, SPECULATION
@@ -60,8 +62,9 @@ def build_arguments(
     for key in _PATH_KEYS:
         if isinstance(given.get(key), str) and os.path.exists(settings.folder / given[key]):
             given[key] = str(settings.folder / given[key])
-    refuse_an_adapter(given["model"])
     args = _parse(_lora_defaults(settings) | given)
+    choose_unpacking(args, given, is_cpu=current_platform.is_cpu() and not gpu_bytes)
+    choose_any_encoder(args)
     if args.enable_lora:
         args.worker_extension_cls = args.worker_extension_cls or WORKER_EXTENSION
     # vLLM reads an empty list as "any host"; no host is named "/".
@@ -116,7 +119,9 @@ def _uses_ray(args: argparse.Namespace) -> bool:
 
 
 def _check_quantizable(args: argparse.Namespace) -> None:
-    if method := AsyncEngineArgs.from_cli_args(args).create_model_config().quantization:
+    model = AsyncEngineArgs.from_cli_args(args).create_model_config()
+    stored = stored_quantization(model)
+    if method := model.quantization or (stored.get("bits") and stored["quant_method"]):
         raise SettingsError(f"model.json: weight_bits: the model is quantized already, by {method}")
 
 

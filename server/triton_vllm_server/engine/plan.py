@@ -8,6 +8,7 @@ from typing import Final, NamedTuple
 
 from vllm.engine.arg_utils import AsyncEngineArgs
 
+from triton_vllm_server.config.adapter_files import on_its_base_model
 from triton_vllm_server.config.placement import instances_of
 from triton_vllm_server.config.planner import Allotment, Demand, allot
 from triton_vllm_server.config.settings import SettingsError
@@ -44,6 +45,7 @@ def print_plan(repository: str, gpu_bytes: int) -> int:
 def _engines(repository: Path, gpu_bytes: int) -> Iterator[_Engine]:
     for name, settings, placement in instances_of(repository):
         try:
+            settings = on_its_base_model(settings)
             args, room = build_arguments(settings, placement, gpu_bytes)
             model = AsyncEngineArgs.from_cli_args(args).create_model_config()
         except (SettingsError, ValueError, OSError) as error:

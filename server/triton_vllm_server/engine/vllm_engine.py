@@ -14,7 +14,7 @@ from vllm.v1.engine.async_llm import AsyncLLM
 
 from triton_vllm_protocol.errors import InternalError
 from triton_vllm_protocol.events import Tokens
-from triton_vllm_protocol.requests import Generate, Pool, Request, Tokenize, Transcribe
+from triton_vllm_protocol.requests import Generate, Label, Pool, Request, Tokenize, Transcribe
 from triton_vllm_protocol.wire.jobs import Job
 from triton_vllm_server.config.placement import Placement
 from triton_vllm_server.config.planner import Allotment
@@ -34,6 +34,7 @@ from triton_vllm_server.engine.errors import translate
 from triton_vllm_server.engine.forking import CoreStart
 from triton_vllm_server.engine.generation.generate import Generator
 from triton_vllm_server.engine.generation.grammars import Grammars
+from triton_vllm_server.engine.generation.labels import Labeller
 from triton_vllm_server.engine.interface import PROCESS_DIED, Adapter, EngineFacts
 from triton_vllm_server.engine.lasting.settings import choose_lasting_cache
 from triton_vllm_server.engine.memory import apply_allotment, demand_of
@@ -92,6 +93,7 @@ class VllmEngine:
         if self._grammars:
             parts = (self._grammars, self._settings, self._carried.generation)
             self._generator = Generator(llm, core, renderer, *parts)
+            self._labeller = Labeller(llm, core, renderer)
         if "pool" in facts.tasks:
             self._pooler = Pooler(llm, core, renderer, self._carried.sentences, supported)
             await self._pooler.prepare()
@@ -114,6 +116,8 @@ class VllmEngine:
                 await self._core.turns.take(job.caller)
                 if isinstance(request, Generate):
                     await self._generator.generate(job, request, lora, template)
+                elif isinstance(request, Label):
+                    await self._labeller.label(job, request, lora, template)
                 elif isinstance(request, Pool):
                     await self._pooler.pool(job, request, lora, template)
                 elif isinstance(request, Transcribe):
@@ -165,12 +169,13 @@ class VllmEngine:
             self._llm.shutdown(timeout=0 if self._start.has_forked else _SHUTDOWN_SECONDS)
 
     def _facts(self) -> EngineFacts:
-        model, source = self._config.model_config, self._args.model
+        model, source = self._config.model_config, self._settings.engine_args["model"]
         task, *other_tasks = tasks_of(model)
+        path = self._settings.locate(source)
         return EngineFacts(
             task=task,
             other_tasks=tuple(other_tasks),
-            source=os.path.basename(source.rstrip("/")) if os.path.exists(source) else source,
+            source=path.name if os.path.exists(path) else source,
             context_length=model.max_model_len,
             takes_images=model.is_multimodal_model and task != "transcribe",
             takes_adapters=self._config.lora_config is not None,

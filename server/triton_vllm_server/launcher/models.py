@@ -13,6 +13,7 @@ import triton_vllm_server
 from triton_vllm_protocol.config_file import PATH_SETTINGS
 from triton_vllm_protocol.errors import InvalidArgumentError
 from triton_vllm_protocol.values import brief, parse_json, suggest
+from triton_vllm_server.config.adapter_files import ON_THE_HUB
 from triton_vllm_server.config.repository import settings_folders
 from triton_vllm_server.config.settings import SettingsError, read_settings
 from triton_vllm_server.launcher.console import LaunchError
@@ -20,7 +21,7 @@ from triton_vllm_server.launcher.options import Options
 
 DEFAULT_NAME = "vllm_model"
 _NAME = re.compile(r"[A-Za-z0-9][A-Za-z0-9_.-]{0,99}")
-_HUB_ID = re.compile(r"(\w[\w.-]*/)?\w[\w.-]*(:\w+)?", re.ASCII)
+_HUB_ID = re.compile(r"(\w[\w.-]*/)?\w[\w.-]*(:[\w.-]+)?", re.ASCII)
 _ASSIGNMENT = re.compile(r"(?:(?P<model>[^:=]+):)?(?P<key>[^=]+)=(?P<value>.*)", re.DOTALL)
 
 
@@ -102,9 +103,9 @@ def _name_and_source(text: str, *, alone: bool) -> tuple[str, str]:
                 f"{source} holds a model.json, not weights.\n"
                 f"Pass --model-repository {os.path.dirname(source)}"
             )
-    elif "://" not in source and not _HUB_ID.fullmatch(source):
+    elif "://" not in source and not _is_hub_id(source):
         raise LaunchError(
-            f"--model {brief(source)} is neither a folder nor a Hugging Face id.\n"
+            f"--model {brief(source)} is neither a folder, a file nor a Hugging Face id.\n"
             "Check the path, or give an id such as HuggingFaceTB/SmolLM2-135M-Instruct."
         )
     last_part = source.rstrip("/").rpartition("/")[2]
@@ -115,6 +116,11 @@ def _name_and_source(text: str, *, alone: bool) -> tuple[str, str]:
             "Pass --model NAME=ID, with up to 100 letters, digits, dots, dashes and underscores."
         )
     return name, source
+
+
+def _is_hub_id(text: str) -> bool:
+    is_file = text.endswith(".gguf") and ":" not in text
+    return bool(_HUB_ID.fullmatch(text)) and not is_file
 
 
 def _apply_engine_args(options: Options, models: dict[str, ModelSpec]) -> None:
@@ -147,14 +153,16 @@ def _apply_adapters(options: Options, models: dict[str, ModelSpec]) -> None:
                 f"Write MODEL:NAME=PATH, where MODEL is one of {', '.join(models)}."
             )
         folder = Path(os.path.abspath(os.path.expanduser(path)))
-        if not (folder / "adapter_config.json").is_file():
+        owner, _, repository = (path := path.removeprefix(ON_THE_HUB)).partition("/")
+        is_remote = repository and _is_hub_id(path) and not os.path.exists(owner)
+        if not is_remote and not (folder / "adapter_config.json").is_file():
             raise LaunchError(
                 f"--lora {name}: {folder} has no adapter_config.json.\n"
-                "Give the folder that the adapter was saved to."
+                "Give the folder that the adapter was saved to, or its Hugging Face id."
             )
         if name in targets[0].adapters:
             raise LaunchError(f"two adapters are named {brief(name)}.\nRename one.")
-        targets[0].adapters[name] = str(folder)
+        targets[0].adapters[name] = ON_THE_HUB + path if is_remote else str(folder)
 
 
 def _assignment(

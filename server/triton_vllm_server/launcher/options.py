@@ -165,9 +165,9 @@ def _add_flags(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument_group("models (with none of these, the default model)").add_argument
     add("--model-repository", type=_repository, metavar="DIR_OR_URL",
         help="serve a Triton model repository: a folder, s3://, gs:// or as://")
-    add("--model", **many, metavar="[NAME=]ID_OR_FOLDER",
-        help="serve a Hugging Face model (repeatable)")
-    add("--lora", **many, metavar="[MODEL:]NAME=PATH", help="add a LoRA adapter (repeatable)")
+    add("--model", **many, metavar="[NAME=]ID_OR_PATH",
+        help="serve a model, an adapter, FILE.gguf or REPO:QUANT (repeatable)")
+    add("--lora", **many, metavar="[MODEL:]NAME=ID_OR_PATH", help="add a LoRA adapter (repeatable)")
     add("--engine-arg", **many, metavar="[MODEL:]KEY=VALUE",
         help="set a key of model.json to JSON or plain text (repeatable)")
 

@@ -23,7 +23,7 @@ def main(argv: list[str] | None = None) -> int:
     signals: list[int] = []
     status = 1
     try:
-        status = 0 if _run(args, signals) else 1
+        status = 0 if (_chat(args) if args.repl else _run(args, signals)) else 1
     except JobError as error:
         say(f"llm-client: {error}" + _NO_SERVER * isinstance(error, NoServerError))
     except BrokenPipeError:  # whoever read the results has seen enough
@@ -31,8 +31,15 @@ def main(argv: list[str] | None = None) -> int:
     except KeyboardInterrupt:
         status = 128 + (signals[0] if signals else signal.SIGINT)
     verdict = "FAIL: vLLM example\n" if status else "PASS: vLLM example\n"
-    write(sys.stderr if _prints_data(args) else sys.stdout, verdict)
+    if not args.repl:
+        write(sys.stderr if _prints_data(args) else sys.stdout, verdict)
     return status
+
+
+def _chat(args: Namespace) -> bool:
+    from triton_vllm_client.batch.command.repl import chat
+
+    return chat(args)
 
 
 def _prints_data(args: Namespace) -> bool:

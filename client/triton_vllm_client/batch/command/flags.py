@@ -1,6 +1,7 @@
 """The command line. Nothing slow is imported here, so that `--help` appears at once."""
 
 import argparse
+import csv
 import functools
 import io
 import shlex
@@ -13,7 +14,10 @@ from triton_vllm_protocol.flags import ShowVersion, real, whole
 _EXAMPLES: Final = """\
 examples:
   llm-client --local --chat --prompt 'Why is the sky blue?'
+  llm-client --local --repl
   llm-client --input-prompts prompts.txt --results-file results.txt
+  llm-client --input-prompts reviews.csv --results-file labels.csv --chat \\
+      --template 'Is this review good or bad? {body}' --labels good,bad --expected verdict
   llm-client --input-prompts reviews.csv --results-file labels.csv --chat \\
       --template 'Classify this review: {body}' --json-schema schema.json --resume
   llm-client --input-prompts reviews.csv --results-file labels.csv \\
@@ -24,6 +28,10 @@ examples:
 
 exit status: 0 every row succeeded, 1 a row or the job failed, 2 bad flags, 128+N signal N
 """
+_NOT_FOR_A_CHAT: Final = (
+    *("results_file", "template", "json_schema", "expected", "compare", "dry_run", "estimate"),
+    *("embed", "score", "classify", "labels", "transcribe", "resume", "retry_failed"),
+)
 
 
 def parse_flags(argv: list[str] | None) -> argparse.Namespace:
@@ -44,8 +52,12 @@ def parse_flags(argv: list[str] | None) -> argparse.Namespace:
         parser.error("--local-args needs --local")
     if args.local is not None and args.url:
         parser.error("--local starts its own server, so it takes no --url")
-    if args.dry_run and args.retry_failed:
-        parser.error("--dry-run shows the whole input, so it takes no --retry-failed")
+    if (args.dry_run or args.estimate) and args.retry_failed:
+        parser.error("--dry-run and --estimate go by the whole input, and take no --retry-failed")
+    if args.repl and (unused := next(filter(vars(args).get, _NOT_FOR_A_CHAT), None)):
+        parser.error(f"--repl takes no --{unused.replace('_', '-')}")
+    if args.repl and len(args.lora_name or ()) > 1:
+        parser.error("--repl takes one --lora-name")
     if args.overwrite and (args.resume or args.retry_failed):
         parser.error("--overwrite starts afresh, so it takes no --resume or --retry-failed")
     if args.results_file == "":
@@ -63,6 +75,7 @@ def _input(parser: argparse.ArgumentParser) -> None:
         help="text, .jsonl, .json, .csv, .tsv, .parquet or .xlsx, also as .gz or .zst; a folder "
         "or pattern of them; or - for standard input (default: prompts.txt)")
     source.add_argument("--prompt", metavar="TEXT", help="ask one question and print the answer")
+    source.add_argument("--repl", action="store_true", help="chat in the terminal")
     group.add_argument("--input-format",
         choices=("text", "jsonl", "csv", "tsv", "parquet", "xlsx"),
         help="(default: by the extension, else text)")
@@ -95,6 +108,8 @@ def _answers(parser: argparse.ArgumentParser) -> None:
         "for batch lines, their own)")
     add("-l", "--lora-name", metavar="NAME", action="append",
         help="an adapter; repeat it to compare several with the base model")
+    add("--compare", action="store_true", default=None,
+        help="run the base model beside a single adapter")
     add("--temperature", metavar="X", help="(default: 0.1)")
     add("--top-p", metavar="X", help="(default: 0.95)")
     add("--max-tokens", metavar="N", help="(default: 100)")
@@ -108,6 +123,8 @@ def _tasks(parser: argparse.ArgumentParser) -> None:
     add("--embed", help="write each prompt's vector")
     add("--score", help="write how well each row's `document` fits its `query`")
     add("--classify", help="write each prompt's label and its probability")
+    group.add_argument("--labels", metavar="A,B,C", type=_labels,
+        help="write how likely each of these is to be the answer, and the likeliest")
     add("--transcribe", help="write what is said in each row's `audio`")
 
 
@@ -119,6 +136,8 @@ def _results(parser: argparse.ArgumentParser) -> None:
         help="(default: by the extension, else text)")
     add("--exclude-inputs-in-outputs", action="store_true", default=None,
         help="leave the prompts out of the text format")
+    add("--expected", metavar="[FIELD=]COLUMN", action="append", default=[],
+        help="score the answers, or a field of their schema, against this column (repeatable)")
     add("--offset", metavar="N", type=whole(-(2**53), 2**53),
         help="added to row and request ids (default: 0)")
     add("--resume", action="store_true", help="continue an interrupted job, or else start it")
@@ -129,8 +148,12 @@ def _results(parser: argparse.ArgumentParser) -> None:
 
 
 def _running(parser: argparse.ArgumentParser) -> None:
-    add = parser.add_argument_group("running").add_argument
-    add("--dry-run", action="store_true", help="show the prompts and their token counts, and stop")
+    group = parser.add_argument_group("running")
+    add = group.add_mutually_exclusive_group().add_argument
+    add("--dry-run", action="store_true",
+        help="show a few prompts, or all with -v, count their tokens, and stop")
+    add("--estimate", action="store_true", help="run a sample, and give the job's tokens and time")
+    add = group.add_argument
     add("-s", "--streaming-mode", action="store_true",
         help="receive every token at once, and show live text on a terminal")
     add("-v", "--verbose", action="store_true", help="print each result as it completes")
@@ -162,6 +185,12 @@ def _encoding(name: str) -> str:
     except LookupError:
         raise argparse.ArgumentTypeError(f"{name!r} is not a text encoding") from None
     return name
+
+
+def _labels(text: str) -> list[str]:
+    """A label with a comma goes in double quotes."""
+    lines = csv.reader(text.splitlines(), skipinitialspace=True)
+    return [label.strip() for line in lines for label in line]
 
 
 def _words(text: str) -> list[str]:

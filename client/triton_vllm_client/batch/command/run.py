@@ -9,8 +9,9 @@ from pathlib import Path
 from typing import Any
 
 from triton_vllm_client import Retry
-from triton_vllm_client.batch.command.dry_run import DryRun
 from triton_vllm_client.batch.errors import JobError
+from triton_vllm_client.batch.previews.dry_run import DryRunner
+from triton_vllm_client.batch.previews.estimate import estimate
 from triton_vllm_client.batch.reading.formats import STANDARD_INPUT
 from triton_vllm_client.batch.reading.records import ColumnCheck, Reading, Record
 from triton_vllm_client.batch.reading.shards import find_shards, read_shards
@@ -19,32 +20,63 @@ from triton_vllm_client.batch.running.options import JobInput, JobOptions
 from triton_vllm_client.batch.running.schema import read_schema
 from triton_vllm_client.batch.running.server import connect
 from triton_vllm_client.batch.running.stats import rows
-from triton_vllm_client.batch.screens import LiveScreen, Screen, is_interactive, say
+from triton_vllm_client.batch.scoring.text import report_text
+from triton_vllm_client.batch.screens import (
+    LiveScreen,
+    Screen,
+    is_interactive,
+    printable,
+    say,
+    write,
+)
 from triton_vllm_client.batch.settings import JobSettings
 from triton_vllm_client.batch.tasks import DEFAULT_SAMPLING
-from triton_vllm_client.batch.writing.results_file import belongs_to_a_job
+from triton_vllm_client.batch.writing.results_file import REPORT_SUFFIX, belongs_to_a_job
 from triton_vllm_protocol.errors import InvalidArgumentError
 from triton_vllm_protocol.flags import from_flags
 from triton_vllm_protocol.values import json_object
 
+_Run = Callable[[Coroutine[Any, Any, None]], None]
 
-def run_command(args: Namespace, run: Callable[[Coroutine[Any, Any, None]], None]) -> bool:
+
+def run_command(args: Namespace, run: _Run) -> bool:
     """Whether the job is complete, with no failed row. `run` runs a coroutine to its end."""
-    options, given = _options(args), _given_settings(args)
+    options, given = _options(args), given_settings(args)
     source = _source(args, options.results_file)
-    if args.dry_run:
-        with read_input(source, given, None, args.limit, say) as (spool, requests):
-            dry_run = DryRun(spool, requests)
-            run(dry_run.run(partial(connect, args, Retry(max_wait=0))))
-        return not dry_run.bad_rows
+    if args.dry_run or args.estimate:
+        return _preview(args, source, given, options, run)
     screen = LiveScreen() if is_interactive(sys.stderr) else Screen()
     with open_job(source, given, options, screen) as job:
         try:
             run(job.run(partial(connect, args, Retry(max_wait=args.max_wait, batch_job=True))))
             job.export()
+            if report := job.score():
+                screen.print(report_text(report) + "\n")
+                say(f"The report is in {job.journal.file.name}{REPORT_SUFFIX}.")
         finally:
             succeeded = job.has_begun and _conclude(job)
     return succeeded
+
+
+def _preview(
+    args: Namespace, source: JobInput, given: dict[str, Any], options: JobOptions, run: _Run
+) -> bool:
+    def show(text: str) -> None:
+        if not write(sys.stdout, printable(text)):
+            raise BrokenPipeError
+
+    async def show_estimate() -> None:
+        patient = partial(connect, args, Retry(max_wait=args.max_wait, batch_job=True))
+        show(f"{await estimate(source, given, options, spool, requests.settings, patient)}\n")
+
+    with read_input(source, given, None, args.limit, say) as (spool, requests):
+        if args.estimate:
+            run(show_estimate())
+            return True
+        runner = DryRunner(spool, requests, show, args.verbose)
+        run(runner.run(partial(connect, args, Retry(max_wait=0))))
+    say(runner.summary())
+    return not runner.totals.bad_rows
 
 
 def _options(args: Namespace) -> JobOptions:
@@ -56,7 +88,7 @@ def _options(args: Namespace) -> JobOptions:
     )
 
 
-def _given_settings(args: Namespace) -> dict[str, Any]:
+def given_settings(args: Namespace) -> dict[str, Any]:
     flags = {name: value for name, value in vars(args).items() if value is not None}
     given = {name: flags[name] for name in JobSettings.__struct_fields__ if name in flags}
     try:

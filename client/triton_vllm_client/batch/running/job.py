@@ -1,9 +1,12 @@
 """One run: read the rows, run them, write the results. What needs no server is checked first."""
 
+import shutil
 from collections.abc import Iterator, Mapping
 from contextlib import ExitStack, closing, contextmanager
 from dataclasses import dataclass
 from typing import Any
+
+import msgspec
 
 from triton_vllm_client.batch.errors import JobError
 from triton_vllm_client.batch.reading.formats import input_name
@@ -26,13 +29,20 @@ from triton_vllm_client.batch.running.requests import RequestBuilder
 from triton_vllm_client.batch.running.runner import concurrency_for
 from triton_vllm_client.batch.running.schema import AnswerValidator
 from triton_vllm_client.batch.running.stats import JobStats, rows
+from triton_vllm_client.batch.scoring.expectations import Expectations
+from triton_vllm_client.batch.scoring.report import Report, report_of
 from triton_vllm_client.batch.screens import Screen
 from triton_vllm_client.batch.settings import JobSettings, read_settings
 from triton_vllm_client.batch.writing.columns import Columns
 from triton_vllm_client.batch.writing.exports import EXPORTS
 from triton_vllm_client.batch.writing.formats import FORMATS, format_of, row_format
 from triton_vllm_client.batch.writing.journal import ResultsJournal, storage_errors
-from triton_vllm_client.batch.writing.results_file import ResultsFile
+from triton_vllm_client.batch.writing.results_file import (
+    NEW_SUFFIX,
+    REPORT_SUFFIX,
+    ResultsFile,
+    written_whole,
+)
 from triton_vllm_client.batch.writing.table import ResultsTable
 from triton_vllm_protocol.openai_batch import is_request
 
@@ -116,16 +126,22 @@ class BatchJob:
         settings, file = self.record.settings, self.journal.file
         self.total = self.record.total
         self.has_begun = False  # this run has written to the results, or had no need to
-        self._stats = JobStats(self.total, due=self.total)
+        self.stats = JobStats(self.total, due=self.total)
         if file.staged or self.options.read_back:
             columns = Columns(settings, list(self.spool.columns))
             self.table = ResultsTable(file.path, columns, self.source.arrow_types)
         if file.staged:
             EXPORTS[self.record.results_format].check(self.total)
+        if named := self.options.expected:
+            if not file.resumable:
+                raise JobError("--expected needs a --results-file that is an ordinary file")
+            self._expectations = Expectations(named, settings, list(self.spool.columns))
+            for remark in self._expectations.check(self.spool):
+                self.screen.say(self.options.reword(remark))
 
     def recover(self, earlier: JobRecord) -> None:
         """Check that this is the same job, mend its results, and count what is left."""
-        options, journal, stats = self.options, self.journal, self._stats
+        options, journal, stats = self.options, self.journal, self.stats
         journal.check_exists()
         if options.resume:
             self.record.check_resumes(earlier, self.spool)
@@ -146,10 +162,10 @@ class BatchJob:
     async def run(self, connect: Connect) -> None:
         """Run the rows that are due."""
         options, settings, journal = self.options, self.record.settings, self.journal
-        if not self._stats.due:
+        if not self.stats.due:
             self.has_begun = True
             return journal.finish()
-        display = Display(options, settings, journal, self._stats, self.screen)
+        display = Display(options, settings, journal, self.stats, self.screen)
         validator = AnswerValidator(settings.json_schema) if settings.json_schema else None
         async with connect(settings.model, display.retrying) as client:
             status = await self.requests.check_server(client, self.spool)
@@ -173,11 +189,31 @@ class BatchJob:
             export = EXPORTS[self.record.results_format]
             self.journal.publish(lambda file: export.write(file, self.table, self.screen.say))
 
+    def score(self) -> Report | None:
+        """From the saved results, so that it does not matter how many runs they took."""
+        journal, settings = self.journal, self.record.settings
+        if not self.options.expected or journal.count()[0] < self.total:
+            return None
+
+        def pairs(row: Row, body: bytes | None) -> Iterator[tuple[str, str, str]]:
+            prompt = self.requests.text_of(row.record)
+            answer = None if body is None else journal.format.answer_in(body, row, prompt)
+            return self._expectations.pairs(row.record, answer)
+
+        answers = map(pairs, expand(self.spool, settings), journal.bodies())
+        report = report_of(zip(*[answers] * len(settings.adapters), strict=True), settings.adapters)
+        path = journal.file.beside(REPORT_SUFFIX)
+        with written_whole(path, journal.file.beside(NEW_SUFFIX)) as file:
+            shutil.copymode(journal.file.path, file.name)  # it quotes answers
+            file.write(msgspec.json.format(msgspec.json.encode(report)) + b"\n")
+        return report
+
     def _begin(self, model: ServedModel | None) -> JobWeights:
         record, file = self.record, self.journal.file
         record.served_model = model
         if self.earlier:
             record = record.continuing(self.earlier, self.options.resume)
+            file.beside(REPORT_SUFFIX).unlink(missing_ok=True)  # of rows that are about to change
             record.write(file)
         else:
             if not self.options.overwrite and (name := file.set_aside()):

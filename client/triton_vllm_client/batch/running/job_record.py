@@ -27,7 +27,7 @@ from triton_vllm_client.batch.writing.results_file import (
 )
 
 FORMAT_VERSION: Final = 1
-_LAYOUT: Final = ("--iterations", "--offset", "--results-format", *map(flag_of, TASKS))
+_LAYOUT: Final = ("--iterations", "--offset", "--compare", "--results-format", *map(flag_of, TASKS))
 _AFRESH: Final = "name another --results-file, or delete this one and its .job files"
 
 

@@ -1,6 +1,6 @@
 """What the command or `map` gives a job, beside the settings that shape its answers."""
 
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import AbstractAsyncContextManager
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -31,6 +31,7 @@ class JobOptions:
     max_wait: float
     results_format: str | None = None
     limit: int | None = None
+    expected: Sequence[str] = ()
     resume: bool = False
     overwrite: bool = False
     retry_failed: bool = False

@@ -21,7 +21,7 @@ _SHARED_BYTES: Final = 128  # about a block of the server's cache
 _LONGEST_BEGINNING: Final = 1 << 16
 _IN_THE_PROMPTS_ORDER: Final = ("tools", "system", "instructions", "messages", "input", "prompt")
 _POOLING_ROUTES: Final = {
-    *(tasks.EMBEDDINGS, tasks.CLASSIFY, tasks.POOLING),
+    *(tasks.EMBEDDINGS, tasks.CLASSIFY, tasks.POOLING, "/embed", "/api/embed"),
     *(tasks.RERANK, tasks.JINA_RERANK, tasks.COHERE_RERANK),
 }
 _encode: Final = msgspec.json.Encoder(enc_hook=str).encode

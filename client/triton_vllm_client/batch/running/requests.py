@@ -43,6 +43,8 @@ class RequestBuilder:
         self._folder = folder
         given = settings.sampling_parameters
         self._parameters = {name: given[name] for name in given if name in task.parameters}
+        if settings.labels:
+            self._parameters["labels"] = settings.labels
         if settings.json_schema:
             self._parameters["structured_outputs"] = {"json": settings.json_schema}
 
@@ -77,12 +79,12 @@ class RequestBuilder:
             yield f"no column {settings.image_column!r} for --image-column, so no pictures are sent"
         if self.task.call and pictures:
             yield f"{flag} sends no pictures, so {pictures!r} is only data"
-        if self._template and not self.task.call:
+        if self._template and self.task.needs == "generate":
             yield from advice(self._template, records)
         if self._template or self.task.column != "prompt":
             return
         chats = [column for name in CHAT_COLUMNS if (column := find_column(columns, name))]
-        if self.task.call:
+        if self.task.needs != "generate":
             yield from (
                 f"{flag} takes only the last user message of {chat!r}" for chat in chats[:1]
             )

@@ -25,14 +25,20 @@ class Columns:
             )
         self._settings, self._task = settings, settings.task
         self._picture_column = find_column(inputs, settings.image_column)
-        self._properties = dict((settings.json_schema or {}).get("properties", {}))
+        properties = (settings.json_schema or {}).get("properties", {})
+        self._parts = {
+            "answer": {name: _example(each) for name, each in properties.items()},
+            "probabilities": dict.fromkeys(settings.labels, 0.0),
+        }
+        """The objects that a table has a column for each key of."""
+        self.answer = next(iter(self._task.outputs))
         self.id_column = find_column(inputs, "id")
         self.own = self._own_columns(inputs)
         """The flat names, each with a value of its type, or None where only the rows can tell."""
         shown = None if settings.template else find_column(inputs, self._task.column)
         carried = [column for column in inputs if column not in (self.id_column, shown)]
         nested = [name for name in self.own if name not in _USAGE and "." not in name]
-        nested += ["usage", "answer"] if settings.json_schema else ["usage"]
+        nested += ["usage", *self._task.outputs] + ["answer"] * bool(settings.json_schema)
         self._nested = _free_names(carried, inputs, nested)
         self.carried = _free_names(carried, inputs, self.own)
         """The flat name of each of the input's other columns."""
@@ -64,9 +70,9 @@ class Columns:
     def flat(self, nested: Mapping[str, Any]) -> list[Any]:
         """The values for `names`."""
         own = {**nested, **nested["usage"]}
-        if self._properties:
-            answer = nested["answer"] if isinstance(nested["answer"], dict) else {}
-            own |= {f"answer.{name}": answer.get(name) for name in self._properties}
+        for name, keys in self._parts.items():
+            whole = nested[name] if keys and isinstance(nested[name], dict) else {}
+            own |= {f"{name}.{key}": whole.get(key) for key in keys}
         return [*map(own.get, self.own), *map(nested.get, self._nested.values())]
 
     def _own_columns(self, inputs: list[str]) -> dict[str, Any]:
@@ -75,15 +81,19 @@ class Columns:
         own |= {"iteration": 0} if settings.iterations > 1 else {}
         own |= {"lora_name": ""} if settings.compares else {}
         own[self._task.column] = ""
-        if self._properties:
+        if self._parts["answer"]:
             own["text"] = ""
-            own |= {f"answer.{name}": _example(each) for name, each in self._properties.items()}
-        own |= outputs
+            own |= self._columns_of("answer")
+        for name, example in outputs.items():
+            own |= self._columns_of(name) or {name: example}
         sampling = settings.sampling_parameters
         detailed = sampling.get("n", 1) > 1 or _DETAILED & sampling.keys()
         if "finish_reason" in outputs and (detailed or find_column(inputs, ROW_PARAMETERS)):
             own["choices"] = None
         return own | dict.fromkeys(_USAGE, 0) | {"error": ""}
+
+    def _columns_of(self, name: str) -> dict[str, Any]:
+        return {f"{name}.{key}": example for key, example in self._parts.get(name, {}).items()}
 
 
 def _free_names(carried: list[str], inputs: list[str], own: Iterable[str]) -> dict[str, str]:

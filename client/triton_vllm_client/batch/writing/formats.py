@@ -2,6 +2,7 @@
 
 import csv
 import io
+import json
 import re
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
@@ -31,6 +32,8 @@ class ResultsFormat(Protocol):
     header: bytes
 
     def render(self, row: Row, result: RowResult) -> bytes: ...
+    def answer_in(self, body: bytes, row: Row, prompt: str) -> str:
+        """The first answer of a row that succeeded, from what `render` made of it."""
 
 
 def format_of(path: str, named: str | None) -> str:
@@ -70,6 +73,10 @@ class TextFormat:
             lead += result.prompt + ("" if continues else "\n")
         return "".join(lead + text + SEPARATOR for text in answer_texts(result)).encode()
 
+    def answer_in(self, body: bytes, row: Row, prompt: str) -> str:
+        lead = self.label(row) + prompt * (not self.settings.exclude_inputs_in_outputs)
+        return body.decode().removeprefix(lead).partition(SEPARATOR)[0]
+
 
 def answer_texts(result: RowResult) -> list[str]:
     if result.error:
@@ -88,6 +95,9 @@ class JsonLinesFormat:
     def render(self, row: Row, result: RowResult) -> bytes:
         return json_line(self._columns.nested(row, result))
 
+    def answer_in(self, body: bytes, row: Row, prompt: str) -> str:
+        return as_text(json.loads(body)[self._columns.answer])
+
 
 class CsvFormat:
     def __init__(self, settings: JobSettings, columns: list[str]) -> None:
@@ -96,6 +106,12 @@ class CsvFormat:
 
     def render(self, row: Row, result: RowResult) -> bytes:
         return csv_line(self._columns.flat(self._columns.nested(row, result)))
+
+    def answer_in(self, body: bytes, row: Row, prompt: str) -> str:
+        csv.field_size_limit(max(csv.field_size_limit(), len(body)))
+        [cells] = csv.reader(io.StringIO(body.decode(), newline=""))
+        cell = cells[self._columns.names.index(self._columns.answer)]
+        return cell[1:] if safe_cell(cell[1:]) == cell else cell
 
 
 class BatchOutputFormat:
@@ -106,6 +122,9 @@ class BatchOutputFormat:
         if reply := result.outputs:
             return response_line(str(custom_id), reply["status"], bytes(reply["body"]))
         return error_line(custom_id, result.error_code.lower(), result.error or "")
+
+    def answer_in(self, body: bytes, row: Row, prompt: str) -> str:
+        return body.decode()
 
 
 FORMATS: Final[dict[str, Callable[[JobSettings, list[str]], ResultsFormat]]] = {

@@ -24,6 +24,7 @@ from triton_vllm_client.batch.writing.formats import ResultsFormat
 from triton_vllm_client.batch.writing.results_file import (
     JOURNAL_SUFFIX,
     RECORD_SUFFIX,
+    REPORT_SUFFIX,
     ROWS_SUFFIX,
     ResultsFile,
     digest_of,
@@ -114,6 +115,7 @@ class ResultsJournal:
         file.cut(0)
         if file.resumable:
             file.beside(RECORD_SUFFIX).unlink(missing_ok=True)
+            file.beside(REPORT_SUFFIX).unlink(missing_ok=True)
             if not file.staged:
                 file.beside(ROWS_SUFFIX).unlink(missing_ok=True)
             for suffix in ("-wal", "-journal", ""):
@@ -136,6 +138,13 @@ class ResultsJournal:
             if found := self._db.execute(query, (row.position,)).fetchone():
                 return SavedRow(found[0], found[1] & 0xFFFFFFFF, found[1] >> 32)
         return None
+
+    def bodies(self) -> Iterator[bytes | None]:
+        """Of a finished job, each row as it is in the file, or None if it failed."""
+        offset = len(self.format.header)
+        for failed, size in self._db.execute("SELECT failed, size FROM written ORDER BY position"):
+            yield None if failed else self.file.read(offset, size)
+            offset += size
 
     def first_due(self, failed_too: bool) -> int:
         """No row before this position has to run."""

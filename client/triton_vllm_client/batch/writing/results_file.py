@@ -19,9 +19,17 @@ STANDARD_OUTPUT: Final = "-"
 RECORD_SUFFIX: Final = ".job.json"
 JOURNAL_SUFFIX: Final = ".job.db"
 ROWS_SUFFIX: Final = ".job.jsonl"
-_NEW_SUFFIX: Final = ".job.new"
+REPORT_SUFFIX: Final = ".job.report.json"
+NEW_SUFFIX: Final = ".job.new"
 # In the order in which they are set aside: a kill between two leaves no record of other results.
-_PARTS: Final = (RECORD_SUFFIX, f"{JOURNAL_SUFFIX}-wal", JOURNAL_SUFFIX, "", ROWS_SUFFIX)
+_PARTS: Final = (
+    RECORD_SUFFIX,
+    f"{JOURNAL_SUFFIX}-wal",
+    JOURNAL_SUFFIX,
+    "",
+    ROWS_SUFFIX,
+    REPORT_SUFFIX,
+)
 _NO_LOCKS: Final = (errno.ENOLCK, errno.ENOSYS, errno.EOPNOTSUPP)
 
 
@@ -90,7 +98,7 @@ class ResultsFile:
             os.fsync(self._fd)
 
     def replace(self, pieces: Iterable[bytes]) -> None:
-        with written_whole(self.path, draft := self.beside(_NEW_SUFFIX)) as file:
+        with written_whole(self.path, draft := self.beside(NEW_SUFFIX)) as file:
             self._lock(file.fileno())
             shutil.copymode(self.path, draft)
             file.writelines(pieces)
@@ -100,7 +108,7 @@ class ResultsFile:
 
     def publish(self, write: Callable[[IO[bytes]], None], note: Callable[[str], None]) -> None:
         """`note` gets the digest of the results before they appear."""
-        with written_whole(self.target, draft := self.beside(_NEW_SUFFIX)) as file:
+        with written_whole(self.target, draft := self.beside(NEW_SUFFIX)) as file:
             shutil.copymode(self.target if self.is_published else self.path, draft)
             write(file)
             file.flush()
@@ -138,7 +146,7 @@ class ResultsFile:
 
     def _refuse_inputs(self, name: str, inputs: Mapping[str | int, str]) -> None:
         targets: list[str | int | Path] = [self.standard_stream or name]
-        targets += map(self.beside, (RECORD_SUFFIX, JOURNAL_SUFFIX, ROWS_SUFFIX, _NEW_SUFFIX))
+        targets += map(self.beside, (RECORD_SUFFIX, JOURNAL_SUFFIX, ROWS_SUFFIX, NEW_SUFFIX))
         for source, label in inputs.items():
             if any(_same_file(source, target, regular_only=True) for target in targets):
                 raise JobError(f"{self.name} would overwrite {label}; name another --results-file")
@@ -176,7 +184,7 @@ class ResultsFile:
 
 def belongs_to_a_job(results: str, path: str) -> bool:
     """Whether a file among the input's shards is a job's record, or an earlier run's results."""
-    if re.search(r"\.job\.(jsonl?|new|db(-wal|-journal)?)$", path):
+    if re.search(r"\.job\.(jsonl?|report\.json|new|db(-wal|-journal)?)$", path):
         return True
     recorded = os.path.exists(os.path.realpath(path) + RECORD_SUFFIX)
     return (recorded or not os.path.getsize(path)) and _is_results_or_set_aside(path, results)

@@ -6,11 +6,13 @@ from typing import Any
 import msgspec
 
 from triton_vllm_protocol.errors import InvalidArgumentError
+from triton_vllm_protocol.labels import read_labels
 from triton_vllm_protocol.requests import (
     MAX_SEQUENCES,
     Chat,
     Embed,
     Generate,
+    Label,
     Pool,
     Request,
     Rerank,
@@ -45,6 +47,8 @@ def check_request(request: Request, settings: Settings, facts: EngineFacts) -> N
     settings.check_size("the prompt", request.text_bytes(), "max_prompt_bytes")
     if isinstance(request, Generate):
         _check_generate(request, facts)
+    elif isinstance(request, Label):
+        read_labels("labels", request.labels)
     elif isinstance(request, Rerank):
         _check_queries(request, settings)
     elif isinstance(request, Embed) and request.dimensions is not None:

@@ -6,6 +6,7 @@ from collections.abc import Callable
 from typing import Final
 
 from triton_vllm_server.backend.lifecycle.supervisor import Supervisor, explain
+from triton_vllm_server.config.adapter_files import on_its_base_model
 from triton_vllm_server.config.files import files_in
 from triton_vllm_server.config.settings import Settings, read_settings
 
@@ -57,7 +58,10 @@ class Revisions:
             return
         own = self.current.settings
         try:
-            if (settings := read_settings(self._folder, own.uploads)) != own:
+            if (given := read_settings(self._folder, own.uploads)) == own:
+                self.fault = ""
+                return
+            if (settings := await asyncio.to_thread(on_its_base_model, given)) != own:
                 await self._switch_to(settings)
                 _log.info("the changed model.json is in effect")
         except Exception as error:

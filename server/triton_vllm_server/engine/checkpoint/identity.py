@@ -9,11 +9,9 @@ from typing import Any, Final
 
 from huggingface_hub import try_to_load_from_cache
 
-from triton_vllm_protocol.uploads import ADAPTER_CONFIG
-from triton_vllm_server.config import adapter_files
 from triton_vllm_server.config.files import states_of
 from triton_vllm_server.config.fingerprints import WHOLE_BYTES, fingerprint_of, sample_digest
-from triton_vllm_server.config.settings import Settings, SettingsError, read_json_object
+from triton_vllm_server.config.settings import Settings, SettingsError
 
 # Of each group only the first kind that is there counts, as only that is loaded, and so downloaded.
 _MODEL_FILES: Final = (
@@ -79,18 +77,6 @@ def _digests(name: str, revision: str | None, groups: tuple[tuple[str, ...], ...
     return list(map(sample_digest, _first_kinds(folder, groups)))
 
 
-def refuse_an_adapter(source: str) -> None:
-    folder = Path(source)
-    if (folder / ADAPTER_CONFIG).is_file() and not (folder / "config.json").exists():
-        base = "BASE_MODEL"
-        with contextlib.suppress(SettingsError):
-            base = read_json_object(folder / ADAPTER_CONFIG).get("base_model_name_or_path") or base
-        raise SettingsError(
-            f"{folder.name} is a LoRA adapter, not a whole model. Serve it on its base model: "
-            f"llm-server --model {base} --lora NAME={folder}, or list it in {adapter_files.TABLE}"
-        )
-
-
 @contextlib.contextmanager
 def naming_an_unknown_architecture() -> Iterator[None]:
     """vLLM lists its hundreds of architectures instead."""
@@ -99,8 +85,8 @@ def naming_an_unknown_architecture() -> Iterator[None]:
     except ValueError as error:
         if unknown := _UNKNOWN_ARCHITECTURE.search(str(error)):
             raise SettingsError(
-                f"vLLM has no implementation of this model's architecture, {unknown[1]}. Choose a "
-                "model of a family that it supports, such as Llama or Qwen, or BERT or RoBERTa for "
-                "embeddings"
+                f"vLLM has no implementation of this model's architecture, {unknown[1]}, and "
+                "cannot run transformers'. Choose a model of a family that it supports, such as "
+                "Llama or Qwen"
             ) from None
         raise

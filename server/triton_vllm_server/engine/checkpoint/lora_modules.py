@@ -4,23 +4,7 @@ from typing import Any
 
 from triton_vllm_server.config.settings import SettingsError
 
-
-class WorkerExtension:
-    """For vLLM's `worker_extension_cls`, so this runs in each worker."""
-
-    model_runner: Any
-
-    def unused_lora_modules(self, lora_id: int) -> list[str]:
-        manager = self.model_runner.lora_manager._adapter_manager
-        adapter = manager.get_adapter(lora_id)
-        used = {id(manager._get_lora_layer_weights(adapter, name)) for name in manager.modules}
-        # Experts' weights are stacked under other names.
-        return [
-            n for n, each in adapter.loras.items() if id(each) not in used and ".experts" not in n
-        ]
-
-
-WORKER_EXTENSION = f"{__name__}.{WorkerExtension.__name__}"
+WORKER_EXTENSION = "triton_vllm_server.engine.worker_extension.WorkerExtension"
 
 
 async def check_all_modules_are_used(llm: Any, lora_id: int) -> None:

@@ -7,6 +7,7 @@ import torch
 import transformers
 
 from triton_vllm_server.engine.checkpoint.identity import local_folder
+from triton_vllm_server.engine.checkpoint.quantized.grids import stored_quantization
 
 _SPARE_TOKENS: Final = 256  # blocks that are only partly used
 _BITS_BY_METHOD: Final = {"mxfp4": 4, "modelopt_fp4": 4, "bitsandbytes": 4}
@@ -15,7 +16,8 @@ _SCALE_BITS: Final = 0.5  # for each quantized weight
 
 def count_parameters(model: Any) -> int:
     """`model` is vLLM's `ModelConfig`."""
-    if not model.quantization and (stored := _stored_bytes(model)):
+    is_plain = not (model.quantization or stored_quantization(model))
+    if is_plain and (stored := _stored_bytes(model)):
         stored_type = getattr(model.hf_config, "dtype", None) or model.dtype
         return int(stored // getattr(stored_type, "itemsize", 2))
     return _count_unloaded(model)
@@ -24,6 +26,8 @@ def count_parameters(model: Any) -> int:
 def weight_bytes(model: Any, bits: int | None, *, keeps_head: bool) -> int:
     """With `bits`, the table of tokens stays as it is, and the output layer may."""
     element = model.dtype.itemsize
+    if not keeps_head:  # on a GPU, what we unpack is held as floats
+        bits = bits or stored_quantization(model).get("bits")
     if model.quantization:
         if stored := _stored_bytes(model):
             return stored

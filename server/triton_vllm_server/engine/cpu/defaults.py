@@ -13,6 +13,7 @@ from vllm.engine.arg_utils import AsyncEngineArgs
 from triton_vllm_server.config import machine
 from triton_vllm_server.config.settings import SettingsError
 from triton_vllm_server.engine import internals
+from triton_vllm_server.engine.checkpoint.quantized.grids import stored_quantization
 from triton_vllm_server.engine.checkpoint.sizes import count_parameters
 from triton_vllm_server.engine.cpu.kernels import processor
 from triton_vllm_server.engine.patches.module_scan import survive_the_module_scan
@@ -41,7 +42,8 @@ def apply_cpu_defaults(
     parameters = count_parameters(model)
     fits = 4 * parameters <= memory * _WEIGHTS_SHARE
     if "dtype" not in given and not model.quantization:
-        if processor.HAS_BFLOAT16 and (weight_bits or _suits_bfloat16(model)):
+        has_few_bits = weight_bits or stored_quantization(model).get("bits")
+        if processor.HAS_BFLOAT16 and (has_few_bits or _suits_bfloat16(model)):
             args.dtype = "bfloat16"
         elif fits:
             args.dtype = "float32"

@@ -15,14 +15,11 @@ from vllm.utils.mistral import is_mistral_tokenizer
 
 from triton_vllm_server.engine import internals
 from triton_vllm_server.engine.parsers.families import recognise
+from triton_vllm_server.engine.parsers.generic import GENERIC, PARSER
 from triton_vllm_server.engine.tasks import tasks_of
 
 _log = logging.getLogger(__name__)
 
-FORCED_ONLY: Final = "forced_calls_only"
-"""The tool parser of a model whose markup no parser knows."""
-
-_AUTO: Final = "enable_auto_tool_choice"
 _CHAT: Final = [{"role": "user", "content": "Hello"}]
 
 
@@ -38,13 +35,14 @@ def choose_parsers(args: Namespace, given: Mapping[str, Any]) -> None:
     if "tool_call_parser" not in given:
         args.tool_call_parser = tools
     is_usable = _works(ToolParserManager.get_tool_parser, args.tool_call_parser, tokenizer)
-    if not is_usable or (_AUTO in given and not args.enable_auto_tool_choice):
-        ToolParserManager.register_lazy_module(FORCED_ONLY, f"{__package__}.forced", "ForcedCalls")
-        args.tool_call_parser = FORCED_ONLY
+    if not is_usable:
+        ToolParserManager.register_lazy_module(GENERIC, *PARSER)
+        args.tool_call_parser = GENERIC
+    args.refuses_auto = "enable_auto_tool_choice" in given and not args.enable_auto_tool_choice
     args.enable_auto_tool_choice = True  # without which vLLM uses no tool parser at all
     _log.info(
         "tool_call_parser: %s; reasoning_parser: %s",
-        args.tool_call_parser.replace(FORCED_ONLY, "none, so tool_choice must force a call"),
+        args.tool_call_parser,
         args.reasoning_parser or args.structured_outputs_config.reasoning_parser or "none",
     )
 

@@ -8,7 +8,7 @@ from vllm.entrypoints.openai.chat_completion.protocol import ChatCompletionReque
 
 from triton_vllm_protocol.errors import InvalidArgumentError
 from triton_vllm_protocol.requests import Chat, Message, Tool
-from triton_vllm_server.engine.parsers.choice import FORCED_ONLY
+from triton_vllm_server.engine.parsers.generic import GENERIC
 
 ADJUSTED: Final = frozenset(
     {"skip_special_tokens", "spaces_between_special_tokens", "include_stop_str_in_output"}
@@ -38,24 +38,24 @@ def chat_request(chat: Chat, sampling: dict[str, Any], args: Namespace, answered
     fields |= {name: sampling[name] for name in sampling.keys() & ADJUSTED}
     if chat.tools:
         choice: Any = chat.tool_choice
-        if answered and choice == "auto" and args.tool_call_parser == FORCED_ONLY:
+        if answered and choice == "auto" and args.refuses_auto:
             raise InvalidArgumentError(
-                "tool_choice \"auto\" needs a parser for this model's calls: set model.json's "
-                "tool_call_parser, or make tool_choice require a tool or name one"
+                'tool_choice "auto" is turned off by model.json\'s enable_auto_tool_choice; '
+                "make tool_choice require a tool or name one"
             )
-        is_forced = choice not in ("auto", "none")
-        fields["tools"] = [_function(tool, is_forced) for tool in chat.tools]
+        is_held = choice != "none" and (choice != "auto" or args.tool_call_parser == GENERIC)
+        fields["tools"] = [_function(tool, is_held) for tool in chat.tools]
         fields["tool_choice"] = _function(choice, False) if isinstance(choice, Tool) else choice
     return ChatRequest(messages=[], chat_template=chat.chat_template, **fields)
 
 
-def _function(tool: Tool, is_forced: bool) -> dict[str, Any]:
+def _function(tool: Tool, is_held: bool) -> dict[str, Any]:
     """Left alone, vLLM fixes only a forced call's outer form. A weak model then writes a sentence
     for the arguments, or invents some for a tool that takes none."""
     function = {
         name: each for name, each in msgspec.structs.asdict(tool).items() if each is not None
     }
-    if is_forced and tool.strict is not False:
+    if is_held and tool.strict is not False:
         function |= {"strict": True, "parameters": tool.parameters or _NO_ARGUMENTS}
     return {"type": "function", "function": function}
 

@@ -22,6 +22,7 @@ from triton_vllm_server.engine.offload.work import (
     stop_if_unwanted,
     with_own_loop,
 )
+from triton_vllm_server.engine.parsers.generic import GENERIC, with_calls_as_text, with_tools_told
 from triton_vllm_server.engine.parsers.parsing import Parsing
 from triton_vllm_server.engine.patches.long_prompts import tokenize_in_pieces
 from triton_vllm_server.engine.patches.renderer_threads import share_renderer_threads
@@ -173,6 +174,11 @@ class Renderer:
                 asked.tokenizing = self.tokenizing(request, limits)
                 if "chat_template" not in self._settings.engine_args:
                     asked.chat_template = asked.chat_template or template
+                if self._args.tool_call_parser == GENERIC and chat.tool_choice != "none":
+                    asked.messages = with_calls_as_text(asked.messages)
+                    if chat.tools:
+                        own = asked.chat_template or self.template_text
+                        asked.messages = with_tools_told(asked.messages, chat.tools, own)
                 prepared.append(asked)
             return prepared
 

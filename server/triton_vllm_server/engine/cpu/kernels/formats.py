@@ -11,7 +11,8 @@ from triton_vllm_server.engine.cpu.kernels.processor import PANEL
 
 FLOAT32, FLOAT16, BFLOAT16 = vectors.FLOAT32, vectors.FLOAT16, vectors.BFLOAT16
 """`FLOAT16` has two half lines in place of a line. `BFLOAT16` needs the instructions for it."""
-WIDENED_BFLOAT16, INT8, INT4 = 3, 4, 5
+WIDENED_BFLOAT16, INT8, INT4, AFFINE_INT4 = 3, 4, 5, 6
+"""The last has a zero point for each group, in eighths and as float16, after the group's lines."""
 
 LINE_BYTES: Final = 4 * PANEL
 GROUP: Final = 32
@@ -22,6 +23,9 @@ ZERO_POINT: Final = 128
 INPUT_LEVELS: Final = 127 if processor.HAS_VNNI else 63  # or sums of two overflow 16 bits
 GROUP_BYTES: Final = GROUP + 8
 """A group of a row: its integers, its scale, and what undoes the weights' zero point."""
+
+
+INT4_UNIT_BYTES: Final = SCALE_BYTES + 4 * LINE_BYTES
 
 
 class Format(NamedTuple):
@@ -35,7 +39,8 @@ FORMATS: Final = {
     FLOAT16: Format(FLOAT32, 2, LINE_BYTES),
     WIDENED_BFLOAT16: Format(FLOAT32, 2, LINE_BYTES),
     INT8: Format(INT8, GROUP, SCALE_BYTES + 8 * LINE_BYTES),
-    INT4: Format(INT8, GROUP, SCALE_BYTES + 4 * LINE_BYTES),
+    INT4: Format(INT8, GROUP, INT4_UNIT_BYTES),
+    AFFINE_INT4: Format(INT8, GROUP, INT4_UNIT_BYTES + SCALE_BYTES),
 }
 if processor.HAS_BFLOAT16:
     _LINES = 16 if processor.HAS_AMX else 1

@@ -5,8 +5,11 @@ from typing import Any, Final
 from triton_vllm_server.engine.cpu.kernels import formats
 from triton_vllm_server.engine.cpu.kernels.compiling import Kernel
 from triton_vllm_server.engine.cpu.kernels.formats import (
+    AFFINE_INT4,
     FORMATS,
     GROUP,
+    INT4,
+    INT4_UNIT_BYTES,
     INT8,
     SCALE_BYTES,
     ZERO_POINT,
@@ -37,7 +40,6 @@ def lookup(table: Any, field: int, offset: int, out: Rows, site: int = NO_SITE) 
     An array of unsigned integers holds bfloat16. An adapter's factors are arrays of float32.
     """
     if isinstance(table, Matrix):
-        assert table.format != formats.INT4
         layout = {"table": table.bytes, "format": table.format, "entries": table.outputs}
         layout |= {"panel": PANEL, "panel_bytes": table.panel_bytes}
     else:
@@ -67,6 +69,14 @@ def _lookup(address: int, batch: int, first: int, last: int, _: int, scratch: in
                 group = start + at // GROUP * _INT8_UNIT
                 whole = octets(group + SCALE_BYTES)[(at % GROUP // 4 * panel + column) * 4 + at % 4]
                 out[at] = (float(whole) - ZERO_POINT) * from_float16(shorts(group)[column])
+        elif op.format in (INT4, AFFINE_INT4):
+            for at in range(size):
+                group, zero = start + at // GROUP * INT4_UNIT_BYTES, 8.0
+                if op.format == AFFINE_INT4:
+                    group += at // GROUP * SCALE_BYTES
+                    zero *= from_float16(shorts(group + INT4_UNIT_BYTES)[column])
+                pair = octets(group + SCALE_BYTES)[(at % GROUP // 8 * panel + column) * 4 + at % 4]
+                out[at] = ((pair >> (at & 4) & 15) - zero) * from_float16(shorts(group)[column])
         else:
             for at in range(size):
                 out[at] = from_bits(shorts(start)[(at // 2 * panel + column) * 2 + at % 2] << 16)

@@ -52,8 +52,7 @@ class _Unit:
 
     def float16(self, sums: Sums) -> Sums:
         for place in range(2):
-            line = self._line(HALVES, place * LINE_BYTES // 2, 2 * LANES)
-            widened = [self._builder.fpext(each, FLOATS) for each in line]
+            widened = self._halves(place * LINE_BYTES // 2)
             sums = self._add(sums, widened, _FLOAT, 4 * place, self._fma)
         return sums
 
@@ -75,26 +74,38 @@ class _Unit:
     def int8(self, sums: Sums) -> Sums:
         return self._group(sums, lambda at: self._line(INTS, formats.SCALE_BYTES + at * LINE_BYTES))
 
-    def int4(self, sums: Sums) -> Sums:
+    def affine_int4(self, sums: Sums) -> Sums:
+        return self.int4(sums, self._halves(formats.INT4_UNIT_BYTES))
+
+    def int4(self, sums: Sums, zeros: list[Any] | None = None) -> Sums:
         def line(at: int) -> list[Any]:
             packed = self._line(INTS, formats.SCALE_BYTES + at // 2 * LINE_BYTES)
             moved = packed if at % 2 else [self._builder.shl(each, INTS(4)) for each in packed]
             return [self._builder.and_(each, INTS(0xF0F0F0F0 - (1 << 32))) for each in moved]
 
-        return self._group(sums, line)
+        return self._group(sums, line, zeros)
 
-    def _group(self, sums: Sums, line: Callable[[int], list[Any]]) -> Sums:
+    def _group(self, sums: Sums, line: Callable[[int], list[Any]], zeros: Any = None) -> Sums:
         builder = self._builder
-        wholes = [[self._spread(I32, row, GROUP + 4)] * 2 for row in self._rows]
+        offsets = [self._spread(I32, row, GROUP + 4) for row in self._rows if not zeros]
+        wholes = [[each] * 2 for each in offsets or [INTS(0)] * len(self._rows)]
         for at in range(GROUP // 4):
             wholes = self._add(wholes, line(at), I32, 4 * at, self._dot_bytes)
-        scales = [builder.fpext(each, FLOATS) for each in self._line(HALVES, 0, 2 * LANES)]
-        results = []
+        scales, results = self._halves(0), []
         for row, pair, totals in zip(self._rows, wholes, sums, strict=True):
-            scale = self._spread(_FLOAT, row, GROUP)
-            parts = (builder.fmul(builder.sitofp(pair[h], FLOATS), scales[h]) for h in range(2))
+            scale, dots = (
+                self._spread(_FLOAT, row, GROUP),
+                [builder.sitofp(e, FLOATS) for e in pair],
+            )
+            if zeros:
+                offset = builder.sitofp(self._spread(I32, row, GROUP + 4), FLOATS)
+                dots = [self._fma(dots[h], zeros[h], offset) for h in range(2)]
+            parts = map(builder.fmul, dots, scales)
             results.append([self._fma(t, p, scale) for t, p in zip(totals, parts, strict=True)])
         return results
+
+    def _halves(self, offset: int) -> list[Any]:
+        return [self._builder.fpext(each, FLOATS) for each in self._line(HALVES, offset, 2 * LANES)]
 
     def _dot_bytes(self, total: Any, unsigned: Any, signed: Any) -> Any:
         builder = self._builder
@@ -135,6 +146,7 @@ _UNITS: Final = {  # with the most rows, and the bytes of each that a unit takes
     formats.BFLOAT16: (_Unit.bfloat16, amx.ROWS if processor.HAS_AMX else _FLOAT_ROWS, 4),
     formats.INT8: (_Unit.int8, _FLOAT_ROWS // 2, formats.GROUP_BYTES),
     formats.INT4: (_Unit.int4, _FLOAT_ROWS // 2, formats.GROUP_BYTES),
+    formats.AFFINE_INT4: (_Unit.affine_int4, _FLOAT_ROWS // 2, formats.GROUP_BYTES),
 }
 
 
@@ -157,6 +169,11 @@ def _emit_tile(builder: Any, format: int, *values: Any) -> None:
     def finish(row: Any, half: int, total: Any) -> None:
         added = pointer_to(builder, FLOATS, moved(base, row, base_stride), 4 * LANES * half)
         place = pointer_to(builder, FLOATS, moved(out, row, out_stride), 4 * LANES * half)
+        if format in (
+            formats.INT4,
+            formats.AFFINE_INT4,
+        ):  # in a float16 scale, this would underflow
+            total = builder.fmul(total, FLOATS(1 / 16))
         builder.store(builder.fadd(total, builder.load(added, align=4)), place, align=4)
 
     if format == formats.BFLOAT16 and processor.HAS_AMX:

@@ -6,6 +6,7 @@ from typing import Any
 
 from vllm.model_executor.model_loader import get_model_loader, register_model_loader
 
+from triton_vllm_server.engine.checkpoint.quantized.grids import stored_quantization
 from triton_vllm_server.engine.cpu.kernels.attention import LONGEST_CONTEXT
 from triton_vllm_server.engine.cpu.kernels.cache import PAGE
 from triton_vllm_server.engine.cpu.step.products import replace_products
@@ -42,7 +43,10 @@ class Loading:
         for layer in planned:
             take_over(layer, lambda _: None)
         self.weights.pack_on_arrival(planned)
-        replace_products(set(model.modules()).difference(planned, _pooler_of(model)), self.weights)
+        if is_quantized := bool(stored_quantization(self._config.model_config)):
+            self.weights.pack_tables_on_arrival(planned)
+        others = set(model.modules()).difference(planned, _pooler_of(model))
+        replace_products(others, self.weights, is_quantized=is_quantized)
 
 
 def _pooler_of(model: Any) -> Any:

@@ -24,18 +24,19 @@ from triton_vllm_server.engine.cpu.step.weights import (
 )
 
 
-def replace_products(modules: Iterable[Any], weights: Weights) -> None:
+def replace_products(modules: Iterable[Any], weights: Weights, *, is_quantized: bool) -> None:
     layers = [e for e in modules if hasattr(e, "quant_method") and is_unquantized(e)]
     layers = [each for each in layers if hasattr(each, "weight") and each.weight.ndim == 2]
     for layer in layers:
         take_over(layer, functools.partial(_prepare, weights, layer.quant_method))
-    if weights.bits:
+    if weights.bits or is_quantized:
         weights.pack_on_arrival(layers)
 
 
 def _prepare(weights: Weights, usual: Any, layer: Any) -> None:
     weight, is_head = layer.weight, not isinstance(layer, LinearBase)
-    if weight.is_meta or not (weights.bits or narrowest_type(weight) is not weight.dtype):
+    is_due = weights.bits or weights.is_packed(weight)
+    if weight.is_meta or not (is_due or narrowest_type(weight) is not weight.dtype):
         usual.process_weights_after_loading(layer)
         return
     made = functools.cache(

@@ -7,8 +7,12 @@ from typing import Any, Final
 import numpy as np
 import torch
 from vllm.model_executor.layers.linear import LinearBase, UnquantizedLinearMethod
-from vllm.model_executor.layers.vocab_parallel_embedding import UnquantizedEmbeddingMethod
+from vllm.model_executor.layers.vocab_parallel_embedding import (
+    UnquantizedEmbeddingMethod,
+    VocabParallelEmbedding,
+)
 
+from triton_vllm_server.engine.checkpoint.quantized.grids import Grid, grid_of
 from triton_vllm_server.engine.cpu.kernels import formats
 from triton_vllm_server.engine.cpu.kernels.matrices import Matrix
 from triton_vllm_server.engine.cpu.kernels.memory import Arena
@@ -21,6 +25,11 @@ _WIDENED: Final = {
     torch.bfloat16: formats.WIDENED_BFLOAT16,
     torch.float16: formats.FLOAT16,
     torch.float32: formats.FLOAT32,
+}
+_GRIDDED: Final = {
+    Grid.SYMMETRIC_4: formats.INT4,
+    Grid.AFFINE_4: formats.AFFINE_INT4,
+    Grid.BITS_8: formats.INT8,
 }
 
 
@@ -54,23 +63,38 @@ class Weights:
         self._arena = Arena()
         self._matrices: dict[Any, Matrix] = {}  # by parameter, which two layers may share
 
-    def matrix(self, weight: Any, *, is_head: bool = False, keeps: bool = False) -> Matrix:
+    def is_packed(self, weight: Any) -> bool:
+        return weight in self._matrices
+
+    def matrix(
+        self, weight: Any, *, is_head: bool = False, keeps: bool = False, grid: Grid = Grid.NONE
+    ) -> Matrix:
         """Four bits would cost the output layer more quality than all the others."""
         if weight not in self._matrices:
             if self.bits:
                 format = formats.INT4 if self.bits == 4 and not is_head else formats.INT8
+            elif grid in _GRIDDED:
+                format = _GRIDDED[grid]
             elif self.float_format == formats.BFLOAT16:
                 format = formats.BFLOAT16
             else:
                 format = _WIDENED[narrowest_type(weight)]
-            self._matrices[weight] = self.pack(weight, format, self._arena.take)
+            is_gridded = format == _GRIDDED.get(grid)
+            self._matrices[weight] = self.pack(
+                weight, format, self._arena.take, is_gridded=is_gridded
+            )
             if not keeps:
                 weight.data = weight.data.new_empty(0)
         return self._matrices[weight]
 
-    def pack(self, weight: Any, format: int, *allocate: Any) -> Matrix:
+    def pack(self, weight: Any, format: int, *allocate: Any, is_gridded: bool = False) -> Matrix:
         return Matrix(
-            self.team, lambda rows: as_floats(weight[rows]), weight.shape, format, *allocate
+            self.team,
+            lambda rows: as_floats(weight[rows]),
+            weight.shape,
+            format,
+            *allocate,
+            is_gridded=is_gridded,
         )
 
     def table(self, weight: Any) -> Any:
@@ -86,14 +110,23 @@ class Weights:
             if isinstance(layer, LinearBase) and layer.tp_size == 1:
                 layer.weight.weight_loader = self._then_packing(layer.weight)
 
-    def _then_packing(self, weight: Any) -> Callable[..., Any]:
-        load, missing = weight.weight_loader, weight.numel()
+    def pack_tables_on_arrival(self, layers: Iterable[Any]) -> None:
+        """Those that come quantized. Only a plan can look a row up in them."""
+        for weight in {each.weight for each in layers if isinstance(each, VocabParallelEmbedding)}:
+            weight.weight_loader = self._then_packing(weight, is_table=True)
+
+    def _then_packing(self, weight: Any, *, is_table: bool = False) -> Callable[..., Any]:
+        load, missing, grids = weight.weight_loader, weight.numel(), list[Grid]()
 
         def load_and_pack(parameter: Any, part: Any, *args: Any, **kwargs: Any) -> Any:
             nonlocal missing
+            grids.append(grid_of(part))
+            if is_gridded := grids[-1] in _GRIDDED:
+                weight.data = weight.data.float()  # fewer bits would move it off its grid
             loaded = load(parameter, part, *args, **kwargs)
-            if (missing := missing - part.numel()) == 0:
-                self.matrix(weight)
+            missing -= part.numel()
+            if is_gridded if is_table else not missing:
+                self.matrix(weight, is_head=is_table, grid=max(grids))
             return loaded
 
         load_and_pack.__name__ = getattr(load, "__name__", "")

@@ -1,0 +1,1 @@
+"""`--expected`: how often a finished job was right."""
