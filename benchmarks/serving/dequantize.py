@@ -2,13 +2,11 @@
 
 import sys
 
+import gguf
 import torch
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
-library, name, file, folder = sys.argv[1:]
-sys.path.insert(0, library)
-import gguf  # noqa: E402
-
+name, file, folder = sys.argv[1:]
 model = AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32).requires_grad_(False)
 stored = {each.name: each for each in gguf.GGUFReader(file).tensors}
 names = gguf.get_tensor_name_map(gguf.MODEL_ARCH.LLAMA, model.config.num_hidden_layers)

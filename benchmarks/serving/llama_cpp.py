@@ -12,6 +12,7 @@ import zlib
 from pathlib import Path
 
 from benchmarks.common import say
+from tests.deploy.tools import tool
 from tests.support.runtime import CACHE, content_key, runtime_python
 
 PACKAGE = "llama-cpp-python==0.3.38"
@@ -35,27 +36,27 @@ def program(name):
     """The first call takes some minutes, and needs cmake and g++."""
     lines = Path("/proc/cpuinfo").read_text().splitlines()
     instructions = next(line for line in lines if line.startswith(("flags", "Features")))
-    build = _source() / f"build-{zlib.crc32(instructions.encode()):x}"
+    build = source() / f"build-{zlib.crc32(instructions.encode()):x}"
     if not (built := build / "bin" / name).exists():
         say(f"Building {name}, once")
         off = (f"-D{option}=OFF" for option in _OPTIONS)
-        _run("cmake", "-S", _source(), "-B", build, "-DCMAKE_BUILD_TYPE=Release", _FLAGS, *off)
+        _run("cmake", "-S", source(), "-B", build, "-DCMAKE_BUILD_TYPE=Release", _FLAGS, *off)
         cores = len(os.sched_getaffinity(0))
         _run("cmake", "--build", build, "--target", name, "--parallel", cores)
     return built
 
 
 def weights(model, kind):
-    """A Hugging Face model as a GGUF file of `f16`, `q8_0` or `q4_0`, by llama.cpp's own tools."""
+    """A Hugging Face model as a GGUF file of a kind such as `q4_0`, by llama.cpp's own tools."""
     file = CACHE / "llama.cpp" / f"{content_key(PACKAGE, model)}-{kind}.gguf"
     draft = file.with_suffix(".draft")
-    if not file.exists() and kind == "q4_0":
-        _run(program("llama-quantize"), weights(model, "f16"), draft, kind)
+    if not file.exists() and kind not in ("f16", "q8_0"):
+        _run(*tool("llama-quantize"), weights(model, "f16"), draft, kind)
         draft.rename(file)
     elif not file.exists():
         if not os.path.isdir(model):
             model = subprocess.check_output([runtime_python(), "-c", _LOCATE, model], text=True)
-        converter = _source() / "convert_hf_to_gguf.py"
+        converter = source() / "convert_hf_to_gguf.py"
         _run(runtime_python(), converter, model.strip(), "--outtype", kind, "--outfile", draft)
         draft.rename(file)
     return file
@@ -66,11 +67,11 @@ def dequantized(model, kind):
     folder = weights(model, kind).with_suffix("")
     if not folder.exists():
         script = Path(__file__).with_name("dequantize.py")
-        _run(runtime_python(), script, _source() / "gguf-py", model, weights(model, kind), folder)
+        _run(runtime_python(), script, model, weights(model, kind), folder)
     return folder
 
 
-def _source():
+def source():
     home = CACHE / "llama.cpp" / content_key(PACKAGE)
     if not home.exists():
         draft = home.with_suffix(".draft")

@@ -134,3 +134,19 @@ def test_6000_rows_killed_twice_with_the_engine_killed_once(tmp_path, reference)
     assert {row["usage"]["completion_tokens"] for row in rows} == {4}
     for row in rows[::300]:
         assert row["text"] == reference.text(row["prompt"], 4, model="tiny")
+
+
+def test_a_chat_keeps_its_history(job, reference):
+    chat, flags = (
+        [{"role": "user", "content": "My name is Ada."}],
+        ("--temperature=0", "--max-tokens=12"),
+    )
+    first = reference.text(chat, 12)
+    chat += [{"role": "assistant", "content": first}, {"role": "user", "content": "Who am I?"}]
+    done = job.run("--repl", *flags, input="My name is Ada.\nWho am I?\n")
+    assert done.stdout == f"{first}\n{reference.text(chat, 12)}\n"
+
+
+def test_a_chat_leaves_out_its_oldest_turns_when_the_context_is_full(job):
+    done = job.run("--repl", "--model=tiny", "--max-tokens=2", input=("~" * 900 + "\n") * 3)
+    assert done.stderr.count("2 old messages are left out") == 1

@@ -84,6 +84,10 @@ def _from_conda_forge(package, folder):
     )
 
 
+def _for_a_cpu(package, folder):
+    _from_conda_forge(f"{package}=*=cpu*", folder)
+
+
 def _from_pypi(package, folder):
     run(find_uv_bin(), "venv", "--python", sys.executable, folder)
     run(find_uv_bin(), "pip", "install", "--python", folder / "bin" / "python", package)
@@ -112,6 +116,7 @@ _PROGRAMS = ("usr/lib/chromium", "bin", "usr/bin", "usr/sbin")
 _SOURCES = {
     "docker-compose": (_from_conda_forge, "docker-compose"),
     "grpcurl": (_from_conda_forge, "grpcurl"),
+    "llama-quantize": (_for_a_cpu, "llama.cpp"),
     "node": (_from_conda_forge, "nodejs"),
     "npm": (_from_conda_forge, "nodejs"),
     "helm": (_from_conda_forge, "kubernetes-helm"),

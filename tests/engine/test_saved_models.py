@@ -29,8 +29,7 @@ REFUSED = {
     "ngrams": "no_repeat_ngram_size 3, .*override_generation_config",
     "max_pooled": "it pools by max",
     "layer_normed": "modules.json has Transformer, Pooling, LayerNorm",
-    "mpnet": "no implementation of this model's architecture, MPNetForMaskedLM. Choose",
-    "plain": r"plain is a LoRA adapter, .*--model \S+tiny --lora",
+    "unknown": "no implementation of this model's architecture, UnheardOfModel, and cannot",
 }
 
 
@@ -62,7 +61,7 @@ def server(saved):
         "penalised": models.smollm(model=saved / "penalised"),
         **{
             name: Model({"model": saved / name} | models.EXACT)
-            for name in ("prompted", "dense", "unnormalised", "ranker", *REFUSED)
+            for name in ("prompted", "dense", "unnormalised", "ranker", "mpnet", "plain", *REFUSED)
         },
     }
     flags = ["--on-demand", "--idle-timeout=15", "--", "--exit-on-error=false"]
@@ -192,3 +191,14 @@ def test_a_model_that_cannot_be_served_says_what_it_is(server, name):
         lambda: re.search(rf"llm-server: {name} did not load: .*{REFUSED[name]}", server.log),
         timeout=5,
     )
+
+
+async def test_an_encoder_that_vllm_lacks_embeds_through_transformers(gateway, answers):
+    texts = [TEXT, "la", TEXT[::-1]]
+    found = gateway.json("/v1/embeddings", model="mpnet", input=texts)["data"]
+    assert [e["embedding"] for e in found] == [pytest.approx(e, abs=1e-4) for e in answers["mpnet"]]
+
+
+async def test_an_adapters_folder_serves_on_the_model_that_it_names(sdk, answers):
+    answer = await sdk.generate(CHAT, model="plain", max_tokens=12, temperature=0)
+    assert answer.text == answers["plain"]

@@ -30,7 +30,7 @@ def calls_in(reply):
     """Each call's name and arguments, from a whole reply or from chunks."""
     if not isinstance(reply, list):
         calls = reply.choices[0].message.tool_calls
-        return [(call.function.name, json.loads(call.function.arguments)) for call in calls]
+        return [(call.function.name, json.loads(call.function.arguments)) for call in calls or ()]
     names, arguments = {}, {}
     for call in (call for chunk in reply for call in chunk.choices[0].delta.tool_calls or ()):
         names.setdefault(call.index, call.function.name)
@@ -102,9 +102,8 @@ def test_a_forced_tool_is_really_called(chat, tool, arguments, forced, stream):
 
 
 @pytest.mark.parametrize("stream", [False, True])
-def test_a_free_choice_of_tools_without_a_parser_is_refused(chat, stream):
-    with pytest.raises(openai.BadRequestError, match="tool_call_parser"):
-        chat(model="tiny", tools=[WEATHER], tool_choice="auto", stream=stream)
+def test_without_a_parser_a_model_may_answer_and_call_nothing(chat, stream):
+    assert calls_in(chat(model="tiny", tools=[WEATHER], max_tokens=8, stream=stream)) == []
 
 
 @pytest.mark.parametrize("colour", ["red", "blue"])

@@ -3,7 +3,6 @@
 import json
 
 import anthropic
-import openai
 import pytest
 
 from tests.support.families import ARGUMENTS, THOUGHT, TOOLS, WEATHER
@@ -169,13 +168,15 @@ async def test_without_a_parser_a_forced_call_still_works(sdk, choice):
         assert json.loads(answer.tool_calls[0].arguments)["city"] in ("Oslo", "Rome")
 
 
-async def test_without_a_parser_auto_names_our_setting(sdk, official, claude):
-    with pytest.raises(InvalidArgumentError, match=r"model\.json's tool_call_parser"):
-        await sdk.generate(QUESTION, model="tiny", tools=TOOLS)
-    with pytest.raises(openai.BadRequestError, match="tool_call_parser"):
-        official.responses.create(**responses_request("") | {"model": "tiny"})
-    with pytest.raises(anthropic.BadRequestError, match="tool_call_parser"):
-        claude.create(**messages_request("tiny", "a"), max_tokens=1100)
+async def test_without_a_parser_a_model_is_told_of_its_tools_and_its_calls(gateway):
+    call = {"id": "1", "type": "function", "function": {"name": "weather", "arguments": "{}"}}
+    chat = [*QUESTION, {"role": "assistant", "content": None, "tool_calls": [call]}]
+    chat.append({"role": "tool", "tool_call_id": "1", "content": "Snow"})
+    body = {"model": "tiny", "tools": TOOLS, "max_tokens": 1, "return_prompt_text": True}
+    prompt = gateway.json("/v1/chat/completions", messages=chat, **body)["prompt_text"]
+    assert json.dumps(TOOLS[0]["function"]["parameters"]) in prompt
+    assert '<tool_call>{"name": "weather", "arguments": {}}</tool_call>' in prompt
+    assert "<tool_response>Snow</tool_response>" in prompt
 
 
 async def test_vllms_own_refusal_is_raised_by_the_sdk(sdk):

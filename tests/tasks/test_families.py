@@ -42,14 +42,14 @@ async def test_calls_and_reasoning_are_parsed(sdk, name):
 async def test_model_json_wins(server, sdk):
     answer = await sdk.generate(QUESTION, model="unparsed", reasoning=True)
     assert answer.text.startswith("<think>") and not answer.reasoning
-    with pytest.raises(InvalidArgumentError, match="tool_call_parser"):
+    with pytest.raises(InvalidArgumentError, match="enable_auto_tool_choice"):
         await sdk.generate(QUESTION, model="unparsed", tools=TOOLS)
     assert not (await sdk.generate(QUESTION, model="overruled", tools=TOOLS)).tool_calls
     assert "overruled: tool_call_parser: pythonic" in server.log
 
 
-async def test_a_parser_that_does_not_fit_costs_only_automatic_calls(server, sdk):
-    with pytest.raises(InvalidArgumentError, match="tool_call_parser"):
-        await sdk.generate(QUESTION, model="misfit", tools=TOOLS)
+async def test_a_parser_that_does_not_fit_gives_way_to_ours(server, sdk):
+    answer = await sdk.generate(QUESTION, model="misfit", tools=TOOLS, temperature=0)
+    assert [each.name for each in answer.tool_calls] == ["weather"]
     assert (await sdk.generate(QUESTION, model="misfit", reasoning=True)).text
     assert "the parser llama3_json does not fit" in server.log

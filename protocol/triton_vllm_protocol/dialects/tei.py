@@ -10,15 +10,17 @@ from triton_vllm_protocol.dialects.codec import Codec, Origin, read_prompts
 from triton_vllm_protocol.dialects.errors import TEI_ERRORS
 from triton_vllm_protocol.requests import MAX_SEQUENCES, Embed, Rerank
 from triton_vllm_protocol.sampling import FIELDS
-from triton_vllm_protocol.values import Fields, list_of, one_of, text
+from triton_vllm_protocol.values import Fields, list_of, one_of, refusal, text
 
 _side: Final = one_of("left", "right", "Left", "Right")
 _texts: Final = list_of(text, MAX_SEQUENCES, shortest=1)
 
 
 def _truncation(body: Fields) -> dict[str, Any]:
-    side = (body.read("truncation_direction", _side) or "right").lower()
-    return {"truncate_prompt_tokens": -1, "truncation_side": side} if body.flag("truncate") else {}
+    side = body.read("truncation_direction", _side) or "right"
+    if body.flag("truncate") and side.lower() == "left":  # vLLM would cut the first marker off too
+        raise refusal("truncation_direction", "'right'", side)
+    return {"truncate_prompt_tokens": -1} if body.flag("truncate") else {}
 
 
 class Embeddings(Codec):

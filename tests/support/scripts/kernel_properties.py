@@ -37,9 +37,9 @@ from triton_vllm_server.engine.cpu.kernels.team import Team
 
 TEAM, KEPT = Team(3), []
 FORMATS = [formats.BFLOAT16] if sys.argv[1:] == ["emulated-amx"] else list(formats.FORMATS)
-FLOAT_FORMATS = [each for each in FORMATS if each not in (formats.INT8, formats.INT4)]
 STORED = {formats.FLOAT32: torch.float32, formats.FLOAT16: torch.float16}
-QUANTIZED = {formats.INT8: 0.02, formats.INT4: 0.11}
+QUANTIZED = {formats.INT8: 0.02, formats.INT4: 0.11, formats.AFFINE_INT4: 0.11}
+FLOAT_FORMATS = [each for each in FORMATS if each not in QUANTIZED]
 
 
 def guarded(shape, dtype=np.float32, fill=0):
@@ -157,7 +157,7 @@ def expansions(draw):
 def lookups(draw):
     entries, size, count = draw(5, 90), draw(1, 80), draw(1, 30)
     weight, tokens = torch.randn(entries, size).bfloat16(), torch.randint(entries - 2, [count])
-    tables = [packed(weight.float(), each) for each in FORMATS if each != formats.INT4]
+    tables = [packed(weight.float(), each) for each in (*FLOAT_FORMATS, formats.INT8)]
     tables += [copy_of(weight.float()), guarded(weight.shape, np.float16, weight.half().numpy())]
     tables += [guarded(weight.shape, np.uint16, weight.view(torch.uint16).numpy())]
     sequence = SEQUENCE(tokens=guarded(count, np.int32, tokens.numpy()))
@@ -166,6 +166,27 @@ def lookups(draw):
         run([lookup(table, program.TOKEN, 2, rows(out))], [(sequence.address, 0, count)])
         is_quantized = getattr(table, "format", None) == formats.INT8
         close(out, weight[tokens + 2].double(), 0.01 if is_quantized else 1e-6)
+
+
+def grids(draw):
+    """What was quantized before keeps its values exactly, however few of its levels it uses."""
+    outputs, groups = draw(8, 70), draw(1, 4)
+    shape, reach = (outputs, groups, 1), draw(1, 15, 15)
+    scales = (torch.randn(shape) * 10.0 ** -draw(0, 6)).half().float()
+    nibbles = torch.randint(0, reach + 1, (outputs, groups, 32))
+    octets = torch.randint(-127, 128, nibbles.shape).index_fill(2, torch.tensor(draw(0, 31)), 127)
+    shifted = nibbles - torch.randint(0, 16, shape)
+    cases = [(formats.INT4, nibbles - 8), (formats.AFFINE_INT4, shifted)]
+    cases += [(formats.INT8, each) for each in (octets, nibbles - 8, shifted)]
+    sequence = SEQUENCE(tokens=guarded(outputs, np.int32, np.arange(outputs)))
+    for format, levels in cases:
+        weight, out = (levels * scales).flatten(1), guarded((outputs, 32 * groups))
+        matrix = Matrix(
+            TEAM, lambda r, w=weight: copy_of(w[r]), weight.shape, format, is_gridded=True
+        )
+        run([lookup(matrix, program.TOKEN, 0, rows(out))], [(sequence.address, 0, outputs)])
+        assert (out == weight.numpy()).all(), f"format {format} has changed its weights"
+        close(multiplied(torch.eye(32 * groups), matrix, None), weight.double().T, 1e-6)
 
 
 def given_rows(draw):
@@ -325,7 +346,7 @@ def draw(low, *highs):
 
 checks = [products, adapters, expansions, attentions]
 if len(FORMATS) > 1:
-    checks += [lookups, given_rows, norms, activations, rotations]
+    checks += [lookups, grids, given_rows, norms, activations, rotations]
     checks += [distributions, penalties, broken_logits]
 failures = {}
 for check in checks:

@@ -10,7 +10,13 @@ import torch
 from huggingface_hub import try_to_load_from_cache
 from sentence_transformers import CrossEncoder, SentenceTransformer
 from sentence_transformers.sentence_transformer.modules import Dense, LayerNorm, Normalize, Pooling
-from transformers import AutoModel, AutoModelForCausalLM, AutoTokenizer, GenerationConfig
+from transformers import (
+    AutoConfig,
+    AutoModel,
+    AutoModelForCausalLM,
+    AutoTokenizer,
+    GenerationConfig,
+)
 
 OUT, RECIPE = Path(sys.argv[1]), json.loads(sys.argv[2])
 TEXT, CHAT = RECIPE["text"], [{"role": "user", "content": RECIPE["text"]}]
@@ -119,11 +125,15 @@ def save_sentence_models():
     ranker.save(str(OUT / "ranker"))
     answers["ranker"] = float(CrossEncoder(str(OUT / "ranker")).predict((TEXT, "A song.")))
 
+    shutil.copytree(OUT / "unnormalised", OUT / "unknown")
+    config = json.loads((file := OUT / "unknown" / "config.json").read_text())
+    file.write_text(json.dumps(config | {"architectures": ["UnheardOfModel"]}))
+
     shutil.copytree(OUT / "unnormalised", OUT / "mpnet")
-    config = json.loads((file := OUT / "mpnet" / "config.json").read_text())
-    file.write_text(
-        json.dumps(config | {"architectures": ["MPNetForMaskedLM"], "model_type": "mpnet"})
-    )
+    sizes = {"hidden_size": width, "intermediate_size": 64, "num_hidden_layers": 1}
+    AutoModel.from_config(AutoConfig.for_model("mpnet", **sizes)).save_pretrained(OUT / "mpnet")
+    model = SentenceTransformer(str(OUT / "mpnet"))
+    answers["mpnet"] = [model.encode(each).tolist() for each in (TEXT, "la", TEXT[::-1])]
 
 
 save_generating_models()

@@ -76,8 +76,7 @@ def _word_pieces(own: Mapping[str, Any]) -> Any:
         vocabulary[piece] = id
         special += [piece] * (kind == _CONTROL)
     backend = Tokenizer(models.WordPiece(vocabulary, unk_token="[UNK]"))
-    is_cased = any(each.isupper() and len(each) == 1 for each in vocabulary)
-    backend.normalizer = normalizers.BertNormalizer(lowercase=not is_cased)
+    backend.normalizer = normalizers.BertNormalizer(lowercase="A" not in vocabulary)
     backend.pre_tokenizer, backend.decoder = pre_tokenizers.BertPreTokenizer(), decoders.WordPiece()
     backend.add_special_tokens(special)
     _mark_ends(backend, [vocabulary["[CLS]"]], [vocabulary["[SEP]"]])

@@ -51,6 +51,7 @@ class Adapters:
         if site.matrix is None:
             return FACTORS(down=as_floats(down.T), up=as_floats(up.T), rank=len(down))
         up = torch.nn.functional.pad(up, (0, 0, 0, site.matrix.outputs - len(up)))  # or cut
-        format = formats.INT8 if weights.bits else weights.float_format  # for the same operand
+        is_quantized = site.matrix.operand == formats.INT8
+        format = formats.INT8 if is_quantized else weights.float_format  # for the same operand
         packed = {"down": weights.pack(down, format), "up": weights.pack(up, weights.float_format)}
         return FACTORS(rank=len(down), **packed)
