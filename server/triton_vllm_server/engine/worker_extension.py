@@ -1,7 +1,8 @@
-"""What each of vLLM's workers needs of ours, on any device. Importing it registers our loader."""
+"""What each of vLLM's workers needs of ours, on any device. Its imports register our classes."""
 
 from typing import Any
 
+import triton_vllm_server.engine.checkpoint.any_encoder
 import triton_vllm_server.engine.checkpoint.quantized.loader  # noqa: F401
 
 

@@ -13,6 +13,7 @@ from vllm import ModelRegistry
 
 from triton_vllm_server.config import hub
 from triton_vllm_server.config.settings import read_json_object
+from triton_vllm_server.engine.checkpoint.lora_modules import WORKER_EXTENSION
 
 _log = logging.getLogger(__name__)
 
@@ -21,17 +22,17 @@ def choose_any_encoder(args: Namespace) -> None:
     file = hub.file_of(args.model, "config.json", args.revision)
     config = read_json_object(file) if file else {}
     name = str(next(iter(config.get("architectures") or ()), ""))
-    is_known = name in ModelRegistry.get_supported_archs() or "model_class_overrides" not in args
+    is_known = name in ModelRegistry.get_supported_archs() or args.worker_extension_cls
     is_encoder = config.get("model_type") in MODEL_FOR_MASKED_LM_MAPPING_NAMES
     if is_known or not is_encoder or config.get("is_encoder_decoder") or args.model_impl != "auto":
         return
     if name.endswith(("Model", "ForMaskedLM")) and hasattr(transformers, name):
         _log.warning("vLLM has no %s, so transformers runs it, which is slower", name)
-        args.model_class_overrides = {name: f"{__name__}:AnyEncoder", **args.model_class_overrides}
-        args.enforce_eager = True
+        args.hf_overrides = {"architectures": [AnyEncoderModel.__name__], **args.hf_overrides}
+        args.worker_extension_cls, args.enforce_eager = WORKER_EXTENSION, True
 
 
-class AnyEncoder(torch.nn.Module):  # type: ignore[misc]
+class AnyEncoderModel(torch.nn.Module):  # type: ignore[misc]
     """For vLLM, which gives a step's inputs end to end."""
 
     is_pooling_model, attn_type = True, "encoder_only"
@@ -66,3 +67,6 @@ class AnyEncoder(torch.nn.Module):  # type: ignore[misc]
             rows = (torch.tensor(firsts)[:, None] + torch.arange(length)).to(input_ids.device)
             states[rows] = self.model(input_ids[rows].long()).last_hidden_state
         return states
+
+
+ModelRegistry.register_model(AnyEncoderModel.__name__, AnyEncoderModel)
