@@ -10,9 +10,9 @@ RUN --mount=type=bind,target=/src \
     && env -u PIP_CONSTRAINT \
        python3 -m pip --python /opt/triton-vllm/bin/python install --no-cache-dir /src
 
-# The audio decoders, which vLLM imports in the image's own Python.
+# The readers of audio and GGUF files, which the engine imports in the image's own Python.
 RUN python3 -m pip install --no-cache-dir --break-system-packages \
-    'av>=18.1.1,<20' soundfile==0.14.0 soxr==1.2.0
+    'av>=18.1.1,<20' soundfile==0.14.0 soxr==1.2.0 gguf==0.19.0
 
 # Last on PATH, because Triton's stub must keep finding the image's Python.
 ENV PATH=${PATH}:/opt/triton-vllm/bin

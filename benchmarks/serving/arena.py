@@ -14,7 +14,7 @@ import psutil
 from benchmarks.serving import llama_cpp
 from benchmarks.serving.child import Child, HttpServer, Worker
 from benchmarks.serving.meter import Meter
-from benchmarks.serving.suites import GGUF_KINDS, OURS, WEIGHT_BITS
+from benchmarks.serving.suites import GGUF_KINDS, OUR_GGUF_KINDS, OURS, WEIGHT_BITS
 from tests.support.endpoints import free_port
 from tests.support.runtime import command, runtime_python
 from tests.support.server import Model, Server
@@ -70,7 +70,10 @@ class Arena(contextlib.ExitStack):
         starts += [
             start
             for name, start in (
-                *((name, partial(self._start_quantized, name)) for name in WEIGHT_BITS),
+                *(
+                    (name, partial(self._start_quantized, name))
+                    for name in WEIGHT_BITS | OUR_GGUF_KINDS
+                ),
                 ("bare", lambda: self._start_in_runtime("bare")),
                 ("vllm-serve", lambda: self._start_vllm_serve("vllm-serve")),
                 ("vllm-serve-8", lambda: self._start_vllm_serve("vllm-serve-8", stream_interval=8)),
@@ -123,8 +126,12 @@ class Arena(contextlib.ExitStack):
             self.contenders[name] = Contender(worker, servers)
 
     def _start_quantized(self, name):
-        server = self.enter_context(our_server(self.suite, weight_bits=WEIGHT_BITS[name]))
-        self.dtypes[name] = f"int{WEIGHT_BITS[name]}"
+        if kind := OUR_GGUF_KINDS.get(name):
+            settings = {"model": llama_cpp.weights(self.suite.settings["model"], kind)}
+        else:
+            settings = {"weight_bits": WEIGHT_BITS[name]}
+        server = self.enter_context(our_server(self.suite, **settings))
+        self.dtypes[name] = kind or f"int{WEIGHT_BITS[name]}"
         servers = {"launcher": psutil.Process(server.process.pid)}
         self._start_gateway_clients([name], server.grpc, MODEL_NAME, servers)
 

@@ -24,6 +24,8 @@ _COLOURS = {
     "gateway": "#e69f00",
     "gateway-int8": "#d55e00",
     "gateway-int4": "#8c3d00",
+    "gateway-q8": "#e69f00",
+    "gateway-q4": "#996a00",
 }
 
 

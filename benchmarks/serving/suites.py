@@ -22,9 +22,12 @@ CONTENDERS = {
     "gateway": "Gateway",
     "gateway-int8": "Gateway, `weight_bits` 8",
     "gateway-int4": "Gateway, `weight_bits` 4",
+    "gateway-q8": "Gateway, Q8_0 file",
+    "gateway-q4": "Gateway, Q4_0 file",
 }
 GGUF_KINDS = {"llama.cpp": "f16", "llama.cpp-q8": "q8_0", "llama.cpp-q4": "q4_0"}
 WEIGHT_BITS = {"gateway-int8": 8, "gateway-int4": 4}
+OUR_GGUF_KINDS = {"gateway-q8": "q8_0", "gateway-q4": "q4_0"}
 OURS = ("sdk", "llm-client", "plain-1", "plain", "gateway-1", "gateway")
 HEADLINE = Cell(streams=256, streamed=True, requests=512, max_tokens=128)
 
@@ -39,7 +42,7 @@ _JOB = Cell(streams=256, streamed=True, requests=3072, max_tokens=128)
 _READING = Cell(streams=8, streamed=True, requests=8, max_tokens=1, prompt_words=400)
 _CONTEXT = Cell(1, True, requests=1, max_tokens=64, context_words=4000, sampled=True)
 _HTTP = {"vllm-serve", "vllm-serve-8", "gateway-1", "gateway"}
-_FOR_CPUS = {*GGUF_KINDS, *WEIGHT_BITS}
+_FOR_CPUS = {*GGUF_KINDS, *WEIGHT_BITS, *OUR_GGUF_KINDS}
 _ENGINES_ON_A_GPU = 4
 _MIB = 1 << 20
 
@@ -57,6 +60,8 @@ def peers_of(name):
         "gateway": ("llama.cpp", "vllm-serve", "vllm-serve-8"),
         "gateway-int8": ("llama.cpp-q8",),
         "gateway-int4": ("llama.cpp-q4",),
+        "gateway-q8": ("llama.cpp-q8",),
+        "gateway-q4": ("llama.cpp-q4",),
     }.get(name, ())
 
 
@@ -187,7 +192,8 @@ def _contenders(name, tuning, cell, options, device):
     if options.contenders:
         chosen = set(options.contenders)
     elif tuning == "untuned":
-        chosen = {"gateway", *_FOR_CPUS} if device == "cpu" else {"gateway", "vllm-serve"}
+        peers = (*GGUF_KINDS, *WEIGHT_BITS) if device == "cpu" else ["vllm-serve"]
+        chosen = {"gateway", *peers}
     elif name == "smollm":
         chosen = {"vllm-serve", "gateway"}
     elif cell == _JOB:

@@ -3,6 +3,7 @@
 import json
 import re
 import shutil
+from pathlib import Path
 
 import numpy as np
 import ollama
@@ -21,6 +22,7 @@ from triton_vllm_client import Client
 TEXT = "The lighthouse keeper climbed the stairs at 6:45, lit the lamp, and wrote in his log."
 LAYOUTS = ("awq", "gptq", "shuffled", "compressed")
 KINDS = ("q8_0", "q4_0", "q4_k_m")
+INPUT_ROUNDING = 0.08 if "vnni" in Path("/proc/cpuinfo").read_text() else 0.16  # to 8 bits, or 7
 SMALL = {"max_model_len": 1024, "kv_cache_memory_bytes": 128 * MIB}
 REFUSED = {
     "cut": "cut.gguf cannot be served: it is damaged, cut off",
@@ -110,7 +112,7 @@ async def test_four_bits_run_on_our_kernels_with_their_own_values(
 @pytest.mark.parametrize("kind", KINDS)
 async def test_a_gguf_file_answers_with_its_own_values(server, sdk, reference, kind):
     exact = reference.prompt_logprobs(TEXT, model=llama_cpp.dequantized(weights.SMOLLM, kind))
-    assert await distance(sdk, kind, exact) < 0.08  # its inputs are rounded to 8 bits
+    assert await distance(sdk, kind, exact) < INPUT_ROUNDING
     assert "one by one" not in server.log
 
 

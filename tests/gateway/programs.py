@@ -58,6 +58,7 @@ def run(*line, cwd, env=None):
         text=True,
     )
     assert result.returncode == 0, result.stdout[-6000:]
+    return result.stdout
 
 
 @contextmanager

@@ -1,11 +1,15 @@
 """The pipelines of `examples/`, as OpenAI's client and Triton's own routes reach them."""
 
+import json
+import os
 import subprocess
 import sys
+from pathlib import Path
 
 import openai
 import pytest
 
+from tests.gateway import programs
 from tests.gateway.process import split_events
 from tests.support.runtime import ROOT
 
@@ -63,3 +67,12 @@ def test_a_steps_refusal_keeps_its_status(official):
 def test_the_one_command(example, question, word):
     line = [sys.executable, ROOT / "examples" / "ask.py", example, question]
     assert word in subprocess.check_output(line, text=True)
+
+
+def test_a_trained_adapter_beats_its_base_model(tmp_path):
+    env = {"PYTHON": str(programs.libraries())}
+    env["PATH"] = f"{Path(sys.executable).parent}:{os.environ['PATH']}"
+    printed = programs.run("sh", ROOT / "examples/evaluate/run.sh", cwd=tmp_path, env=env)
+    base, tuned = json.loads((tmp_path / "triage.csv.job.report.json").read_text())["scores"]
+    assert base["rows"] == tuned["rows"] == 40 and tuned["right"] >= base["right"] + 10
+    assert "triage is" in printed and "could be chance" not in printed

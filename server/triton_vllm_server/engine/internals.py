@@ -50,6 +50,7 @@ INTERNALS: Listing = {
         "AsyncEngineArgs: distributed_executor_backend enable_lora max_lora_rank max_loras",
         "AsyncEngineArgs: pipeline_parallel_size reasoning_parser_plugin",
         "AsyncEngineArgs: tensor_parallel_size gpu_memory_utilization",
+        "AsyncEngineArgs: hf_overrides load_format model_impl worker_extension_cls",
     ],
     "entrypoints.common.cli_args | entrypoints.launchers.cli_args": [
         "BaseFrontendArgs: chat_template chat_template_content_format",
@@ -98,9 +99,16 @@ INTERNALS: Listing = {
     "usage.usage_lib": ["UsageContext.OPENAI_API_SERVER"],
     "utils.argparse_utils": ["FlexibleArgumentParser"],
     "model_executor.models.registry": [
+        "ModelRegistry.get_supported_archs()",
         "ModelRegistry.inspect_model_cls(architectures, model_config)",
+        "ModelRegistry.register_model(model_arch, model_cls)",
         "_ModelInfo: supports_transcription supports_transcription_only",
     ],
+    # Checkpoints that vLLM cannot read or run itself
+    "model_executor.model_loader.default_loader": [
+        "DefaultModelLoader.get_all_weights(model_config, model)"
+    ],
+    "model_executor.layers.pooler": ["DispatchPooler.for_embedding(pooler_config)"],
     # The engine
     "v1.engine.utils": ["get_mp_context()"],  # patched, since on a CPU it would never fork
     "model_executor.models.llama": ["LlamaForCausalLM"],
@@ -256,7 +264,10 @@ INTERNALS: Listing = {
         "SpeechToTextParams: audio hotwords language model_config request_prompt stt_config",
         "SpeechToTextParams: task_type to_language",
     ],
-    "model_executor.model_loader": ["get_model_cls(model_config)"],
+    "model_executor.model_loader": [
+        "get_model_cls(model_config)",
+        "register_model_loader(load_format)",
+    ],
     "model_executor.models.whisper": [
         "WhisperForConditionalGeneration: get_generation_prompt get_speech_to_text_config",
         "WhisperForConditionalGeneration: get_language_detection_prompt get_language_token_ids",
@@ -289,7 +300,6 @@ CPU_INTERNALS: Listing = {
     "model_executor.model_loader": [
         "BaseModelLoader.load_weights(model, model_config)",
         "get_model_loader(load_config)",
-        "register_model_loader(load_format)",
     ],
     "model_executor.layers.activation": [
         "GELU",

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 import transformers
 from transformers.models.auto.modeling_auto import MODEL_FOR_MASKED_LM_MAPPING_NAMES
-from vllm import ModelRegistry
+from vllm.model_executor.models.registry import ModelRegistry
 
 from triton_vllm_server.config import hub
 from triton_vllm_server.config.settings import read_json_object

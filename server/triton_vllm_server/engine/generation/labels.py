@@ -10,7 +10,7 @@ from array import array
 from collections import defaultdict
 from typing import Any, Final
 
-from vllm import SamplingParams
+from vllm.sampling_params import SamplingParams
 
 from triton_vllm_protocol.errors import FailedPreconditionError, InvalidArgumentError
 from triton_vllm_protocol.events import Vector

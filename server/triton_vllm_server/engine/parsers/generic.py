@@ -1,15 +1,18 @@
 """For a model whose markup for calls is not known: it is told of ours, and held to it."""
 
+import functools
 import json
 from typing import Any, Final
 
 import msgspec
+from transformers.utils.chat_template_utils import render_jinja_template
 
 from triton_vllm_protocol.requests import Message, Tool
 
 GENERIC: Final = "generic"
 """Our name for vLLM's parser of Hermes' markup, which models take up most readily."""
 PARSER: Final = ("vllm.tool_parsers.hermes_tool_parser", "Hermes2ProToolParser")
+_ROLE: Final = "You are a helpful assistant."
 _HOW_TO_CALL: Final = (
     "To call a tool, answer with its name and its arguments, exactly in this form:\n"
     '<tool_call>{"name": "TOOL", "arguments": {...}}</tool_call>\n'
@@ -18,7 +21,7 @@ _HOW_TO_CALL: Final = (
 
 
 def with_tools_told(messages: list[Message], tools: list[Tool], template: object) -> list[Message]:
-    """In the first message, since not every template takes a system message."""
+    """Small models heed a system message far better, but not every template takes one."""
     told = _HOW_TO_CALL
     if "tools" not in str(template):
         listed = (
@@ -28,7 +31,19 @@ def with_tools_told(messages: list[Message], tools: list[Tool], template: object
     first, *rest = messages
     if first["role"] == "system":
         return [first | {"content": _joined(first["content"], told)}, *rest]
+    if _shows_system_messages(str(template)):
+        return [{"role": "system", "content": _joined(_ROLE, told)}, *messages]
     return [first | {"content": _joined(told, first["content"])}, *rest]
+
+
+@functools.lru_cache(maxsize=64)
+def _shows_system_messages(template: str) -> bool:
+    chat = [{"role": "system", "content": _ROLE}, {"role": "user", "content": "Hello"}]
+    try:
+        found = render_jinja_template([chat], chat_template=template, bos_token="", eos_token="")
+    except Exception:  # a template may raise anything
+        return False
+    return _ROLE in str(found)
 
 
 def with_calls_as_text(messages: list[Message]) -> list[Message]:

@@ -6,7 +6,8 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from vllm.model_executor.model_loader import DefaultModelLoader, register_model_loader
+from vllm.model_executor.model_loader import register_model_loader
+from vllm.model_executor.model_loader.default_loader import DefaultModelLoader
 
 from triton_vllm_server.engine.checkpoint.quantized import four_bits, gguf_tensors
 from triton_vllm_server.engine.checkpoint.quantized.grids import LOAD_FORMAT, stored_quantization
