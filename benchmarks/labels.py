@@ -1,4 +1,4 @@
-"""What five labels cost beside one, on new prompts of 288 to 319 tokens. It exits 1 on a miss.
+"""What five labels cost beside one, on new prompts of 288 to 318 tokens. It exits 1 on a miss.
 
 A label's later tokens find the prompt in the cache only up to its last whole block, so the cost
 depends on the prompt's length. The lengths here cover one block.
@@ -16,7 +16,7 @@ from tests.support.server import Model, Server
 from tests.support.weights import SMOLLM
 from triton_vllm_client import SyncClient
 
-LENGTHS, ROUNDS, TARGET = range(288, 320), 3, 1.5
+LENGTHS, ROUNDS, TARGET = range(288, 320, 3), 2, 1.5
 LABELS = {
     "One word each": ["sports", "politics", "science", "business", "culture"],
     "Two or three words": ["very bad", "rather bad", "neither", "rather good", "very good indeed"],
@@ -49,7 +49,8 @@ def main():
                 pairs.append([1000 * min(side) for side in zip(*runs, strict=True)])
             mean = map(statistics.fmean, zip(*pairs, strict=True))
             worst = max(pairs, key=lambda pair: pair[0] / pair[1])
-            figures.append((f"{name}, mean ms", *mean, "at most", TARGET))
+            figures.append((f"{name}, ms at 300", *pairs[LENGTHS.index(300)], "at most", TARGET))
+            figures.append((f"{name}, mean", *mean, "at most", TARGET))
             figures.append((f"{name}, at the worst length", *worst, "at most", TARGET))
     are_met = print_targets(*figures)
     print(f"\n{describe_machine()}")

@@ -9,7 +9,7 @@ from peft import LoraConfig, get_peft_model
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 BASE = "HuggingFaceTB/SmolLM2-135M-Instruct"
-EPOCHS, BATCH = 3, 4
+EPOCHS, BATCH = 2, 4
 UNSCORED = -100
 
 

@@ -89,7 +89,7 @@ def test_a_setting_for_one_model_wins_over_one_for_all():
 @pytest.mark.parametrize(
     ("flags", "message"),
     [
-        (["--model=./nowhere"], "neither a folder nor a Hugging Face id"),
+        (["--model=./nowhere"], "neither a folder, a file nor a Hugging Face id"),
         (["--model=x/a", "--model=y/a"], "two models are named a"),
         (["--model=../up=org/a"], "cannot be a model's name"),
         (["--engine-arg=dtype"], "takes NAME=VALUE"),

@@ -26,6 +26,7 @@ from triton_vllm_server.engine.cpu.kernels.vectors import FLOATS, HALVES, INTS, 
 
 _BITS: Final = 32 * LANES
 _FLOAT: Final = ir.FloatType()
+_OCTETS, _SHORTS = ir.VectorType(I8, 4 * LANES), ir.VectorType(I16, 2 * LANES)
 # AMD's can fetch weights past the last cache, where Python's code and data then survive a step.
 # Intel's would pass their second cache too, and lose a panel before its turn.
 _LOCALITY: Final = I32(0 if processor.IS_AMD else 2)
@@ -78,19 +79,29 @@ class _Unit:
         return self.int4(sums, self._halves(formats.INT4_UNIT_BYTES))
 
     def int4(self, sums: Sums, zeros: list[Any] | None = None) -> Sums:
+        """Without VNNI, the nibbles stay small, so that a whole group adds up in 16 bits."""
+        builder, is_narrow = self._builder, not processor.HAS_VNNI
+        move, mask = (builder.lshr, 0x0F0F0F0F) if is_narrow else (builder.shl, ~0x0F0F0F0F)
+
         def line(at: int) -> list[Any]:
             packed = self._line(INTS, formats.SCALE_BYTES + at // 2 * LINE_BYTES)
-            moved = packed if at % 2 else [self._builder.shl(each, INTS(4)) for each in packed]
-            return [self._builder.and_(each, INTS(0xF0F0F0F0 - (1 << 32))) for each in moved]
+            moved = [move(each, INTS(4)) for each in packed] if at % 2 == is_narrow else packed
+            return [builder.and_(each, INTS(mask)) for each in moved]
 
-        return self._group(sums, line, zeros)
+        return self._group(sums, line, zeros, is_narrow)
 
-    def _group(self, sums: Sums, line: Callable[[int], list[Any]], zeros: Any = None) -> Sums:
+    def _group(
+        self, sums: Sums, line: Callable[[int], Any], zeros: Any = None, is_narrow: bool = False
+    ) -> Sums:
         builder = self._builder
-        offsets = [self._spread(I32, row, GROUP + 4) for row in self._rows if not zeros]
-        wholes = [[each] * 2 for each in offsets or [INTS(0)] * len(self._rows)]
+        offsets = [INTS(0) if zeros else self._spread(I32, row, GROUP + 4) for row in self._rows]
+        wholes = [[_SHORTS(0) if is_narrow else each] * 2 for each in offsets]
         for at in range(GROUP // 4):
-            wholes = self._add(wholes, line(at), I32, 4 * at, self._dot_bytes)
+            dot = self._dot_pairs if is_narrow else self._dot_bytes
+            wholes = self._add(wholes, line(at), I32, 4 * at, dot)
+        if is_narrow:
+            pairs = zip(offsets, wholes, strict=True)
+            wholes = [[self._add_pairs(offset, e, 16) for e in pair] for offset, pair in pairs]
         scales, results = self._halves(0), []
         for row, pair, totals in zip(self._rows, wholes, sums, strict=True):
             scale, dots = (
@@ -112,12 +123,18 @@ class _Unit:
         if processor.HAS_VNNI:
             name = f"llvm.x86.avx512.vpdpbusd.{_BITS}"
             return emit_call(builder, name, INTS, total, unsigned, signed)
-        name = "llvm.x86.avx512.{}.512" if processor.HAS_AVX512 else "llvm.x86.avx2.{}"
-        steps = ("pmaddubs.w", "pmaddw.d") if processor.HAS_AVX512 else ("pmadd.ub.sw", "pmadd.wd")
-        octets, shorts = ir.VectorType(I8, 4 * LANES), ir.VectorType(I16, 2 * LANES)
-        factors = (builder.bitcast(each, octets) for each in (unsigned, signed))
-        pairs = emit_call(builder, name.format(steps[0]), shorts, *factors)
-        return builder.add(total, emit_call(builder, name.format(steps[1]), INTS, pairs, shorts(1)))
+        return self._add_pairs(total, self._dot_pairs(_SHORTS(0), unsigned, signed), 1)
+
+    def _dot_pairs(self, total: Any, unsigned: Any, signed: Any) -> Any:
+        name = "avx512.pmaddubs.w.512" if processor.HAS_AVX512 else "avx2.pmadd.ub.sw"
+        octets = (self._builder.bitcast(each, _OCTETS) for each in (unsigned, signed))
+        pairs = emit_call(self._builder, f"llvm.x86.{name}", _SHORTS, *octets)
+        return self._builder.add(total, pairs)
+
+    def _add_pairs(self, total: Any, pairs: Any, factor: int) -> Any:
+        name = "avx512.pmaddw.d.512" if processor.HAS_AVX512 else "avx2.pmadd.wd"
+        wholes = emit_call(self._builder, f"llvm.x86.{name}", INTS, pairs, _SHORTS(factor))
+        return self._builder.add(total, wholes)
 
     def _fma(self, total: Any, a: Any, b: Any) -> Any:
         return fma(self._builder, a, b, total)
@@ -139,14 +156,15 @@ class _Unit:
 
 
 _FLOAT_ROWS: Final = 12 if processor.HAS_AVX512 else 6  # as many as leave registers for a line
+_BYTE_ROWS: Final = 6 if processor.HAS_AVX512 else 3 if processor.HAS_VNNI else 4
 _UNITS: Final = {  # with the most rows, and the bytes of each that a unit takes
     formats.FLOAT32: (_Unit.float32, _FLOAT_ROWS, 4),
     formats.FLOAT16: (_Unit.float16, _FLOAT_ROWS, 8),
     formats.WIDENED_BFLOAT16: (_Unit.widened_bfloat16, _FLOAT_ROWS, 8),
     formats.BFLOAT16: (_Unit.bfloat16, amx.ROWS if processor.HAS_AMX else _FLOAT_ROWS, 4),
-    formats.INT8: (_Unit.int8, _FLOAT_ROWS // 2, formats.GROUP_BYTES),
-    formats.INT4: (_Unit.int4, _FLOAT_ROWS // 2, formats.GROUP_BYTES),
-    formats.AFFINE_INT4: (_Unit.affine_int4, _FLOAT_ROWS // 2, formats.GROUP_BYTES),
+    formats.INT8: (_Unit.int8, _BYTE_ROWS, formats.GROUP_BYTES),
+    formats.INT4: (_Unit.int4, _BYTE_ROWS, formats.GROUP_BYTES),
+    formats.AFFINE_INT4: (_Unit.affine_int4, _BYTE_ROWS, formats.GROUP_BYTES),
 }
 
 
