@@ -3,6 +3,8 @@
 from collections.abc import Callable
 from dataclasses import dataclass
 
+from msgspec.structs import replace
+
 from triton_vllm_client import Caller, Client
 from triton_vllm_gateway.catalog import Catalog
 from triton_vllm_gateway.keyed_request import KeyedRequest
@@ -76,7 +78,7 @@ class Api:
             return status
         granted = (each for name in key.models for each in self.catalog.meanings(name))
         own = {each.lora or "" for each in granted if each.status.name == status.name}
-        return with_only(status, own.__contains__) if own else None
+        return replace(with_only(status, own.__contains__), unloaded_models={}) if own else None
 
     def _may_ask_for(self, key: Key, name: str) -> bool:
         return not key.models or all(

@@ -140,9 +140,9 @@ class Catalog:
         await asyncio.shield(self._start_survey())
         self._raise_if_unsure()
 
-    async def freshen(self) -> None:
+    async def freshen(self, stale_seconds: float = _STALE_SECONDS) -> None:
         """If its knowledge is old, ask the server, but wait for only a moment."""
-        if time.monotonic() - self._surveyed_at > _STALE_SECONDS:
+        if time.monotonic() - self._surveyed_at > stale_seconds:
             await asyncio.wait([self._start_survey()], timeout=1)
 
     def _raise_if_unsure(self) -> None:

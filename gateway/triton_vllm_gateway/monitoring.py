@@ -1,6 +1,7 @@
 """Health and live figures."""
 
 import asyncio
+from collections import defaultdict
 from dataclasses import dataclass
 from functools import partial
 from typing import Any, Final
@@ -14,6 +15,7 @@ from triton_vllm_gateway.api import Api
 from triton_vllm_gateway.http.request import ApiRequest
 from triton_vllm_gateway.http.responses import json_response
 from triton_vllm_gateway.http.routing import Operation
+from triton_vllm_gateway.lookout import Lookout
 from triton_vllm_gateway.metrics import GatewayMetrics
 from triton_vllm_protocol.dialects.errors import HttpRefusal
 from triton_vllm_protocol.http_heads import GRPC_PORT_HEADER
@@ -24,6 +26,9 @@ _PROMETHEUS_TEXT: Final = "text/plain; version=0.0.4"
 @dataclass
 class MonitoringApi(Api):
     metrics: GatewayMetrics
+
+    def __post_init__(self) -> None:
+        self._lookout = Lookout(self.client)
 
     def operations(self) -> list[Operation]:
         probe = partial(Operation, "GET", needs_key=False, any_host=True)
@@ -44,19 +49,36 @@ class MonitoringApi(Api):
         return json_response({"status": "alive"})
 
     async def _stats(self, request: ApiRequest) -> Response:
-        await self.catalog.refresh()
-        shown = (self.visible_part(request.key, each) for each in self.catalog.models)
-        figures = await asyncio.gather(*map(self._figures, filter(None, shown)))
-        return json_response({"models": {each["name"]: each for each in figures}})
+        """Each model answers for itself, so that one which is stuck hides no other."""
+        await (self.catalog.freshen(0) if self.catalog.models else self.catalog.refresh())
+        key = request.key
+        allowed = [each for each in self.catalog.models if self.visible_part(key, each)]
+        sightings = await asyncio.gather(*map(self._lookout.look_at, allowed))
+        names, figures = defaultdict[str, list[str]](list), dict[str, Any]()
+        for target in self.usable(key):
+            names[target.status.name].append(target.name)
+        for total, replicas in sightings:
+            if status := self.visible_part(key, self.catalog.with_uploads(total)):
+                for name, cause in status.unloaded_models.items():
+                    failed = ModelStatus(
+                        name=name,
+                        state="failed",
+                        detail=cause,
+                        task="",
+                        source="",
+                        context_length=0,
+                    )
+                    figures.setdefault(name, _figures(failed, {}, []))
+                figures[status.name] = _figures(status, replicas, names[status.name])
+        return json_response({"models": dict(sorted(figures.items()))})
 
     async def _metrics(self, request: ApiRequest) -> Response:
         if request.key.models:
             raise HttpRefusal(403, "a key that is confined to some models cannot see the metrics")
         return Response(generate_latest(self.metrics.registry), media_type=_PROMETHEUS_TEXT)
 
-    async def _figures(self, total: ModelStatus) -> dict[str, Any]:
-        replicas = await self.client.replicas(total.name)
-        states = {
-            address: each.state if each else "unreachable" for address, each in replicas.items()
-        }
-        return msgspec.structs.asdict(total) | {"replicas": states}
+
+def _figures(status: ModelStatus, replicas: dict[str, str], names: list[str]) -> dict[str, Any]:
+    figures = msgspec.structs.asdict(status) | {"replicas": replicas, "names": names}
+    del figures["unloaded_models"]
+    return figures

@@ -55,11 +55,12 @@ class ModelStatus(Struct, frozen=True, kw_only=True):
     default_adapter: str | None = None
     fingerprints: dict[str, str] = {}  # by adapter, with "" for the base model; none while asleep
     deployments: tuple[str, ...] = ()  # the names of those that its replicas belong to
+    unloaded_models: dict[str, str] = {}  # why the server's other models did not load
     open_requests: int = 0  # admitted and not ended
     open_responses: int = 0  # Triton requests not yet closed, apart from control requests
     max_running: int = 0  # the requests that its engines can run at once
     running: int = 0
-    waiting: int = 0
+    waiting: int = 0  # in its engine, or for one
     kv_cache_usage: float = 0.0
     prompt_tokens: int = 0
     generated_tokens: int = 0

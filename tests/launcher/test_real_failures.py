@@ -123,6 +123,8 @@ def test_a_torn_checkpoint_fails_by_its_own_cause_until_it_is_mended(server, gat
         line = [command("llm-server"), "--check", "--url", server.grpc]
         return subprocess.run(line, capture_output=True, text=True)
 
+    cause = "model.safetensors is cut off or damaged"
+    assert cause in gateway.http.get("/stats").json()["models"]["torn"]["detail"]  # nobody asked
     line = {"custom_id": "0", "url": "/generate", "body": {"model": "torn", **GREEDY}}
     with gateway.openai() as client:
         file = client.files.create(file=json.dumps(line).encode(), purpose="batch")
@@ -130,11 +132,11 @@ def test_a_torn_checkpoint_fails_by_its_own_cause_until_it_is_mended(server, gat
             input_file_id=file.id, endpoint="/generate", completion_window="24h"
         )
         errors = wait_until(lambda: client.batches.retrieve(batch.id).error_file_id, timeout=90)
-        assert "SafetensorError" in client.files.content(errors).text
-    assert "SafetensorError" in gateway.post("/generate", model="torn", **GREEDY).text
+        assert cause in client.files.content(errors).text
+    assert cause in gateway.post("/generate", model="torn", **GREEDY).text
     assert gateway.http.get("/health").status_code == 503
     assert (checked := check()).returncode == 1
-    assert "torn: failed (the model cannot load: SafetensorError" in checked.stdout
+    assert f"torn: failed (the model cannot load: {cause}" in checked.stdout
 
     replace(folder / "torn" / "model.safetensors", weights.tiny_weights())
     wait_until(lambda: gateway.http.get("/health").status_code == 200, timeout=120)

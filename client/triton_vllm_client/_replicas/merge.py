@@ -86,6 +86,7 @@ def merge_statuses(statuses: Sequence[ModelStatus]) -> ModelStatus:
         adapter_faults={name: why for each in able for name, why in each.adapter_faults.items()},
         uploads={name: each for status in able for name, each in status.uploads.items()},
         deployments=tuple(sorted({name for each in statuses for name in each.deployments})),
+        unloaded_models={k: why for each in statuses for k, why in each.unloaded_models.items()},
         kv_cache_usage=sum(status.kv_cache_usage for status in peers) / len(peers),
         **{count: sum(getattr(status, count) for status in statuses) for count in _COUNTS},
     )

@@ -27,6 +27,17 @@ GRACE_SECONDS: Final = 30
 """How long a batch that was made for other weights is left for a gateway that has them."""
 
 
+def awaited_by(batch: Row[Any], running: Counter[str]) -> str | None:
+    """What a batch waits for, if no gateway runs it. `running` counts the others by owner."""
+    if batch.ended_at or is_ending(batch) or batch.leased_until >= time.time():
+        return None
+    if (own := running[batch.owner]) >= MAX_RUNNING_A_KEY:
+        return f"one of this key's {own} running batches to end"
+    if running.total() >= MAX_RUNNING:
+        return f"one of the {running.total()} running batches to end"
+    return "a gateway that has its models"
+
+
 @dataclass
 class BatchDispatcher:
     database: Database

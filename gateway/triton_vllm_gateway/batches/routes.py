@@ -1,5 +1,6 @@
 """`/v1/batches`."""
 
+from collections import Counter
 from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any, Final
@@ -8,7 +9,7 @@ from sqlalchemy import Connection, Row
 from starlette.responses import Response
 
 from triton_vllm_gateway.batches import files, store
-from triton_vllm_gateway.batches.dispatcher import BatchDispatcher
+from triton_vllm_gateway.batches.dispatcher import BatchDispatcher, awaited_by
 from triton_vllm_gateway.http.request import ApiRequest
 from triton_vllm_gateway.http.responses import json_response
 from triton_vllm_gateway.http.routing import Operation
@@ -62,7 +63,7 @@ class BatchesApi(listing.StoredApi):
         owner = await self._owner(request)
         batch = await self.database.write(self._insert, owner, fields)
         self.dispatcher.wake()
-        return json_response(_describe(batch))
+        return await self._respond(batch)
 
     def _insert(self, db: Connection, owner: Owner, fields: dict[str, Any]) -> Row[Any]:
         if not (file := files.find(db, owner, fields["input_file_id"])):
@@ -78,10 +79,10 @@ class BatchesApi(listing.StoredApi):
         page = listing.read_page(request, usual=20, most=100)
         owner = await self._owner(request)
         rows = await self.database.read(store.page, owner, page)
-        return listing.list_response(list(map(_describe, rows)), page)
+        return listing.list_response(await self._describe(*rows), page)
 
     async def _show(self, request: ApiRequest) -> Response:
-        return json_response(_describe(await self._find(request, "batch", store.find)))
+        return await self._respond(await self._find(request, "batch", store.find))
 
     async def _cancel(self, request: ApiRequest) -> Response:
         batch = await self._find(request, "batch", store.find)
@@ -89,13 +90,22 @@ class BatchesApi(listing.StoredApi):
         if not (batch := await self._find(request, "batch", store.find)).cancelling_at:
             raise HttpRefusal(409, f"a batch that is {_status(batch)} cannot be cancelled")
         self.dispatcher.wake()
-        return json_response(_describe(batch))
+        return await self._respond(batch)
 
     async def _delete(self, request: ApiRequest) -> Response:
         if not (batch := await self._find(request, "batch", store.find)).ended_at:
             raise HttpRefusal(409, f"the batch is {_status(batch)}; cancel it, and let it end")
         await self.database.write(store.remove, batch.id)
         return json_response({"id": batch.id, "object": "batch", "deleted": True})
+
+    async def _respond(self, batch: Row[Any]) -> Response:
+        return json_response((await self._describe(batch))[0])
+
+    async def _describe(self, *batches: Row[Any]) -> list[dict[str, Any]]:
+        running = Counter[str]()
+        if any(awaited_by(each, running) for each in batches):
+            running = await self.database.read(store.running_by_owner)
+        return [_describe(each, awaited_by(each, running)) for each in batches]
 
 
 def _metadata(name: str, value: Any) -> dict[str, str]:
@@ -115,12 +125,14 @@ def _status(batch: Row[Any]) -> str:
     return next((stage for stage in stages if getattr(batch, f"{stage}_at")), "validating")
 
 
-def _describe(batch: Row[Any]) -> dict[str, Any]:
+def _describe(batch: Row[Any], waits_for: str | None) -> dict[str, Any]:
     row, status = batch._asdict(), _status(batch)
     row |= {f"{each}_at": batch.ended_at if each == status else None for each in _OUTCOMES}
     stages = ("created", "expires", "in_progress", "finalizing", "cancelling", *_OUTCOMES)
     shown = ("id", "endpoint", "model", "input_file_id", "output_file_id", "error_file_id")
+    ours = {"unanswered": batch.unanswered, "waits_for": waits_for}
     return {
+        **{name: value for name, value in ours.items() if value is not None},
         **{name: row[name] for name in (*shown, "metadata")},
         "object": "batch",
         "status": status,

@@ -6,6 +6,7 @@ import time
 from collections.abc import AsyncIterator
 from contextlib import suppress
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Any, Final
 
 from sqlalchemy import Connection, Row
@@ -168,12 +169,13 @@ class BatchRun:
         def decide(db: Connection) -> Row[Any]:
             if (batch := store.renew(db, self.lease)).outcome:
                 return batch
+            end = partial(store.renew, db, self.lease, unanswered=self._lines_left())
             if batch.cancelling_at:
-                return store.renew(db, self.lease, outcome="cancelled")
+                return end(outcome="cancelled")
             if batch.total and not self._lines_left():
                 return store.renew(db, self.lease, outcome="completed", finalizing_at=time.time())
             outcome = "failed" if self._errors else "expired"
-            return store.renew(db, self.lease, outcome=outcome, errors=self._errors)
+            return end(outcome=outcome, errors=self._errors)
 
         self._batch = await self.database.write(decide)
 

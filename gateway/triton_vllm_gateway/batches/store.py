@@ -6,6 +6,7 @@ gateway that was taken for dead can add nothing, and each line has one result.
 
 import secrets
 import time
+from collections import Counter
 from collections.abc import Sequence
 from typing import Any, Final, NamedTuple
 
@@ -75,6 +76,11 @@ def unleased(db: Connection) -> Sequence[Row[Any]]:
     """The open batches that no gateway runs, oldest first."""
     free = (batches.c.ended_at.is_(None), batches.c.leased_until < time.time())
     return db.execute(select(batches).where(*free).order_by(batches.c.id)).all()
+
+
+def running_by_owner(db: Connection) -> Counter[str]:
+    held = (batches.c.ended_at.is_(None), batches.c.leased_until >= time.time())
+    return Counter(db.scalars(select(batches.c.owner).where(*held)))
 
 
 def take(db: Connection, id: str) -> Lease | None:

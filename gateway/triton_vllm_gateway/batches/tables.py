@@ -53,6 +53,7 @@ batches: Final = sa.Table(
     required("total", sa.Integer),
     required("completed", sa.Integer),
     required("failed", sa.Integer),
+    sa.Column("unanswered", sa.Integer),  # when it ended early. They count as failed too
     required("prompt_tokens", sa.BigInteger),
     required("completion_tokens", sa.BigInteger),
     required("bytes", sa.BigInteger),  # of its results, until they are files

@@ -15,6 +15,7 @@ def check_origin(request: Request, settings: GatewaySettings) -> None:
     if request.method != "POST" or (origin := headers.get("origin")) is None:
         return
     is_ours = origin.partition("://")[2] == headers.get("host")
+    is_ours |= headers.get("sec-fetch-site") == "same-origin"  # a proxy may change the Host
     is_trusted = is_ours or not {origin, "*"}.isdisjoint(settings.cors_origins)
     if not (is_trusted or headers.get("content-type", "").lower().startswith(JSON)):
         raise HttpRefusal(415, f"a browser must send Content-Type: {JSON}")

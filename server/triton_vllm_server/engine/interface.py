@@ -61,6 +61,7 @@ class EngineFacts:
     max_lora_rank: int = LORA_RANKS[-1]
     max_running: int = 0  # requests in a batch
     fingerprint: str = ""  # once it has loaded
+    fault: str = ""  # why it will not, where that shows beforehand
 
     @property
     def tasks(self) -> tuple[str, ...]:

@@ -8,8 +8,8 @@ from pathlib import Path
 import msgspec
 
 from triton_vllm_protocol.control import ModelStatus
+from triton_vllm_server.config.load_faults import LoadFault, read_faults
 from triton_vllm_server.launcher.console import LaunchError, write
-from triton_vllm_server.launcher.live.faults import LoadFault, read_faults
 from triton_vllm_server.launcher.options import Options
 from triton_vllm_server.launcher.ports import ListenAddress
 from triton_vllm_server.launcher.supervision.probe import GrpcTarget, Probe, ProbeError, ProbeResult

@@ -8,6 +8,7 @@ from pathlib import Path
 
 from triton_vllm_protocol.control import DRAIN_FILE_VARIABLE
 from triton_vllm_server.config import settings
+from triton_vllm_server.config.load_faults import FAULTS_FILE_VARIABLE
 from triton_vllm_server.config.repository import deployment_name, deployment_of
 from triton_vllm_server.launcher.console import LaunchError
 from triton_vllm_server.launcher.models import plan_models
@@ -123,6 +124,7 @@ def triton_environment(options: Options, runtime: Runtime, workspace: Workspace)
         "TMPDIR": str(workspace.temporary),
         "TRITON_VLLM_BACKEND_PATH": str(workspace.code),
         DRAIN_FILE_VARIABLE: str(workspace.drain_file),
+        FAULTS_FILE_VARIABLE: str(workspace.faults_file),
         OWN_DEFAULTS_VARIABLE: "1",
         settings.DEPLOYMENT_VARIABLE: os.environ.get(settings.DEPLOYMENT_VARIABLE)
         or _deployment(options),

@@ -6,9 +6,9 @@ import shutil
 import pytest
 
 from tests.support.models import Model, scripted
+from triton_vllm_server.config.load_faults import read_faults
 from triton_vllm_server.config.repository import origin_of
 from triton_vllm_server.launcher.live import repository
-from triton_vllm_server.launcher.live.faults import read_faults
 from triton_vllm_server.launcher.live.mirror import Mirror
 
 

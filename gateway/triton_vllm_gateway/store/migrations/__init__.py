@@ -5,7 +5,7 @@ from typing import Final
 
 from sqlalchemy import Connection, inspect, text
 
-NEWEST: Final = "0003"
+NEWEST: Final = "0004"
 VERSION_TABLE: Final = "triton_vllm_version"
 """Not Alembic's usual one, which another application in the database may have."""
 TABLES: Final = {"api_keys", "usage", "files", "file_chunks", "batches", "batch_results"}

@@ -1,167 +1,209 @@
-// A streaming chat.
+// The chat's view: its settings, its turns, and the box to type in.
 
-import { KeyNeeded, apiKey, call, events, get } from "./api.js";
-import { byId, count, element, note, redraw } from "./dom.js";
-import { renderMarkdown } from "./markdown.js";
+import { ask, curlCommand } from "./answers.js";
+import * as chats from "./chats.js";
+import { h } from "./dom.js";
+import { markdown } from "./markdown.js";
+import { modelNamed, server } from "./models.js";
+import { bound, button, choice, fault, field, note, plural, problem, row } from "./parts.js";
+import { draw, scrollToEnd } from "./screen.js";
 
-const ROUTE = "v1/chat/completions";
+export { refresh } from "./models.js";
 
-let history = [];
-let answering = null; // the AbortController of the answer that is on its way
+const { kept, running } = chats;
+const IS_WIDE = matchMedia("(min-width: 48rem)").matches;
+const TITLE_LENGTH = 40;
+const STATES = {
+  sleeping: "The model is waking…",
+  waking: "The model is waking…",
+  recovering: "The model is recovering…",
+  unreachable: "The model is out of reach…",
+};
+const ENDINGS = {
+  context: "The context is full, so the answer ends here. The next leaves out the oldest turns.",
+  limit: "The answer ends here, at its limit of tokens.",
+  stopped: "Stopped.",
+};
 
-export async function refresh() {
-  const [{ data }, { models }] = await Promise.all([get("v1/models"), get("stats")]);
-  const generates = (card) => models[card.parent ?? card.id]?.task === "generate";
-  const names = data.filter(generates).map((card) => card.id);
-  const select = byId("model");
-  const chosen = [select.value, "vllm_model"].find((name) => names.includes(name));
-  redraw(select, names, () => names.map((name) => new Option(name, name, false, name === chosen)));
-  if (!names.length) throw new Error("No model here generates text.");
+let copied = {}; // the answer whose command was asked for, and that command if it must be shown
+
+function offered() {
+  const models = Object.values(server.models).filter((model) => model.task === "generate");
+  return models.flatMap((model) => model.names);
 }
 
-function requestBody(messages) {
-  const system = byId("system").value.trim();
-  const stop = byId("stop-texts").value.split("\n").filter(Boolean);
-  const number = (id) => (byId(id).value === "" ? undefined : byId(id).valueAsNumber);
-  return {
-    model: byId("model").value || undefined,
-    messages: system ? [{ role: "system", content: system }, ...messages] : messages,
-    temperature: number("temperature"),
-    max_tokens: number("max-tokens"),
-    stop: stop.length ? stop : undefined,
-  };
+function chosenModels() {
+  const { model, rival } = kept.settings;
+  const first = model || (offered().find((name) => name === "vllm_model") ?? offered()[0] ?? "");
+  return rival ? [first, rival] : [first];
 }
 
-/** Follows the end of the conversation, unless the reader has scrolled away from it. */
-function changeTurns(change) {
-  const turns = byId("turns");
-  const isAtEnd = turns.scrollHeight - turns.scrollTop - turns.clientHeight < 40;
-  change();
-  if (isAtEnd) turns.scrollTop = turns.scrollHeight;
+function canAsk() {
+  const settings = document.getElementById("settings");
+  if (running.has(kept.current)) return false;
+  if (!settings.checkValidity()) settings.querySelector("details").open = true;
+  return settings.reportValidity();
 }
 
-class Answer {
-  text = "";
-  #reasoning = "";
-  #figures = "Waiting for the model…";
-  #began = performance.now();
-  #first = null; // when the first tokens came, and how many
-  #frame = 0;
-
-  constructor(model) {
-    this.model = model;
-    this.view = element("article", { className: "turn answer" }, note(this.#figures));
-  }
-
-  add({ choices, usage }) {
-    this.text += choices[0]?.delta.content ?? "";
-    this.#reasoning += choices[0]?.delta.reasoning ?? "";
-    if (usage?.completion_tokens) this.#measure(usage.completion_tokens);
-    this.#frame ||= requestAnimationFrame(() => this.draw());
-  }
-
-  #measure(tokens) {
-    const now = performance.now();
-    this.#first ??= { at: now, tokens };
-    const parts = [this.model, `${count(tokens)} tokens`];
-    const rate = (1000 * (tokens - this.#first.tokens)) / (now - this.#first.at);
-    if (rate > 0 && rate < Infinity) parts.push(`${rate.toFixed(1)} tokens/s`);
-    parts.push(`first after ${((this.#first.at - this.#began) / 1000).toFixed(2)} s`);
-    this.#figures = parts.join(" · ");
-  }
-
-  draw(...ending) {
-    cancelAnimationFrame(this.#frame);
-    this.#frame = 0;
-    const reasoning = this.#reasoning ? [element("blockquote", {}, this.#reasoning)] : [];
-    const text = element("div", { className: "text" }, renderMarkdown(this.text));
-    const figures = this.#first || !ending.length ? [note(this.#figures)] : [];
-    changeTurns(() => this.view.replaceChildren(...reasoning, text, ...figures, ...ending));
-  }
+function send(event) {
+  event.preventDefault();
+  const chat = kept.current;
+  if (!chat.draft.trim() || !canAsk()) return;
+  chat.turns.push({ question: chat.draft, answers: [] });
+  chat.draft = "";
+  ask(chat, chosenModels());
+  draw();
+  scrollToEnd();
 }
 
-function setAnswering(controller) {
-  answering = controller;
-  byId("send").textContent = controller ? "Stop" : "Send";
-  byId("turns").setAttribute("aria-busy", Boolean(controller));
+function retry(chat, column) {
+  const { answers } = chat.turns.at(-1);
+  const again = (answer, at) => (at === column ? (chosenModels()[at] ?? answer.model) : undefined);
+  if (canAsk()) ask(chat, answers.map(again));
 }
 
-async function send() {
-  const content = byId("message").value;
-  if (!content.trim()) return;
-  if (!byId("settings").checkValidity()) byId("more").open = true;
-  if (!byId("settings").reportValidity()) return;
-  const turns = history; // "New chat" starts another list
-  const question = { role: "user", content };
-  const stream_options = { include_usage: true, continuous_usage_stats: true };
-  const body = { ...requestBody([...turns, question]), stream: true, stream_options };
-  const answer = new Answer(body.model);
-  byId("turns").append(element("article", { className: "turn question" }, content), answer.view);
-  byId("turns").scrollTop = byId("turns").scrollHeight;
-  byId("message").value = "";
-  setAnswering(new AbortController());
-  const { signal } = answering;
+function edit(chat) {
+  chat.draft = [chat.turns.pop().question, chat.draft].filter(Boolean).join("\n\n");
+  chats.save(chat);
+  document.getElementById("message").focus();
+}
+
+async function copyCurl(answer, command) {
   try {
-    const reply = await call(ROUTE, { method: "POST", body, signal });
-    for await (const event of events(reply)) answer.add(event);
-    answer.draw();
-  } catch (error) {
-    const problem = element("p", { className: "problem", role: "alert" }, error.message);
-    answer.draw(signal.aborted ? note("Stopped.") : problem);
-    if (!answer.text && !signal.aborted) byId("message").value ||= content; // to try again
-    if (error instanceof KeyNeeded) throw error;
-  } finally {
-    if (answer.text) turns.push(question, { role: "assistant", content: answer.text });
-    setAnswering(null);
-  }
-}
-
-/** The request for what is typed, or else for the last answer. The key is left to the shell. */
-function curlCommand() {
-  const quoted = (text) => `'${text.replaceAll("'", "'\\''")}'`;
-  const typed = byId("message").value;
-  const next = { role: "user", content: typed || "Hello" };
-  const messages = typed || !history.length ? [...history, next] : history.slice(0, -1);
-  return [
-    `curl ${quoted(new URL(ROUTE, location).href)}`,
-    "-H 'Content-Type: application/json'",
-    ...(apiKey.get() ? ['-H "Authorization: Bearer $OPENAI_API_KEY"'] : []),
-    `-d ${quoted(JSON.stringify(requestBody(messages)))}`,
-  ].join(" \\\n  ");
-}
-
-async function copyCurl() {
-  const box = Object.assign(byId("curl"), { value: curlCommand(), hidden: true });
-  try {
-    await navigator.clipboard.writeText(box.value);
-    byId("copied").textContent = "Copied.";
+    await navigator.clipboard.writeText(command);
+    copied = { answer };
   } catch {
-    // Browsers lend the clipboard only to pages on HTTPS or localhost.
-    byId("copied").textContent = "Copy this:";
-    box.hidden = false;
-    box.focus();
-    box.select();
+    copied = { answer, command }; // browsers lend the clipboard only on HTTPS and localhost
   }
+  draw();
 }
 
-byId("composer").addEventListener("submit", (event) => {
-  event.preventDefault();
-  if (answering) answering.abort();
-  else send();
-});
-byId("message").addEventListener("keydown", (event) => {
-  if (event.key === "Escape") answering?.abort();
-  if (event.key !== "Enter" || event.shiftKey || event.isComposing) return;
-  event.preventDefault();
-  if (!answering) send();
-});
-byId("new-chat").addEventListener("click", () => {
-  answering?.abort();
-  history = [];
-  byId("turns").replaceChildren();
-  byId("copied").textContent = "";
-  byId("message").focus();
-});
-byId("copy-curl").addEventListener("click", copyCurl);
-byId("settings").addEventListener("submit", (event) => event.preventDefault());
-byId("more").open = matchMedia("(min-width: 48rem)").matches;
+const stop = () => running.get(kept.current)?.abort();
+
+addEventListener("keydown", ({ key, isComposing }) => key === "Escape" && !isComposing && stop());
+
+export function view() {
+  const chat = kept.current;
+  const isRunning = running.has(chat);
+  const log = { key: chat.id, role: "log", ariaLabel: "Conversation", ariaBusy: `${isRunning}` };
+  const message = {
+    ...bound(chat, "draft", () => chats.save(chat)),
+    id: "message",
+    ariaLabel: "Message",
+    placeholder: "Ask something",
+    rows: 2,
+    onkeydown: (event) => event.key === "Enter" && !event.shiftKey && !event.isComposing && send(event),
+  };
+  return [
+    settings(chat),
+    h(
+      "div",
+      { className: "card conversation" },
+      h("div", { ...log, tabIndex: 0 }, chat.turns.map((_, place) => turnView(chat, place))),
+      kept.isFull && fault("The browser's storage is full, so this is not saved. Delete a chat."),
+      h(
+        "form",
+        { className: "composer", onsubmit: send },
+        h("textarea", message),
+        h("button", { className: "primary", ariaDisabled: `${isRunning}` }, "Send"),
+        button("Stop", stop, { ariaDisabled: `${!isRunning}` }),
+      ),
+    ),
+  ];
+}
+
+function settings(chat) {
+  const setting = (name, props) => ({ ...props, ...bound(kept.settings, name, chats.saveSettings) });
+  const names = [...new Set([...offered(), ...chosenModels()])].filter(Boolean);
+  const models = names.map((name) => [name, name]);
+  const title = ({ turns, draft }) => (turns[0]?.question ?? draft).slice(0, TITLE_LENGTH) || "New chat";
+  const listed = chats.newestFirst().map((each) => [each.id, title(each)]);
+  const ifSure = (question, work) => () => confirm(question) && work();
+  return h(
+    "form",
+    { id: "settings", className: "card", onsubmit: (event) => event.preventDefault() },
+    h(
+      "div",
+      { className: "beside" },
+      choice("Model or adapter", { ...setting("model"), value: chosenModels()[0] }, models),
+      button("New chat", () => chats.open()),
+    ),
+    server.isKnown && !offered().length && fault("No model here generates text."),
+    h(
+      "details",
+      { open: IS_WIDE },
+      h("summary", {}, "Chats and settings"),
+      choice("Chat", { value: chat.id, oninput: ({ target }) => chats.open(target.value) }, listed),
+      choice("Compare with", setting("rival"), [["", "Nothing"], ...models]),
+      field("System prompt", setting("system", { rows: 3 }), "textarea"),
+      h(
+        "div",
+        { className: "pair" },
+        field("Temperature", setting("temperature", { type: "number", min: 0, max: 2, step: "any" })),
+        field("Max tokens", setting("maxTokens", { type: "number", min: 1, placeholder: "No limit" })),
+      ),
+      field("Stop texts, one a line", setting("stop", { rows: 1 }), "textarea"),
+      row(
+        button("Delete chat", ifSure("Delete this chat?", () => chats.remove(chat))),
+        button("Delete all", ifSure("Delete all your chats and settings here?", chats.removeAll)),
+      ),
+    ),
+  );
+}
+
+function turnView(chat, place) {
+  const { question, answers } = chat.turns[place];
+  const asked = chat.turns.findLast((turn) => turn.answers.some((each) => !each.problem));
+  const without = asked?.answers.filter((answer) => answer.leftOut > place) ?? [];
+  const whose = without.length < asked?.answers.length ? ` of ${without[0]?.model}` : "";
+  return h(
+    "div",
+    { key: place, className: without.length ? "turn left-out" : "turn" },
+    without.length > 0 && note(`Left out, to fit the context${whose}.`),
+    h("article", { className: "question" }, question),
+    h("div", { className: "answers" }, answers.map((_, column) => answerView(chat, place, column))),
+  );
+}
+
+function answerView(chat, place, column) {
+  const answer = chat.turns[place].answers[column];
+  const isLast = place === chat.turns.length - 1;
+  const isOpen = isLast && running.has(chat) && !answer.ending;
+  const quiet = { className: "quiet" };
+  const remark = isOpen ? progressOf(answer) : endingOf(answer);
+  const command = { value: copied.command, ariaLabel: "The curl command", rows: 5, readOnly: true };
+  return h(
+    "article",
+    { key: column, className: "answer" },
+    answer.reasoning && h("blockquote", {}, answer.reasoning),
+    h("div", { className: "text" }, markdown(answer, !isOpen)),
+    remark && h("p", { className: "remark" }, remark),
+    answer.problem && problem(answer.problem),
+    note(figuresOf(answer)),
+    !isOpen &&
+      row(
+        button("Copy as curl", () => copyCurl(answer, curlCommand(chat, place, column)), quiet),
+        isLast && !running.has(chat) && button("Retry", () => retry(chat, column), quiet),
+        isLast && !running.has(chat) && button("Edit", () => edit(chat), quiet),
+        copied.answer === answer && h("span", { role: "status" }, copied.command ? "Copy this:" : "Copied."),
+      ),
+    copied.answer === answer && copied.command && h("textarea", command),
+  );
+}
+
+function progressOf({ model, text, reasoning }) {
+  const waiting = !text && !reasoning && "Waiting for the model…";
+  return server.trouble?.message ?? STATES[modelNamed(model)?.state] ?? waiting;
+}
+
+function endingOf({ ending, text }) {
+  if (!ending) return "The connection broke before the answer ended.";
+  return ending === "whole" && !text.trim() ? "The answer is empty." : ENDINGS[ending];
+}
+
+function figuresOf({ model, usage }) {
+  if (!usage) return model;
+  const rate = usage.rate > 0 && usage.rate < Infinity && `${usage.rate.toFixed(1)} tokens/s`;
+  const wait = `first after ${usage.wait.toFixed(2)} s`;
+  return [model, plural(usage.tokens, "token"), rate, wait].filter(Boolean).join(" · ");
+}

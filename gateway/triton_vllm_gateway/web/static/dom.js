@@ -1,41 +1,55 @@
-// Every element is built here, and a string always becomes text, never markup.
+// Views describe elements, and `patch` changes only what differs. So selections, clicks, focus and
+// what was typed outlast a refresh. A string always becomes text, never markup.
 
-export const byId = (id) => document.getElementById(id);
+/** `key` tells siblings apart. Children that are false, null or empty are left out. */
+export const h = (tag, props = {}, ...children) => ({
+  tag,
+  props,
+  children: children.flat(Infinity).filter(Boolean),
+});
 
-export const count = new Intl.NumberFormat("en").format;
+const described = new WeakMap();
 
-export function element(tag, properties = {}, ...children) {
-  const made = Object.assign(document.createElement(tag), properties);
-  made.append(...children.flat().filter(Boolean));
-  return made;
+function identity(description) {
+  const { tag, props } = description;
+  return tag ? `${tag} ${props.key ?? props.className?.split(" ")[0]}` : "text";
 }
 
-export const badge = (state) =>
-  element("span", { className: `badge ${state}` }, state.replace("_", " "));
-
-export const note = (text) => element("p", { className: "muted" }, text);
-
-export function facts(pairs) {
-  const fact = ([name, value]) =>
-    element("div", {}, element("dt", {}, name), element("dd", {}, value));
-  return element("dl", {}, Object.entries(pairs).map(fact));
+export function patch(parent, children) {
+  const oldNodes = [...parent.childNodes].reverse();
+  const spare = Map.groupBy(oldNodes, (node) => identity(described.get(node) ?? ""));
+  const nodes = children.map((child) => {
+    const old = spare.get(identity(child))?.pop();
+    if (!child.tag) return patchText(old ?? new Text(), child);
+    return patchElement(old ?? document.createElement(child.tag), child);
+  });
+  for (const unused of spare.values()) unused.forEach((node) => node.remove());
+  let next = parent.firstChild;
+  for (const node of nodes) {
+    if (node === next) next = next.nextSibling;
+    else parent.insertBefore(node, next);
+  }
 }
 
-export function table(headings, rows) {
-  const row = (tag, cells) => element("tr", {}, cells.map((cell) => element(tag, {}, cell)));
-  const head = element("thead", {}, row("th", headings));
-  const body = element("tbody", {}, rows.map((cells) => row("td", cells)));
-  return element("div", { className: "table", tabIndex: 0 }, element("table", {}, head, body));
+function patchText(node, text) {
+  const old = node.data;
+  if (old === text) return node;
+  let same = 0;
+  while (same < old.length && old[same] === text[same]) same++;
+  node.replaceData(same, old.length - same, text.slice(same));
+  return node;
 }
 
-const drawn = new WeakMap();
-
-/** Draws only what has changed, and keeps the keyboard's place among the buttons. */
-export function redraw(parent, data, draw) {
-  const state = JSON.stringify(data);
-  if (drawn.get(parent) === state) return;
-  drawn.set(parent, state);
-  const focused = parent.contains(document.activeElement) && document.activeElement.id;
-  parent.replaceChildren(...draw());
-  if (focused) byId(focused)?.focus();
+function patchElement(node, description) {
+  const old = described.get(node);
+  if (old === description) return node;
+  described.set(node, description);
+  // Before the properties, since a select's value needs its options.
+  if (description.children.length || old?.children.length) patch(node, description.children);
+  for (const name of Object.keys({ ...old?.props, ...description.props })) {
+    const value = description.props[name];
+    const isSame = old && (name === "value" ? node.value : old.props[name]) === value;
+    if (!isSame && name !== "key" && (old || value !== undefined)) node[name] = value ?? "";
+  }
+  return node;
 }

@@ -1,85 +1,94 @@
-// Chooses the view, keeps it fresh, and shows what goes wrong.
+// Asks for a key, chooses the view, and keeps it fresh.
 
-import { KeyNeeded, apiKey } from "./api.js";
+import * as admin from "./admin.js";
+import { Failure, get, session, useSecret } from "./api.js";
 import * as batches from "./batches.js";
 import * as chat from "./chat.js";
-import { byId } from "./dom.js";
+import * as chats from "./chats.js";
+import { h } from "./dom.js";
 import * as models from "./models.js";
+import { button, fault, field, form, note, problem } from "./parts.js";
+import { draw, show } from "./screen.js";
 import * as usage from "./usage.js";
 
-const VIEWS = new Map(Object.entries({ chat, models, batches, usage }));
 const REFRESH_MS = 2000;
 
 let timer;
-let problemPasses = false; // whether the next refresh that succeeds takes the message away
+let trouble = null; // why the last refresh failed
 
-const chosenView = () => (VIEWS.has(location.hash.slice(1)) ? location.hash.slice(1) : "chat");
-const isAskingForKey = () => !byId("key-form").hidden;
-
-function say(problem, passes = false) {
-  const line = byId("problem");
-  if (line.textContent !== problem) line.textContent = problem;
-  line.hidden = !problem;
-  problemPasses = passes;
+function views() {
+  const all = { Chat: chat, Models: models, Batches: batches, Usage: usage };
+  return Object.entries(session.key?.manages ? { ...all, Admin: admin } : all);
 }
 
-function report(error, passes) {
-  if (!(error instanceof KeyNeeded)) return say(error.message, passes);
-  if (isAskingForKey()) return;
-  say(apiKey.get() ? error.message : "");
-  apiKey.forget();
-  byId("key-form").hidden = false;
-  layOut();
-  byId("key").focus();
-}
-
-function layOut() {
-  for (const section of document.querySelectorAll("[data-view]")) {
-    section.hidden = isAskingForKey() || section.dataset.view !== chosenView();
-  }
-  for (const link of document.querySelectorAll("nav a")) {
-    link.setAttribute("aria-current", link.hash === `#${chosenView()}` ? "page" : "false");
-  }
-  byId("forget-key").hidden = !apiKey.get();
-}
+const hashOf = (title) => `#${title.toLowerCase()}`;
+const chosen = () => views().find(([title]) => hashOf(title) === location.hash) ?? views()[0];
 
 async function refresh() {
-  if (!document.hidden && !isAskingForKey()) {
+  clearTimeout(timer);
+  if (!document.hidden && !session.isRefused) {
     try {
-      await VIEWS.get(chosenView()).refresh();
-      if (problemPasses) say("");
+      if (!session.key) {
+        session.key = await get("page/key");
+        chats.load();
+        draw();
+      }
+      await chosen()[1].refresh();
+      trouble = null;
     } catch (error) {
-      report(error, true);
+      trouble = error;
     }
+    draw();
   }
+  if (session.isRefused) return chats.running.forEach((stopper) => stopper.abort());
   clearTimeout(timer);
   timer = setTimeout(refresh, REFRESH_MS);
 }
 
-function showView() {
-  say("");
-  layOut();
-  refresh();
+async function enterKey({ secret }) {
+  const given = secret.value.trim();
+  if (!/^[ -~]+$/.test(given)) throw new Failure("A key has only ASCII characters. Check what you pasted.");
+  await get("page/key", { secret: given });
+  useSecret(given);
 }
 
-byId("key-form").addEventListener("submit", (event) => {
-  event.preventDefault();
-  const key = byId("key").value.trim();
-  if (!/^[ -~]+$/.test(key)) return say("A key has only ASCII characters. Check what you pasted.");
-  apiKey.set(key);
-  byId("key").value = "";
-  byId("key-form").hidden = true;
-  showView();
-  byId("message").focus();
+function keyForm() {
+  // After a key has failed, somebody may still be typing a message, so the focus stays away.
+  const props = { name: "secret", type: "password", autocomplete: "off", required: true };
+  return h(
+    "div",
+    { className: "card narrow" },
+    h("h2", {}, "This gateway needs an API key"),
+    session.secret && fault("Your key no longer works. It was revoked or replaced, or has expired."),
+    note("Its operator can make one for you. The key stays in this tab until you close it."),
+    form("key", "Continue", enterKey, field("API key", { ...props, autofocus: !session.key })),
+  );
+}
+
+function page() {
+  const isOpen = session.key && !session.isRefused;
+  const [title, { view }] = chosen();
+  const link = ([name]) =>
+    h("a", { href: hashOf(name), ariaCurrent: name === title ? "page" : "false" }, name);
+  const logo = h("img", { src: "page/icon.svg", alt: "", width: 26, height: 26 });
+  const content = isOpen && h("section", { ariaLabel: title, className: title.toLowerCase() }, view());
+  return [
+    h(
+      "header",
+      {},
+      h("h1", {}, logo, "triton-vllm"),
+      isOpen && h("nav", { ariaLabel: "Views" }, views().map(link)),
+      isOpen && session.secret && button("Forget key", () => useSecret(null)),
+    ),
+    h("main", { key: isOpen && title }, session.isRefused ? keyForm() : content),
+    trouble && !session.isRefused && problem(trouble, { id: "trouble" }),
+  ];
+}
+
+addEventListener("hashchange", () => {
+  draw();
+  refresh();
 });
-byId("forget-key").addEventListener("click", () => {
-  apiKey.forget();
-  location.reload(); // so that nothing of that key's stays on the screen
-});
-addEventListener("hashchange", showView);
-// So a view's buttons need no error handling of their own.
-addEventListener("unhandledrejection", (event) => {
-  event.preventDefault();
-  report(event.reason, false);
-});
-showView();
+document.addEventListener("visibilitychange", refresh);
+show(page);
+refresh();

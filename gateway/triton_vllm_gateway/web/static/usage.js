@@ -1,7 +1,9 @@
 // Usage as a bar for each day, stacked by model or key, above a table of the totals.
 
 import { download, get } from "./api.js";
-import { byId, count, element, note, redraw, table } from "./dom.js";
+import { h } from "./dom.js";
+import { action, bound, choice, count, note, problemAt, utcDay } from "./parts.js";
+import { attempt } from "./screen.js";
 
 const DAY_MS = 86_400_000;
 const COLOURS = 6; // in style.css. The last is for all the rest
@@ -14,23 +16,42 @@ const MEASURES = {
 const sum = (rows, measure) => rows.reduce((total, row) => total + measure(row), 0);
 const colour = (place) => `series-${Math.min(place, COLOURS - 1)}`;
 
+const chosen = { unit: "tokens", group: "model", days: "30" };
+let report = null;
+
 /** In UTC, as the gateway counts them, and oldest first. */
 function chosenDays() {
-  const length = Number(byId("days").value);
-  const day = (ago) => new Date(Date.now() - ago * DAY_MS).toISOString().slice(0, 10);
-  return Array.from({ length }, (_, place) => day(length - 1 - place));
+  const length = Number(chosen.days);
+  return Array.from({ length }, (_, place) => utcDay(Date.now() - (length - 1 - place) * DAY_MS));
 }
 
 export async function refresh() {
   const days = chosenDays();
   const { data } = await get(`usage?start=${days[0]}`);
-  const [unit, group] = [byId("measure").value, byId("group").value];
-  redraw(byId("usage-report"), [data, days, unit, group], () => {
-    if (!data.length) return [note("Nothing was used in this period.")];
-    const series = [...Map.groupBy(data, (row) => row[group])];
-    series.sort(([, a], [, b]) => sum(b, MEASURES[unit]) - sum(a, MEASURES[unit]));
-    return [chart(days, series, unit), totals(series, group)];
-  });
+  if (days.length === Number(chosen.days)) report = { days, data };
+}
+
+export function view() {
+  const { unit, group } = chosen;
+  const series = [...Map.groupBy(report?.data ?? [], (row) => row[group])];
+  series.sort(([, a], [, b]) => sum(b, MEASURES[unit]) - sum(a, MEASURES[unit]));
+  const periods = ["7", "30", "90"].map((days) => [days, `${days} days`]);
+  const save = () => download(`usage?format=csv&start=${chosenDays()[0]}`, "usage.csv");
+  return h(
+    "div",
+    { className: "card" },
+    h(
+      "div",
+      { className: "row choices" },
+      choice("Show", bound(chosen, "unit"), [["tokens", "Tokens"], ["requests", "Requests"]]),
+      choice("By", bound(chosen, "group"), [["model", "Model"], ["key", "Key"]]),
+      choice("Period", bound(chosen, "days", () => attempt("usage", refresh)), periods),
+      action("usage", "Download CSV", save),
+    ),
+    problemAt("usage"),
+    report && !series.length && note("Nothing was used in this period."),
+    series.length > 0 && [chart(report.days, series, unit), totals(series, group)],
+  );
 }
 
 function chart(days, series, unit) {
@@ -42,35 +63,34 @@ function chart(days, series, unit) {
 
   function bar(stack, day) {
     const pieces = stack.map((value, place) => {
-      const title = `${day}, ${series[place][0]}: ${count(value)} ${unit}`;
-      const piece = element("div", { className: colour(place), title });
-      piece.style.height = `${(100 * value) / top}%`;
-      return value && piece;
+      const title = `${day} UTC, ${series[place][0]}: ${count(value)} ${unit}`;
+      const style = `height: ${(100 * value) / top}%`;
+      return value && h("div", { className: colour(place), title, style });
     });
-    return element("div", {}, pieces);
+    return h("div", {}, pieces);
   }
 
   const labels = (className, texts) =>
-    element("div", { className }, texts.map((text) => element("span", {}, text)));
-  return element(
+    h("div", { className }, texts.map((text) => h("span", {}, text)));
+  return h(
     "div",
     { className: "chart", role: "img", ariaLabel: `The ${unit} of each day, at most ${most}` },
     labels("scale", [top, top / 2, 0].map((value) => count(value))),
-    element("div", { className: "bars" }, stacks.map((stack, place) => bar(stack, days[place]))),
-    labels("days", [days[0], days.at(-1)]),
+    h("div", { className: "bars" }, stacks.map((stack, place) => bar(stack, days[place]))),
+    labels("days", [days[0], `${days.at(-1)} (UTC)`]),
   );
 }
 
 function totals(series, group) {
   const headings = [group === "key" ? "Key" : "Model", "Requests", "Prompt", "Completion"];
-  const cells = ([name, rows], place) => [
-    [element("span", { className: `swatch ${colour(place)}` }), name],
-    ...COUNTS.map((field) => count(sum(rows, (row) => row[field]))),
-  ];
-  return table(headings, series.map(cells));
+  const line = (key, name, rows) =>
+    h("tr", { key }, h("td", {}, name), COUNTS.map((field) => h("td", {}, count(sum(rows, (row) => row[field])))));
+  const swatch = (place) => h("span", { className: `swatch ${colour(place)}` });
+  return h(
+    "table",
+    {},
+    h("thead", {}, h("tr", {}, headings.map((text) => h("th", {}, text)))),
+    h("tbody", {}, series.map(([name, rows], place) => line(name, [swatch(place), name], rows))),
+    h("tfoot", {}, line("", "Total", series.flatMap(([, rows]) => rows))),
+  );
 }
-
-byId("usage-choices").addEventListener("change", refresh);
-byId("usage-csv").addEventListener("click", () =>
-  download(`usage?format=csv&start=${chosenDays()[0]}`, "usage.csv"),
-);

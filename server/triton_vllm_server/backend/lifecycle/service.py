@@ -25,6 +25,7 @@ from triton_vllm_server.backend.lifecycle.request_log import log_request
 from triton_vllm_server.backend.lifecycle.revisions import Revisions
 from triton_vllm_server.backend.lifecycle.supervisor import Supervisor
 from triton_vllm_server.backend.wire.outbox import Outbox
+from triton_vllm_server.config.load_faults import unloaded_models
 from triton_vllm_server.config.repository import deployment_of
 from triton_vllm_server.config.server_folder import ServerFolder
 from triton_vllm_server.config.settings import DEPLOYMENT_VARIABLE, Settings
@@ -37,7 +38,7 @@ _TICK = 0.1
 _QUIET_STREAMS = 8
 _MESSAGES_PER_SECOND = 1000
 _MAX_STREAM_INTERVAL = 8
-_SHOWN_STATS = set(ModelStatus.__struct_fields__) & vars(Stats()).keys()
+_SHOWN_STATS = set(ModelStatus.__struct_fields__) & vars(Stats()).keys() - {"waiting"}
 
 
 @dataclass(slots=True)
@@ -67,7 +68,7 @@ class Service:
         self._bytes = Admission("max_queued_bytes", "the request's size")
         repository = settings.model_folder.parent
         self._deployment = os.environ.get(DEPLOYMENT_VARIABLE) or deployment_of(repository)
-        self._uncarried = 0
+        self._uncarried = self._without_engine = 0
         self.draining = False
 
     @property
@@ -141,6 +142,8 @@ class Service:
             open_responses=self._outbox.open_responses(),
             max_json_items=self.settings.max_json_items,
             max_prompt_bytes=self.settings.max_prompt_bytes,
+            unloaded_models=unloaded_models(),
+            waiting=stats.waiting + self._without_engine,
             **{name: getattr(stats, name) for name in _SHOWN_STATS},
             protocol=VERSION,
         )
@@ -167,14 +170,22 @@ class Service:
 
     async def _run(self, job: Job, request: Request) -> None:
         try:
-            while not (supervisor := self.revisions.current).can_run(request):
-                await (asyncio.sleep(_TICK) if supervisor.is_serving else supervisor.wake(job))
+            supervisor = await self._until_it_can_run(job, request)
             job.stream_interval = self._stream_interval(job, request)
             await supervisor.run(job, request)
         except Exception as error:
             self._end(job, coded(error))
         else:
             self._end(job, None)
+
+    async def _until_it_can_run(self, job: Job, request: Request) -> Supervisor:
+        self._without_engine += 1
+        try:
+            while not (supervisor := self.revisions.current).can_run(request):
+                await (asyncio.sleep(_TICK) if supervisor.is_serving else supervisor.wake(job))
+            return supervisor
+        finally:
+            self._without_engine -= 1
 
     def _stream_interval(self, job: Job, request: Request) -> int:
         """Tokens a message, so that requests which pay for each message stay within a budget."""

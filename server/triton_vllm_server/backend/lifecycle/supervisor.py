@@ -136,6 +136,7 @@ class Supervisor:
         else:
             await self._retire()
             await self.adapters.refresh(None, self.facts)
+            self._load_fault = _cannot_load(self.facts.fault) if self.facts.fault else None
         self._task = asyncio.create_task(self._supervise())
 
     async def wake(self, job: Job) -> None:
@@ -336,8 +337,7 @@ class Supervisor:
             message = f"the model cannot wake: {error}"
             self._load_fault = FailedPreconditionError(message, Reason.LOAD_FAILED)
         elif self._failed_loads >= tries:
-            message = f"the model cannot load: {explain(error)}"
-            self._load_fault = UnavailableError(message, Reason.LOAD_FAILED)
+            self._load_fault = _cannot_load(explain(error))
 
     async def _back_off(self, seconds: float) -> None:
         """Weights that are mended end it early."""
@@ -356,6 +356,10 @@ class Supervisor:
             self._stats.running, self._stats.waiting, self._stats.kv_cache_usage = 0, 0, 0.0
         self._engine, self.memory = None, 0
         self._reservation.release()
+
+
+def _cannot_load(cause: str) -> UnavailableError:
+    return UnavailableError(f"the model cannot load: {cause}", Reason.LOAD_FAILED)
 
 
 def explain(error: Exception) -> str:

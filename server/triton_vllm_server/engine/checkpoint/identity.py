@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any, Final
 
 from huggingface_hub import try_to_load_from_cache
+from safetensors import SafetensorError, safe_open
 
 from triton_vllm_server.config.files import states_of
 from triton_vllm_server.config.fingerprints import WHOLE_BYTES, fingerprint_of, sample_digest
@@ -64,6 +65,18 @@ def blocks_fingerprint(model: Any, settings: Settings, fingerprint: str) -> str:
 def checkpoint_state(model: Any) -> object:
     """Of a folder's weights, which may be replaced at any time. The hub's cache only grows."""
     return states_of(Path(), _first_kinds(Path(model.model), _MODEL_FILES))
+
+
+def damage_in(model: Any) -> str:
+    """What the headers of its weights show, such as a copy that was cut off."""
+    folder = local_folder(model.model, model.revision)
+    for file in _first_kinds(folder, _MODEL_FILES) if folder else ():
+        try:
+            if file.suffix == ".safetensors" and file.exists():
+                safe_open(file, "numpy")
+        except (SafetensorError, OSError) as error:
+            return f"{file.name} is cut off or damaged ({error})"
+    return ""
 
 
 def _first_kinds(folder: Path, groups: tuple[tuple[str, ...], ...]) -> list[Path]:

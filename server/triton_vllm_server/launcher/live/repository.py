@@ -8,8 +8,8 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from triton_vllm_protocol.backoff import backoff
+from triton_vllm_server.config.load_faults import LoadFault, write_faults
 from triton_vllm_server.launcher.console import say
-from triton_vllm_server.launcher.live.faults import LoadFault, write_faults
 from triton_vllm_server.launcher.live.folder import ModelFolder, scan_repository
 from triton_vllm_server.launcher.live.mirror import Mirror, Snapshot
 
