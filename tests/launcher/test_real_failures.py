@@ -123,7 +123,7 @@ def test_a_torn_checkpoint_fails_by_its_own_cause_until_it_is_mended(server, gat
         line = [command("llm-server"), "--check", "--url", server.grpc]
         return subprocess.run(line, capture_output=True, text=True)
 
-    cause = "model.safetensors is cut off or damaged"
+    cause = "model.safetensors is damaged or half written"
     assert cause in gateway.http.get("/stats").json()["models"]["torn"]["detail"]  # nobody asked
     line = {"custom_id": "0", "url": "/generate", "body": {"model": "torn", **GREEDY}}
     with gateway.openai() as client:

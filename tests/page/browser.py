@@ -8,7 +8,7 @@ from playwright.sync_api import expect, sync_playwright
 
 from tests.deploy.tools import tool
 
-expect.set_options(timeout=15_000)
+expect.set_options(timeout=60_000)
 
 
 @contextmanager

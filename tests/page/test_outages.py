@@ -18,7 +18,7 @@ from tests.support.server import Server, scripted
 def server(tmp_path_factory):
     torn = shutil.copytree(weights.adapter("gamma"), tmp_path_factory.mktemp("torn") / "torn")
     (torn / "adapter_model.safetensors").write_bytes(b"cut")
-    served = {"vllm_model": scripted({"torn": torn}), "sleepy": scripted(on_demand=True)}
+    served = {"vllm_model": scripted(), "sleepy": scripted({"torn": torn}, on_demand=True)}
     with Server(served) as running:
         yield running
 
@@ -56,7 +56,7 @@ def frozen(process):
 
 def test_a_folder_or_an_adapter_that_fails_has_its_cause(pages, server):
     cards, _ = pages
-    expect(card(cards, "vllm_model")).to_contain_text("The adapter torn is broken: ")
+    expect(card(cards, "sleepy")).to_contain_text("torn is broken: adapter_model.safetensors")
     scripted(typo=1).write(server.repository / "new")
     expect(state(cards, "new")).to_have_text("failed")
     expect(card(cards, "new")).to_contain_text("unknown key 'typo'")

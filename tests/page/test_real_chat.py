@@ -63,14 +63,14 @@ def test_a_full_context_is_told_and_the_oldest_turns_are_left_out(page, stack):
     page.get_by_label("Model or adapter").select_option("tiny")
     context = stack.status("tiny").context_length
     page.route("**/v1/chat/completions", without_end)
-    expect(ask(page, " a" * (context - 100))).to_contain_text("The context is full")
+    expect(ask(page, "1" * (context - 300))).to_contain_text("The context is full")
     page.get_by_label("Max tokens").fill("4")
-    for number, question in enumerate(["Go on.", " b" * (context // 2), " c" * (context // 2)]):
+    for number, question in enumerate(["Go on.", "2" * (context // 2), "3" * (context // 2)]):
         expect(ask(page, question)).to_contain_text("4 tokens")
         expect(page.locator(".left-out")).to_have_count([1, 1, 3][number])
     assert [each["content"] for each in sent(page)[-1]["messages"]] == [question]
 
-    expect(ask(page, " d" * context)).to_contain_text("does not fit the model's context")
+    expect(ask(page, "4" * context)).to_contain_text("does not fit the model's context")
     expect(ask(page, "Short")).to_contain_text("4 tokens")
 
 

@@ -81,3 +81,9 @@ def made(name, script, find_python=runtime_python, /, **recipe):
             subprocess.run([find_python(), script, draft, json.dumps(recipe)], check=True)
             draft.rename(folder)
     return folder
+
+
+def hollow_weights(mark=""):
+    """A safetensors file without tensors, for an engine that reads none."""
+    header = json.dumps({"__metadata__": {"mark": mark}}).encode()
+    return len(header).to_bytes(8, "little") + header

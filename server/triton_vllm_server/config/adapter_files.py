@@ -18,6 +18,7 @@ from triton_vllm_server.config.fingerprints import fingerprint_of
 from triton_vllm_server.config.peft_config import check_features, rank_of, scaling_of
 from triton_vllm_server.config.settings import Settings, SettingsError, read_json_object
 from triton_vllm_server.config.uploads import uploaded
+from triton_vllm_server.config.weight_files import damage_in
 
 TABLE = "multi_lora.json"
 ON_THE_HUB = "hf://"
@@ -131,6 +132,8 @@ def copy_adapter(source: Source, target: Path, max_bytes: int) -> AdapterCopy:
     except OSError as error:
         raise SettingsError(f"its files could not be copied: {error.strerror}") from None
     check_features(config := read_json_object(target / ADAPTER_CONFIG))
+    if damage := damage_in(target / weights):
+        raise SettingsError(damage)
     template = _chat_template(target)
     with (target / weights).open("rb") as file:
         content = hashlib.file_digest(file, "sha256").digest()

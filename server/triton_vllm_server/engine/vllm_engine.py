@@ -24,8 +24,8 @@ from triton_vllm_server.engine.checkpoint.adapter_shapes import check_adapter
 from triton_vllm_server.engine.checkpoint.carried import Carried
 from triton_vllm_server.engine.checkpoint.identity import (
     blocks_fingerprint,
+    checkpoint_damage,
     checkpoint_state,
-    damage_in,
     model_fingerprint,
     naming_an_unknown_architecture,
 )
@@ -76,10 +76,10 @@ class VllmEngine:
         install_scheduler(self._config, fair="scheduling_policy" not in self._settings.engine_args)
         model, bits = self._config.model_config, self._settings.weight_bits
         self._demand = demand_of(model, self._args, room, bits)
-        return replace(self._facts(), fault=damage_in(model))
+        return replace(self._facts(), fault=checkpoint_damage(model))
 
     async def load(self, allotment: Allotment) -> EngineFacts:
-        if damage := damage_in(self._config.model_config):
+        if damage := checkpoint_damage(self._config.model_config):
             raise InternalError(damage)
         apply_allotment(self._config, self._demand.room, allotment)
         gc.set_threshold(*USUAL_THRESHOLDS)  # a forked core inherits them

@@ -8,6 +8,7 @@ import pytest
 
 from tests.support.models import scripted
 from tests.support.scripted_engine import answer
+from tests.support.weights import hollow_weights
 from tests.unit.backend.harness import until
 
 
@@ -21,7 +22,7 @@ def save(tmp_path):
     def save(name, weights="weights", **config):
         (folder := tmp_path / name).mkdir()
         (folder / "adapter_config.json").write_text(json.dumps({"r": 8} | config))
-        (folder / "adapter_model.safetensors").write_text(weights)
+        (folder / "adapter_model.safetensors").write_bytes(hollow_weights(weights))
         return str(folder)
 
     return save

@@ -7,6 +7,7 @@ import pytest
 
 from tests.support import scripted_engine
 from tests.support.scripted_engine import answer
+from tests.support.weights import hollow_weights
 from tests.unit.backend.harness import ENDLESS
 from triton_vllm_server.config.settings import SettingsError
 from triton_vllm_server.engine.interface import PROCESS_DIED, engine_stopped
@@ -57,7 +58,7 @@ async def test_only_a_good_request_wakes_a_model_and_disuse_puts_it_to_sleep(
     load, engines, tmp_path
 ):
     (tmp_path / "adapter_config.json").write_text("{}")
-    (tmp_path / "adapter_model.safetensors").touch()
+    (tmp_path / "adapter_model.safetensors").write_bytes(hollow_weights())
     backend = await load(adapters={"mine": tmp_path}, idle_timeout=0.2, gib=1)
     status = await backend.status()
     assert (status.state, status.healthy, status.adapters) == ("sleeping", True, ("mine",))

@@ -6,6 +6,7 @@ import msgspec
 import pytest
 
 from tests.support.scripted_engine import answer
+from tests.support.weights import hollow_weights
 from tests.unit.backend.harness import ENDLESS, until
 from triton_vllm_protocol.carrier import Batch
 from triton_vllm_protocol.errors import Reason
@@ -18,7 +19,7 @@ LIMITS = {"max_num_queued_reqs": 4, "max_prompt_bytes": 1000, "max_json_bytes": 
 
 async def test_a_default_adapter_serves_unless_the_base_is_named(load, tmp_path):
     (tmp_path / "adapter_config.json").write_text("{}")
-    (tmp_path / "adapter_model.safetensors").touch()
+    (tmp_path / "adapter_model.safetensors").write_bytes(hollow_weights())
     backend = await load(adapters={"gamma": tmp_path}, default_lora="gamma")
     default = await backend.send(text_input="Hi", stream=True)
     base = await backend.send(text_input="Hi", stream=True, sampling_parameters={"lora_name": ""})

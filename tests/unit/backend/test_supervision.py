@@ -6,6 +6,7 @@ import pytest
 
 from tests.support.models import scripted
 from tests.support.scripted_engine import answer
+from tests.support.weights import hollow_weights
 from tests.unit.backend.harness import ENDLESS
 from triton_vllm_protocol.errors import Reason
 from triton_vllm_protocol.requests import Generate
@@ -67,7 +68,7 @@ async def test_a_rebuild_that_hangs_is_given_up_but_not_one_that_downloads(load)
 @pytest.mark.parametrize("on_demand", [False, True])
 async def test_an_adapter_that_kills_the_engine_is_set_aside(load, tmp_path, on_demand):
     (tmp_path / "adapter_config.json").write_text('{"kills_engine": true}')
-    (tmp_path / "adapter_model.safetensors").touch()
+    (tmp_path / "adapter_model.safetensors").write_bytes(hollow_weights())
     backend = await load(on_demand=on_demand)
     (backend.folder / "multi_lora.json").write_text(f'{{"poison": "{tmp_path}"}}')
     await backend.until_status(lambda now: now.adapters or now.broken_adapters)

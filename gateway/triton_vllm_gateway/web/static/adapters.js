@@ -27,7 +27,11 @@ function adapterCard({ name, model, version, kept_versions, bytes, added_by, add
   const place = `adapter ${model}:${name}`;
   const behind = Object.entries(replicas).filter(([, state]) => state !== "serving");
   const serving = Object.keys(replicas).length - behind.length;
-  const state = serving ? "serving" : behind.some(([, each]) => each === "loading") ? "loading" : "failed";
+  const state = serving
+    ? "serving"
+    : behind.some(([, each]) => each === "loading")
+      ? "loading"
+      : "failed";
   const rollBack = () => post(pathOf(name, model, "/rollback")).then(refresh);
   return card(
     place,
@@ -41,19 +45,31 @@ function adapterCard({ name, model, version, kept_versions, bytes, added_by, add
     }),
     behind.map(([address, why]) => (why === "loading" ? note : fault)(`${address}: ${why}`)),
     row(
-      kept_versions.length > 1 && action(place, "Roll back", rollBack, `Drop version ${version} of ${name}?`),
-      action(place, "Remove", () => remove(pathOf(name, model)).then(refresh), `Remove every version of ${name}?`),
+      kept_versions.length > 1 &&
+        action(place, "Roll back", rollBack, `Drop version ${version} of ${name}?`),
+      action(
+        place,
+        "Remove",
+        () => remove(pathOf(name, model)).then(refresh),
+        `Remove every version of ${name}?`,
+      ),
     ),
     problemAt(place),
   );
 }
 
 export function view() {
-  const models = Object.values(server.models).filter((each) => each.task && !each.pipeline_inputs.length);
+  const models = Object.values(server.models).filter(
+    (each) => each.task && !each.pipeline_inputs.length,
+  );
   models.sort((a, b) => (b.task === "generate") - (a.task === "generate"));
   const fields = [
     field("Name", { name: "adapter", required: true }),
-    choice("Model", { name: "model" }, models.map(({ name }) => [name, name])),
+    choice(
+      "Model",
+      { name: "model" },
+      models.map(({ name }) => [name, name]),
+    ),
     field("Files", { name: "files", type: "file", multiple: true, required: true }),
     note("adapter_config.json, adapter_model.safetensors, and its chat template if it has one."),
   ];

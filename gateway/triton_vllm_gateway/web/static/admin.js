@@ -8,7 +8,8 @@ import * as models from "./models.js";
 
 const PARTS = Object.entries({ Keys: keys, Aliases: aliases, Adapters: adapters });
 
-export const refresh = () => Promise.all([keys, aliases, adapters, models].map((each) => each.refresh()));
+export const refresh = () =>
+  Promise.all([keys, aliases, adapters, models].map((each) => each.refresh()));
 
 export const view = () =>
   PARTS.map(([title, part]) => h("section", { ariaLabel: title }, h("h2", {}, title), part.view()));

@@ -39,7 +39,10 @@ function aliasCard(alias) {
   const { name, targets, fallbacks, missing } = alias;
   const place = `alias ${name}`;
   const total = Object.values(targets).reduce((sum, weight) => sum + weight);
-  const share = ([target, weight]) => [target, `${Number(((100 * weight) / total).toPrecision(3))}%`];
+  const share = ([target, weight]) => [
+    target,
+    `${Number(((100 * weight) / total).toPrecision(3))}%`,
+  ];
   return card(
     name,
     name,
@@ -47,7 +50,10 @@ function aliasCard(alias) {
     facts(Object.fromEntries(Object.entries(targets).map(share))),
     fallbacks.length && note(`Falls back on ${fallbacks.join(", ")}`),
     missing.length && fault(`Not served now: ${missing.join(", ")}`),
-    folded("Change", form(`targets of ${name}`, "Save", (given) => set(name, given), settings(alias))),
+    folded(
+      "Change",
+      form(`targets of ${name}`, "Save", (given) => set(name, given), settings(alias)),
+    ),
     row(action(place, "Remove", () => remove(pathOf(name)).then(refresh), `Remove ${name}?`)),
     problemAt(place),
   );

@@ -7,7 +7,10 @@ import { draw, drawSoon } from "./screen.js";
 
 const ROUTE = "v1/chat/completions";
 const TOO_LONG = "This does not fit the model's context. Shorten it, or lower Max tokens.";
-const STREAMED = { stream: true, stream_options: { include_usage: true, continuous_usage_stats: true } };
+const STREAMED = {
+  stream: true,
+  stream_options: { include_usage: true, continuous_usage_stats: true },
+};
 
 /** Side by side, each model hears its own answers. */
 const answerIn = (turn, column) => turn.answers[column] ?? turn.answers[0];
@@ -24,7 +27,13 @@ function requestOf(chat, place, column) {
   const number = (text) => (text === "" ? undefined : Number(text));
   return {
     model: model || undefined,
-    messages: [...system, ...chat.turns.slice(leftOut, place + 1).flatMap(exchange).slice(0, -1)],
+    messages: [
+      ...system,
+      ...chat.turns
+        .slice(leftOut, place + 1)
+        .flatMap(exchange)
+        .slice(0, -1),
+    ],
     temperature: number(settings.temperature),
     max_tokens: number(settings.maxTokens),
     stop: stop.length ? stop : undefined,
@@ -56,7 +65,12 @@ export async function ask(chat, models) {
     const last = chat.turns.map((turn) => answerIn(turn, column)).findLast(isTelling);
     const before = last?.leftOut ?? 0;
     const leftOut = last?.ending === "context" ? shortened(before, place) : before;
-    chat.turns[place].answers[column] = { model, settings: { ...kept.settings }, leftOut, text: "" };
+    chat.turns[place].answers[column] = {
+      model,
+      settings: { ...kept.settings },
+      leftOut,
+      text: "",
+    };
     return stream(chat, place, column, stopper.signal);
   });
   save(chat);
@@ -72,7 +86,9 @@ async function stream(chat, place, column, signal) {
   let first, finishReason;
   try {
     const body = { ...requestOf(chat, place, column), ...STREAMED };
-    for await (const { choices, usage } of events(await call(ROUTE, { method: "POST", body, signal }))) {
+    for await (const { choices, usage } of events(
+      await call(ROUTE, { method: "POST", body, signal }),
+    )) {
       const { content, reasoning } = choices[0]?.delta ?? {};
       answer.text += content ?? "";
       if (reasoning) answer.reasoning = (answer.reasoning ?? "") + reasoning;

@@ -33,7 +33,8 @@ export class Failure extends Error {
 function failureOf(status, { message, code } = {}) {
   const sentence = message && `${message[0].toUpperCase()}${message.slice(1).replace(/\.$/, "")}.`;
   if (status === 401) return new Failure("The gateway does not accept that key.");
-  if (code === "load_failed" || (status < 500 && message)) return new Failure(sentence, { code, status });
+  if (code === "load_failed" || (status < 500 && message))
+    return new Failure(sentence, { code, status });
   if (code === "recovering") return new Failure("The model is recovering.", { detail: message });
   const words = [502, 503, 504].includes(status)
     ? `The ${message ? "server behind the " : ""}gateway is out of reach.`
@@ -68,7 +69,8 @@ function lost({ name }) {
 const json = async (reply) => (await reply).json().catch(lost);
 
 /** For what should take only a moment. */
-export const get = (path, more) => json(call(path, { signal: AbortSignal.timeout(PATIENCE_MS), ...more }));
+export const get = (path, more) =>
+  json(call(path, { signal: AbortSignal.timeout(PATIENCE_MS), ...more }));
 export const post = (path, body) => json(call(path, { method: "POST", body }));
 export const remove = (path) => json(call(path, { method: "DELETE" }));
 
@@ -84,7 +86,8 @@ export async function* events(reply) {
     for (const line of lines.filter((each) => each.startsWith("data: "))) {
       if (line === "data: [DONE]") return;
       const { error, ...event } = JSON.parse(line.slice("data: ".length));
-      if (error) throw new Failure("The answer broke off.", { detail: error.message, code: error.code });
+      if (error)
+        throw new Failure("The answer broke off.", { detail: error.message, code: error.code });
       yield event;
     }
   }

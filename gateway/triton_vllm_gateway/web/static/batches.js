@@ -2,7 +2,19 @@
 
 import { download, get, post } from "./api.js";
 import { h } from "./dom.js";
-import { action, card, cards, count, facts, field, form, moment, note, problemAt, row } from "./parts.js";
+import {
+  action,
+  card,
+  cards,
+  count,
+  facts,
+  field,
+  form,
+  moment,
+  note,
+  problemAt,
+  row,
+} from "./parts.js";
 
 const PAGE = 24;
 const LONGEST_PAGE = 100;
@@ -55,7 +67,11 @@ async function start(controls) {
 }
 
 export function view() {
-  const chooser = field("A file of requests, in OpenAI's batch format", { name: "file", type: "file", required: true });
+  const chooser = field("A file of requests, in OpenAI's batch format", {
+    name: "file",
+    type: "file",
+    required: true,
+  });
   return [
     h("div", { className: "card" }, form("new batch", "Start batch", start, chooser)),
     batches?.length === 0 && note("No batches yet."),
@@ -79,16 +95,21 @@ function batchCard(batch) {
   const reallyFailed = ["cancelling", "finalizing"].includes(status) ? null : failed - unanswered;
   const cancel = () => post(`v1/batches/${id}/cancel`).then(refresh);
   const file = (name, file) =>
-    file && action(id, name, () => download(`v1/files/${file}/content`, `${id}_${name}.jsonl`).catch(gone));
+    file &&
+    action(id, name, () => download(`v1/files/${file}/content`, `${id}_${name}.jsonl`).catch(gone));
   const listed = errors?.data.map((error) => h("li", {}, error.message));
   return card(
     id,
     batch.metadata?.description || batch.endpoint,
     stateOf(batch),
     note(`${id} · ${moment(batch.created_at)}`),
-    h("progress", { max: total || 1, value: completed + (reallyFailed ?? 0), ariaLabel: "Progress" }),
+    h("progress", {
+      max: total || 1,
+      value: completed + (status === "in_progress" ? failed : 0),
+      ariaLabel: "Progress",
+    }),
     facts({
-      Answered: `${count(completed)} of ${count(total)}`,
+      Answered: total ? `${count(completed)} of ${count(total)}` : "–",
       Failed: reallyFailed === null ? "–" : count(reallyFailed),
       [status.startsWith("cancel") ? "Cancelled" : "Not run"]: unanswered && count(unanswered),
       Tokens: count(batch.usage.total_tokens),

@@ -92,14 +92,19 @@ export function view() {
     ariaLabel: "Message",
     placeholder: "Ask something",
     rows: 2,
-    onkeydown: (event) => event.key === "Enter" && !event.shiftKey && !event.isComposing && send(event),
+    onkeydown: (event) =>
+      event.key === "Enter" && !event.shiftKey && !event.isComposing && send(event),
   };
   return [
     settings(chat),
     h(
       "div",
       { className: "card conversation" },
-      h("div", { ...log, tabIndex: 0 }, chat.turns.map((_, place) => turnView(chat, place))),
+      h(
+        "div",
+        { ...log, tabIndex: 0 },
+        chat.turns.map((_, place) => turnView(chat, place)),
+      ),
       kept.isFull && fault("The browser's storage is full, so this is not saved. Delete a chat."),
       h(
         "form",
@@ -113,10 +118,14 @@ export function view() {
 }
 
 function settings(chat) {
-  const setting = (name, props) => ({ ...props, ...bound(kept.settings, name, chats.saveSettings) });
+  const setting = (name, props) => ({
+    ...props,
+    ...bound(kept.settings, name, chats.saveSettings),
+  });
   const names = [...new Set([...offered(), ...chosenModels()])].filter(Boolean);
   const models = names.map((name) => [name, name]);
-  const title = ({ turns, draft }) => (turns[0]?.question ?? draft).slice(0, TITLE_LENGTH) || "New chat";
+  const title = ({ turns, draft }) =>
+    (turns[0]?.question ?? draft).slice(0, TITLE_LENGTH) || "New chat";
   const listed = chats.newestFirst().map((each) => [each.id, title(each)]);
   const ifSure = (question, work) => () => confirm(question) && work();
   return h(
@@ -139,12 +148,21 @@ function settings(chat) {
       h(
         "div",
         { className: "pair" },
-        field("Temperature", setting("temperature", { type: "number", min: 0, max: 2, step: "any" })),
-        field("Max tokens", setting("maxTokens", { type: "number", min: 1, placeholder: "No limit" })),
+        field(
+          "Temperature",
+          setting("temperature", { type: "number", min: 0, max: 2, step: "any" }),
+        ),
+        field(
+          "Max tokens",
+          setting("maxTokens", { type: "number", min: 1, placeholder: "No limit" }),
+        ),
       ),
       field("Stop texts, one a line", setting("stop", { rows: 1 }), "textarea"),
       row(
-        button("Delete chat", ifSure("Delete this chat?", () => chats.remove(chat))),
+        button(
+          "Delete chat",
+          ifSure("Delete this chat?", () => chats.remove(chat)),
+        ),
         button("Delete all", ifSure("Delete all your chats and settings here?", chats.removeAll)),
       ),
     ),
@@ -161,7 +179,11 @@ function turnView(chat, place) {
     { key: place, className: without.length ? "turn left-out" : "turn" },
     without.length > 0 && note(`Left out, to fit the context${whose}.`),
     h("article", { className: "question" }, question),
-    h("div", { className: "answers" }, answers.map((_, column) => answerView(chat, place, column))),
+    h(
+      "div",
+      { className: "answers" },
+      answers.map((_, column) => answerView(chat, place, column)),
+    ),
   );
 }
 
@@ -185,7 +207,8 @@ function answerView(chat, place, column) {
         button("Copy as curl", () => copyCurl(answer, curlCommand(chat, place, column)), quiet),
         isLast && !running.has(chat) && button("Retry", () => retry(chat, column), quiet),
         isLast && !running.has(chat) && button("Edit", () => edit(chat), quiet),
-        copied.answer === answer && h("span", { role: "status" }, copied.command ? "Copy this:" : "Copied."),
+        copied.answer === answer &&
+          h("span", { role: "status" }, copied.command ? "Copy this:" : "Copied."),
       ),
     copied.answer === answer && copied.command && h("textarea", command),
   );
@@ -204,6 +227,6 @@ function endingOf({ ending, text }) {
 function figuresOf({ model, usage }) {
   if (!usage) return model;
   const rate = usage.rate > 0 && usage.rate < Infinity && `${usage.rate.toFixed(1)} tokens/s`;
-  const wait = `first after ${usage.wait.toFixed(2)} s`;
+  const wait = `first after ${usage.wait.toFixed(2)}\u00a0s`;
   return [model, plural(usage.tokens, "token"), rate, wait].filter(Boolean).join(" · ");
 }

@@ -90,6 +90,10 @@ function keyCard(key) {
 export function view() {
   const add = (controls) => change(post("admin/keys", edited(controls)));
   const fields = [field("Name", { name: "name", required: true }), settings({})];
-  const adder = h("div", { className: "card" }, folded("A new key", form("new key", "Add key", add, fields)));
+  const adder = h(
+    "div",
+    { className: "card" },
+    folded("A new key", form("new key", "Add key", add, fields)),
+  );
   return parts.cards(keys.map(keyCard), adder);
 }

@@ -47,7 +47,8 @@ async function refresh() {
 
 async function enterKey({ secret }) {
   const given = secret.value.trim();
-  if (!/^[ -~]+$/.test(given)) throw new Failure("A key has only ASCII characters. Check what you pasted.");
+  if (!/^[ -~]+$/.test(given))
+    throw new Failure("A key has only ASCII characters. Check what you pasted.");
   await get("page/key", { secret: given });
   useSecret(given);
 }
@@ -59,7 +60,8 @@ function keyForm() {
     "div",
     { className: "card narrow" },
     h("h2", {}, "This gateway needs an API key"),
-    session.secret && fault("Your key no longer works. It was revoked or replaced, or has expired."),
+    session.secret &&
+      fault("Your key no longer works. It was revoked or replaced, or has expired."),
     note("Its operator can make one for you. The key stays in this tab until you close it."),
     form("key", "Continue", enterKey, field("API key", { ...props, autofocus: !session.key })),
   );
@@ -71,7 +73,8 @@ function page() {
   const link = ([name]) =>
     h("a", { href: hashOf(name), ariaCurrent: name === title ? "page" : "false" }, name);
   const logo = h("img", { src: "page/icon.svg", alt: "", width: 26, height: 26 });
-  const content = isOpen && h("section", { ariaLabel: title, className: title.toLowerCase() }, view());
+  const content =
+    isOpen && h("section", { ariaLabel: title, className: title.toLowerCase() }, view());
   return [
     h(
       "header",

@@ -27,7 +27,10 @@ async function parse(state, text, isWhole) {
   state.isBusy = true;
   const [start, settled] = isWhole ? [0, []] : [state.start, state.settled];
   try {
-    const blocks = await get("page/markdown", { method: "POST", body: { text: text.slice(start) } });
+    const blocks = await get("page/markdown", {
+      method: "POST",
+      body: { text: text.slice(start) },
+    });
     const closed = blocks.splice(0, isWhole ? 0 : Math.max(blocks.length - OPEN_BLOCKS, 0));
     const lines = text.slice(start).split(/(?<=\n|\r(?!\n))/, closed.length && blocks[0][0]);
     state.settled = [...settled, ...closed.map(([, node]) => described(node))];

@@ -25,7 +25,13 @@ function modelCard(model) {
   const about = note([model.source, model.task].filter(Boolean).join(" · "));
   if (server.trouble) return card(name, name, "unknown", about);
   if (state === "unreachable") {
-    return card(name, name, state, about, fault(["Its server does not answer.", folded("Details", detail)]));
+    return card(
+      name,
+      name,
+      state,
+      about,
+      fault(["Its server does not answer.", folded("Details", detail)]),
+    );
   }
   if (!model.task) return card(name, name, state, fault(`It did not load: ${detail}`));
   const replicas = Object.values(model.replicas);

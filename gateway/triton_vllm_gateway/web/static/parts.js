@@ -13,7 +13,11 @@ export const count = new Intl.NumberFormat("en").format;
 export const plural = (number, noun) => `${count(number)} ${noun}${number === 1 ? "" : "s"}`;
 export const moment = (seconds) => new Date(1000 * seconds).toLocaleString();
 export const utcDay = (milliseconds) => new Date(milliseconds).toISOString().slice(0, 10);
-export const commaList = (text) => text.split(",").map((each) => each.trim()).filter(Boolean);
+export const commaList = (text) =>
+  text
+    .split(",")
+    .map((each) => each.trim())
+    .filter(Boolean);
 
 export const note = (text) => h("p", { className: "muted" }, text);
 export const fault = (text) => h("p", { className: "problem" }, text);
@@ -30,7 +34,13 @@ export const card = (key, title, state, ...children) =>
 
 export function facts(pairs) {
   const fact = ([name, value]) => h("div", { key: name }, h("dt", {}, name), h("dd", {}, value));
-  return h("dl", {}, Object.entries(pairs).filter(([, value]) => value).map(fact));
+  return h(
+    "dl",
+    {},
+    Object.entries(pairs)
+      .filter(([, value]) => value)
+      .map(fact),
+  );
 }
 
 export const folded = (title, ...children) =>

@@ -55,4 +55,5 @@ export async function attempt(place, work) {
 // After the elements' own handlers, which therefore only change the state.
 for (const type of ["click", "input", "submit"]) addEventListener(type, draw);
 addEventListener("pointerdown", () => (isPressed = true));
-for (const type of ["pointerup", "pointercancel"]) addEventListener(type, () => (isPressed = false));
+for (const type of ["pointerup", "pointercancel"])
+  addEventListener(type, () => (isPressed = false));

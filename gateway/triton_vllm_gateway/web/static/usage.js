@@ -43,9 +43,19 @@ export function view() {
     h(
       "div",
       { className: "row choices" },
-      choice("Show", bound(chosen, "unit"), [["tokens", "Tokens"], ["requests", "Requests"]]),
-      choice("By", bound(chosen, "group"), [["model", "Model"], ["key", "Key"]]),
-      choice("Period", bound(chosen, "days", () => attempt("usage", refresh)), periods),
+      choice("Show", bound(chosen, "unit"), [
+        ["tokens", "Tokens"],
+        ["requests", "Requests"],
+      ]),
+      choice("By", bound(chosen, "group"), [
+        ["model", "Model"],
+        ["key", "Key"],
+      ]),
+      choice(
+        "Period",
+        bound(chosen, "days", () => attempt("usage", refresh)),
+        periods,
+      ),
       action("usage", "Download CSV", save),
     ),
     problemAt("usage"),
@@ -71,12 +81,23 @@ function chart(days, series, unit) {
   }
 
   const labels = (className, texts) =>
-    h("div", { className }, texts.map((text) => h("span", {}, text)));
+    h(
+      "div",
+      { className },
+      texts.map((text) => h("span", {}, text)),
+    );
   return h(
     "div",
     { className: "chart", role: "img", ariaLabel: `The ${unit} of each day, at most ${most}` },
-    labels("scale", [top, top / 2, 0].map((value) => count(value))),
-    h("div", { className: "bars" }, stacks.map((stack, place) => bar(stack, days[place]))),
+    labels(
+      "scale",
+      [top, top / 2, 0].map((value) => count(value)),
+    ),
+    h(
+      "div",
+      { className: "bars" },
+      stacks.map((stack, place) => bar(stack, days[place])),
+    ),
     labels("days", [days[0], `${days.at(-1)} (UTC)`]),
   );
 }
@@ -84,13 +105,38 @@ function chart(days, series, unit) {
 function totals(series, group) {
   const headings = [group === "key" ? "Key" : "Model", "Requests", "Prompt", "Completion"];
   const line = (key, name, rows) =>
-    h("tr", { key }, h("td", {}, name), COUNTS.map((field) => h("td", {}, count(sum(rows, (row) => row[field])))));
+    h(
+      "tr",
+      { key },
+      h("td", {}, name),
+      COUNTS.map((field) => h("td", {}, count(sum(rows, (row) => row[field])))),
+    );
   const swatch = (place) => h("span", { className: `swatch ${colour(place)}` });
   return h(
     "table",
     {},
-    h("thead", {}, h("tr", {}, headings.map((text) => h("th", {}, text)))),
-    h("tbody", {}, series.map(([name, rows], place) => line(name, [swatch(place), name], rows))),
-    h("tfoot", {}, line("", "Total", series.flatMap(([, rows]) => rows))),
+    h(
+      "thead",
+      {},
+      h(
+        "tr",
+        {},
+        headings.map((text) => h("th", {}, text)),
+      ),
+    ),
+    h(
+      "tbody",
+      {},
+      series.map(([name, rows], place) => line(name, [swatch(place), name], rows)),
+    ),
+    h(
+      "tfoot",
+      {},
+      line(
+        "",
+        "Total",
+        series.flatMap(([, rows]) => rows),
+      ),
+    ),
   );
 }

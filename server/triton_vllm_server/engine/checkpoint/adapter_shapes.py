@@ -4,7 +4,7 @@ import re
 from pathlib import Path
 from typing import Any
 
-from safetensors import SafetensorError, safe_open
+from safetensors import safe_open
 from vllm.lora.peft_helper import PEFTHelper
 
 from triton_vllm_protocol.uploads import ADAPTER_CONFIG, ADAPTER_WEIGHTS
@@ -27,12 +27,9 @@ def check_adapter(folder: Path, model_config: Any) -> None:
             raise SettingsError(f"its {key} needs a newer vLLM than this server has")
     if not (folder / ADAPTER_WEIGHTS).exists():
         return
-    try:
-        with safe_open(folder / ADAPTER_WEIGHTS, "numpy") as weights:
-            names = weights.keys()
-            shapes = {name: weights.get_slice(name).get_shape() for name in names}
-    except SafetensorError as error:
-        raise SettingsError(f"{ADAPTER_WEIGHTS} is damaged or half written: {error}") from None
+    with safe_open(folder / ADAPTER_WEIGHTS, "numpy") as weights:
+        names = weights.keys()
+        shapes = {name: weights.get_slice(name).get_shape() for name in names}
     if not shapes:
         raise SettingsError(f"{ADAPTER_WEIGHTS} holds no weights")
     for name, shape in shapes.items():  # PEFT saves these where a trainer has added tokens

@@ -8,11 +8,11 @@ from pathlib import Path
 from typing import Any, Final
 
 from huggingface_hub import try_to_load_from_cache
-from safetensors import SafetensorError, safe_open
 
 from triton_vllm_server.config.files import states_of
 from triton_vllm_server.config.fingerprints import WHOLE_BYTES, fingerprint_of, sample_digest
 from triton_vllm_server.config.settings import Settings, SettingsError
+from triton_vllm_server.config.weight_files import damage_in
 
 # Of each group only the first kind that is there counts, as only that is loaded, and so downloaded.
 _MODEL_FILES: Final = (
@@ -67,16 +67,10 @@ def checkpoint_state(model: Any) -> object:
     return states_of(Path(), _first_kinds(Path(model.model), _MODEL_FILES))
 
 
-def damage_in(model: Any) -> str:
-    """What the headers of its weights show, such as a copy that was cut off."""
+def checkpoint_damage(model: Any) -> str:
     folder = local_folder(model.model, model.revision)
-    for file in _first_kinds(folder, _MODEL_FILES) if folder else ():
-        try:
-            if file.suffix == ".safetensors" and file.exists():
-                safe_open(file, "numpy")
-        except (SafetensorError, OSError) as error:
-            return f"{file.name} is cut off or damaged ({error})"
-    return ""
+    files = _first_kinds(folder, _MODEL_FILES) if folder else []
+    return next(filter(None, map(damage_in, files)), "")
 
 
 def _first_kinds(folder: Path, groups: tuple[tuple[str, ...], ...]) -> list[Path]:
