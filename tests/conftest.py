@@ -1,5 +1,6 @@
 """Fixtures for every test. Private servers come from `tests.support.server`."""
 
+import os
 import signal
 
 import pytest
@@ -17,6 +18,9 @@ settings.register_profile(
     "repeatable", derandomize=True, deadline=None, database=None, suppress_health_check=["too_slow"]
 )
 settings.load_profile("repeatable")
+
+# Beside other tests, the threads of a script or a peer would mostly spin for each other.
+os.environ.setdefault("GOMP_SPINCOUNT", "5000")
 
 # A background job ignores Ctrl-C and nohup a hang-up, and the commands under test would too.
 signal.signal(signal.SIGINT, signal.default_int_handler)

@@ -185,7 +185,11 @@ async def test_more_adapters_than_slots_generate_and_score(server, client, refer
         assert score == pytest.approx(expected, abs=0.01)
 
 
-@pytest.mark.parametrize("how", [signal.SIGKILL, signal.SIGSTOP], ids=["killed", "frozen"])
+@pytest.mark.parametrize(
+    "how",
+    [signal.SIGKILL, pytest.param(signal.SIGSTOP, marks=pytest.mark.extended)],
+    ids=["killed", "frozen"],
+)
 async def test_the_engine_is_rebuilt_with_its_adapters(server, client, reference, how):
     await publish(server, kept=adapter("gamma"))
     before, engine, count = server.status(), server.engine(), len(server.processes())

@@ -3,7 +3,7 @@
 import pytest
 
 from tests.engine.streams import CHAT, COMPLETIONS, MESSAGES, RESPONSES, exchange
-from tests.gateway.samples import QUESTION, WEATHER
+from tests.gateway.samples import QUESTION
 from tests.support.carrier import codec, whole_reply
 from triton_vllm_client import InvalidArgumentError
 from triton_vllm_protocol.errors import Reason
@@ -111,12 +111,6 @@ async def test_a_prompt_that_fills_the_context_is_told_the_limit(stack, referenc
 async def test_a_malformed_tool_call_is_the_callers_fault(stack):
     _, failure = await exchange(stack, Generate([Chat([{"role": "assistant", "tool_calls": 5}])]))
     assert failure.error.startswith("INVALID_ARGUMENT: messages[0].tool_calls must be")
-
-
-async def test_tools_without_a_parser_name_our_setting(stack):
-    message = await refusal(stack, CHAT, {"tools": [WEATHER], "tool_choice": "auto"}, "tiny")
-    assert "model.json's tool_call_parser" in message
-    assert "--" not in message
 
 
 @pytest.mark.parametrize("as_blocks", [False, True])

@@ -200,6 +200,7 @@ OTHER_TASKS = {
 }
 
 
+@pytest.mark.extended
 @pytest.mark.parametrize(("name", "model"), [("embedder", MINILM), ("reranker", CROSS_ENCODER)])
 def test_vectors_and_scores_are_equal(gateway, folder, name, model):
     with serve(folder, name, model, "--runner", "pooling") as peer:
@@ -210,6 +211,7 @@ def test_vectors_and_scores_are_equal(gateway, folder, name, model):
             assert ours == pytest.approx(theirs, abs=2e-3), path
 
 
+@pytest.mark.extended
 def test_transcripts_are_equal(gateway, folder):
     with serve(folder, "whisper", WHISPER) as peer:
         for route, sound, language in (

@@ -17,6 +17,7 @@ from tests.support.processes import is_alive
 from tests.support.scripted_engine import answer
 from tests.support.server import Server
 from tests.support.waiting import eventually, wait_until
+from tests.support.weights import hollow_weights
 from triton_vllm_server.config.server_folder import ServerFolder
 
 TENSORS = """
@@ -128,9 +129,9 @@ def test_a_removal_does_not_wait_for_another_models_load(server):
 def test_settings_and_adapters_change_in_place_and_the_rest_by_a_reload(server):
     folder = add(server, "edited", scripted())
     stub = server.stub("edited")
-    (folder / "1" / "tuned").mkdir()
-    for name in ("adapter_config.json", "adapter_model.safetensors"):
-        (folder / "1" / "tuned" / name).write_text("{}")
+    (tuned := folder / "1" / "tuned").mkdir()
+    (tuned / "adapter_config.json").write_text("{}")
+    (tuned / "adapter_model.safetensors").write_bytes(hollow_weights())
     edit = scripted({"tuned": "tuned"}, model="second")
     replace(edit, config=None, model_py=None).write(folder)  # to touch those is to reload
     wait_until(lambda: server.status("edited").adapters == ("tuned",), "the adapter")

@@ -161,6 +161,7 @@ async def test_without_a_parser_a_forced_call_still_works(sdk, choice):
     # Or the random model may write blanks, or further calls, without end.
     marks = [(await sdk.tokenize(each, model="tiny")).token_ids[-1] for each in '[{":,}]']
     options["logit_bias"] = {mark: 50 + 5 * place for place, mark in enumerate(marks)}
+    options["logit_bias"][1] = 100  # its end of text
     async for _ in (stream := sdk.stream(QUESTION, **options)):
         pass
     for answer in (stream.completion(), await sdk.generate(QUESTION, **options)):

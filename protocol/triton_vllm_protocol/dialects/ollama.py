@@ -121,7 +121,8 @@ class _Generation(_Ollama):
 
 
 class Chats(_Generation):
-    summary, example = "Answer a chat", {k: v for k, v in CHAT_EXAMPLE.items() if k != "max_tokens"}
+    summary = "Answer a chat"
+    example = {k: v for k, v in CHAT_EXAMPLE.items() if k != "max_tokens"} | {"stream": False}
 
     def _prompt(self, body: Fields) -> Chat | None:
         chat = Chat(ollama_input.read_messages(body), parse=True)

@@ -66,6 +66,7 @@ def checkpoint(family, folder):
     )
     words.pre_tokenizer = tokenizers.pre_tokenizers.Whitespace()
     transformers.PreTrainedTokenizerFast(tokenizer_object=words).save_pretrained(folder / "words")
+    config.save_pretrained(folder / "words")  # or vLLM looks for it again after two seconds
     return model
 
 
@@ -129,7 +130,9 @@ def decoder(model, folder, *precision):
     cases = [(prompt(length), *side) for length in (45, 118) for side in sides]
 
     def answers(cases, **fields):
-        params = SamplingParams(max_tokens=30, ignore_eos=True, logprobs=-1, seed=1, **fields)
+        params = SamplingParams(
+            max_tokens=30, ignore_eos=True, logprobs=-1, seed=1, detokenize=False, **fields
+        )
         prompts, adapters, _ = zip(*cases, strict=True)
         return llm.generate(list(prompts), params, lora_request=list(adapters), use_tqdm=False)
 

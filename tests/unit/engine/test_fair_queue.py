@@ -160,6 +160,10 @@ def test_busy_callers_get_tokens_by_their_weights(weight):
     assert engine.made["heavy"] / engine.made["light"] == pytest.approx(weight, rel=0.1)
 
 
+def test_no_two_callers_share_a_lane():
+    assert len({ticket(f"caller {n}", 0, background=False) for n in range(20_000)}) == 20_000
+
+
 def test_a_thousand_callers_get_equal_shares_beside_a_flood():
     engine = Engine(slots=256)
     people = [(f"person {number}", 1, {"length": 20}) for number in range(1000)]

@@ -4,6 +4,7 @@ vLLM's own priorities are fixed as a request arrives, before anyone knows what i
 request's priority only carries its *lane*, a caller's work of one class, and its place there.
 """
 
+import functools
 import heapq
 import itertools
 from collections import Counter
@@ -14,6 +15,7 @@ _PLACE_BITS: Final = 32
 _BACKGROUND: Final = 1 << 30
 _WEIGHTS: Final = 1 << 7  # a lane's lowest bits
 
+_NUMBERS: Final = itertools.count()
 BACKGROUND_SHARE: Final = 0.1
 """Of the tokens, about what background work gets while interactive work would take them all."""
 _CREDIT_FOR_A_TURN: Final = 64
@@ -23,8 +25,14 @@ PATIENCE: Final = 0.1
 """Seconds until a caller takes a slot from one that has more. Most are freed sooner, at no cost."""
 
 
+@functools.lru_cache(maxsize=1 << 16)
+def _number_of(caller: int) -> int:
+    """A hash of the 23 bits that there are could give two of a thousand callers one turn."""
+    return next(_NUMBERS)
+
+
 def ticket(caller: str, priority: int, *, background: bool, weight: int = 1) -> int:
-    lane = hash(caller) * _WEIGHTS % _BACKGROUND + weight + background * _BACKGROUND
+    lane = _number_of(hash(caller)) * _WEIGHTS % _BACKGROUND + weight + background * _BACKGROUND
     return (lane << _PLACE_BITS) + priority + (1 << _PLACE_BITS - 1)
 
 
