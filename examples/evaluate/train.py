@@ -9,7 +9,7 @@ from peft import LoraConfig, get_peft_model
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 BASE = "HuggingFaceTB/SmolLM2-135M-Instruct"
-EPOCHS, BATCH = 2, 4
+BATCH = 2
 UNSCORED = -100
 
 
@@ -46,17 +46,14 @@ def main():
     base = AutoModelForCausalLM.from_pretrained(BASE, dtype=torch.float32)
     model = get_peft_model(base, LoraConfig(r=8, lora_alpha=16, target_modules="all-linear"))
     optimizer = torch.optim.AdamW(model.parameters(), lr=1e-3)
-    for epoch in range(1, EPOCHS + 1):
-        random.shuffle(examples)
-        losses = []
-        for start in range(0, len(examples), BATCH):
-            tokens, labels = zip(*examples[start : start + BATCH], strict=True)
-            loss = model(input_ids=padded(tokens, 0), labels=padded(labels, UNSCORED)).loss
-            loss.backward()
-            optimizer.step()
-            optimizer.zero_grad()
-            losses.append(loss.item())
-        print(f"epoch {epoch}: loss {sum(losses) / len(losses):.3f}", flush=True)
+    random.shuffle(examples)
+    for start in range(0, len(examples), BATCH):
+        tokens, labels = zip(*examples[start : start + BATCH], strict=True)
+        loss = model(input_ids=padded(tokens, 0), labels=padded(labels, UNSCORED)).loss
+        loss.backward()
+        optimizer.step()
+        optimizer.zero_grad()
+        print(f"{start + len(tokens)} of {len(examples)} rows: loss {loss.item():.3f}", flush=True)
     model.save_pretrained(args.adapter)
 
 

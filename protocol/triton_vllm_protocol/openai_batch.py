@@ -52,6 +52,7 @@ def read_request(fields: Any) -> BatchRequest:
         raise InvalidArgumentError(f"a batch cannot stream, but stream is {brief(body['stream'])}")
     model = None if body.get("model") is None else _NAME("model", body["model"])
     whole = {name: value for name, value in body.items() if name not in _STREAM_FIELDS}
+    whole |= {"stream": False} if url.startswith("/api/") else {}  # Ollama streams by default
     return BatchRequest(
         _CUSTOM_ID("custom_id", fields["custom_id"]), url, model, msgspec.json.encode(whole)
     )

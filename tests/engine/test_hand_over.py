@@ -100,7 +100,14 @@ async def read_all(server, streams, kill_at=()):
 @pytest.mark.parametrize(
     ("model", "cases", "sampling", "kill_at", "expected"),
     [
-        (TOOLS, CASES, SAMPLING, (4, 24), ["tool_calls", "function_call", "tool_use"]),
+        pytest.param(
+            TOOLS,
+            CASES,
+            SAMPLING,
+            (4, 24),
+            ["tool_calls", "function_call", "tool_use"],
+            marks=pytest.mark.extended,
+        ),
         (REASONING, reasoning_cases(), {}, (4,), ["reasoning", "reasoning_text", "thinking_delta"]),
     ],
     ids=["tools and sampling", "reasoning"],

@@ -5,6 +5,8 @@ import shutil
 import stat
 from pathlib import Path
 
+import pytest
+
 from tests.support.models import tiny
 from tests.support.server import Server
 from tests.support.waiting import wait_until
@@ -48,6 +50,7 @@ async def test_by_default_they_outlive_an_engine_and_go_with_the_server():
     assert not newest.exists()
 
 
+@pytest.mark.extended
 async def test_a_cache_dir_keeps_them_apart_by_weights_adapter_and_scope(tmp_path):
     kept, weights = tmp_path / "kept", shutil.copytree(tiny_weights(), tmp_path / "weights")
     tuned = shutil.copytree(adapter("gamma"), tmp_path / "tuned")

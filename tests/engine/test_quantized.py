@@ -90,6 +90,7 @@ async def distance(sdk, model, exact, **options):
     return np.abs(np.subtract(found, exact[1:])).mean()
 
 
+@pytest.mark.extended
 def test_each_family_comes_back_from_gguf_as_it_went_in(tmp_path):
     arguments = (llama_cpp.source(), tmp_path, weights.SMOLLM, weights.MINILM)
     report = json.loads(

@@ -2,10 +2,13 @@
 
 import json
 
+import pytest
+
 from tests.support.runtime import run_script
 from tests.support.weights import tiny_weights
 
 
+@pytest.mark.extended
 def test_many_callers_get_one_callers_throughput_in_short_steps():
     lines = run_script("simulated_gpu.py", tiny_weights(), OMP_NUM_THREADS="1")
     loads = json.loads(next(each for each in lines if each.startswith("{")))["loads"]

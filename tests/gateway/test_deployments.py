@@ -77,6 +77,7 @@ def test_each_reaches_only_its_own_data(servers, start):
         assert renamed.http.get(f"/v1/responses/{response}").status_code == 200
 
 
+@pytest.mark.extended
 def test_a_batch_waits_for_its_own_deployment_through_a_restart_on_other_ports(servers, start):
     with start(servers[1]) as other:
         with start(servers[0]) as own:

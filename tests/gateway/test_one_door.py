@@ -164,6 +164,7 @@ async def under_load(door, key):
         is_over = True
 
 
+@pytest.mark.extended
 async def test_an_adapter_is_uploaded_tried_and_rolled_back_under_load(
     replicas, door, admin, reference
 ):

@@ -51,6 +51,7 @@ def test_a_chat_model_beside_three_small_ones(plan):
     assert 73 < sum(each["Total"] for each in rows.values()) < 75
 
 
+@pytest.mark.extended
 def test_towers_and_fewer_bits_count_and_a_misfit_is_named(plan):
     models = ("--model=llava=llava", "--model=small=llama", "--engine-arg=small:weight_bits=8")
     rows, errors = plan("--gpu-memory=24", "--on-demand", *models, status=1)

@@ -95,6 +95,7 @@ def test_a_long_recording_streams_as_it_reads_whole(official):
     assert "".join(each.delta for each in deltas) == done.text == transcribe(official, **long).text
 
 
+@pytest.mark.extended
 async def test_every_format_has_the_words_of_json(official, sdk):
     words = transcribe(official, STORY).text.split()
     assert len(words) > 170
