@@ -155,9 +155,8 @@ def test_the_gateway_uses_the_headless_service(rendered, name):
     options = parse(container(objects, "gateway")["args"])
     assert options.url == f"{NAME}-replicas.serving.svc:8001"
     assert objects["Service", f"{NAME}-replicas"]["spec"]["clusterIP"] == "None"
-    assert [port["containerPort"] for port in container(objects, "gateway")["ports"]] == [
-        options.port
-    ]
+    ports = [port["containerPort"] for port in container(objects, "gateway")["ports"]]
+    assert ports == [options.port, options.grpc_port]
     assert options.shutdown_timeout < pod(objects, "gateway")["terminationGracePeriodSeconds"]
 
 
