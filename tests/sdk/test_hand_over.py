@@ -183,9 +183,11 @@ async def test_a_stream_goes_on_in_the_rebuilt_engine(pair, expected, hand_overs
 
 def test_killing_a_replica_loses_no_row_of_a_job(pair, expected, reference, tmp_path):
     prompts = list(expected) * 500
-    (tmp_path / "prompts.txt").write_text("\n".join(prompts))
+    # A seed each, or identical rows would be asked only once.
+    rows = ({"prompt": each, "sampling_parameters": {"seed": n}} for n, each in enumerate(prompts))
+    (tmp_path / "in.jsonl").write_text("\n".join(map(json.dumps, rows)))
     line = [command("llm-client"), "-u", urls(pair), "--results-file", "results.jsonl"]
-    line += ["--temperature", "0", "--max-tokens", "32"]
+    line += ["--input-prompts", "in.jsonl", "--temperature", "0", "--max-tokens", "32"]
     before = pair[0].status().generated_tokens
     with subprocess.Popen(line, cwd=tmp_path) as job:
         wait_until(lambda: pair[0].status().generated_tokens > before + 20_000, "rows", 300)

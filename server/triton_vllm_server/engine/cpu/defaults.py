@@ -49,7 +49,8 @@ def apply_cpu_defaults(
             args.dtype = "float32"
 
     workers = args.tensor_parallel_size * args.pipeline_parallel_size
-    if "block_size" not in given and not (model.use_mla or model.is_hybrid):
+    must_be_vllms = model.use_mla or model.is_hybrid or args.nnodes > 1  # as on the other nodes
+    if "block_size" not in given and not must_be_vllms:
         args.block_size = _BLOCK_TOKENS  # vLLM's 128 would never reuse a short system prompt
     _choose_executor(args, workers, parameters)
     _choose_compilation(args, given)
