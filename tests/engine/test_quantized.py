@@ -3,7 +3,6 @@
 import json
 import re
 import shutil
-from pathlib import Path
 
 import numpy as np
 import ollama
@@ -22,7 +21,7 @@ from triton_vllm_client import Client
 TEXT = "The lighthouse keeper climbed the stairs at 6:45, lit the lamp, and wrote in his log."
 LAYOUTS = ("awq", "gptq", "shuffled", "compressed")
 KINDS = ("q8_0", "q4_0", "q4_k_m")
-INPUT_ROUNDING = 0.08 if "vnni" in Path("/proc/cpuinfo").read_text() else 0.16  # to 8 bits, or 7
+INPUT_ROUNDING = 0.08
 SMALL = {"max_model_len": 1024, "kv_cache_memory_bytes": 128 * MIB}
 REFUSED = {
     "cut": "cut.gguf cannot be served: it is damaged, cut off",

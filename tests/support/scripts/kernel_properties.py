@@ -112,6 +112,21 @@ def products(draw):
         assert (multiplied(x[-1:], matrix, bias.numpy()) == found[-1:]).all(), "it needs its batch"
 
 
+def extremes(draw):
+    """The largest weights times inputs of one sign, whose sums are the first to overflow."""
+    for format in QUANTIZED:
+        inputs = formats.GROUP * draw(1, 4)
+        weight = torch.ones(8, inputs).index_fill(1, torch.arange(0, inputs, 32), -1.01)
+        x = torch.rand(40, inputs) ** torch.arange(40).div(10)[:, None] * (1 - 2 * draw(0, 1))
+        close(multiplied(x, packed(weight, format), None), x.double() @ weight.double().T, 0.15)
+        # A lone outlier leaves the others all their eight bits.
+        x = torch.randint(-60, 61, (3, inputs)).float()
+        x[:, ::32], x[:, 1::32] = 127, 0
+        matrix = packed(torch.eye(inputs), format)
+        unit = torch.as_tensor(multiplied(torch.eye(inputs), matrix, None))
+        close(multiplied(x, matrix, None), x.double() @ unit.double(), 1e-4)
+
+
 def adapters(draw):
     for format in FORMATS:
         inputs, outputs = draw(20, 70), draw(8, 70)
@@ -346,7 +361,7 @@ def draw(low, *highs):
 
 checks = [products, adapters, expansions, attentions]
 if len(FORMATS) > 1:
-    checks += [lookups, grids, given_rows, norms, activations, rotations]
+    checks += [extremes, lookups, grids, given_rows, norms, activations, rotations]
     checks += [distributions, penalties, broken_logits]
 failures = {}
 for check in checks:

@@ -20,7 +20,7 @@ GROUP: Final = 32
 SCALE_BYTES: Final = 2 * PANEL
 ZERO_POINT: Final = 128
 """Weights are unsigned, as the instructions need. Four bits are the high half of a byte."""
-INPUT_LEVELS: Final = 127 if processor.HAS_VNNI else 63  # or sums of two overflow 16 bits
+INPUT_LEVELS: Final = 127
 GROUP_BYTES: Final = GROUP + 8
 """A group of a row: its integers, its scale, and what undoes the weights' zero point."""
 

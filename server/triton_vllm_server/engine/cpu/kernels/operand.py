@@ -15,13 +15,14 @@ from triton_vllm_server.engine.cpu.kernels.formats import (
     ZERO_POINT,
 )
 from triton_vllm_server.engine.cpu.kernels.memory import LINE, Record, floats, ints, round_up
-from triton_vllm_server.engine.cpu.kernels.processor import LANES
+from triton_vllm_server.engine.cpu.kernels.processor import HAS_VNNI, LANES
 from triton_vllm_server.engine.cpu.kernels.program import ROW_WISE, Rows, operation_layout, rows_as
 from triton_vllm_server.engine.cpu.kernels.vectors import (
     absolute,
     larger,
     load_first,
     max_of,
+    neighbours,
     rounded,
     smaller,
     spread,
@@ -56,7 +57,10 @@ def convert_row(x: int, size: int, out: int, format: int) -> None:
 def quantize_group(x: int, size: int, out: int) -> None:
     peaks, total = spread(1e-30), spread(0)
     for at in range(0, GROUP, LANES):
-        peaks = larger(absolute(load_first(x + 4 * at, size - at)), peaks)
+        values = load_first(x + 4 * at, size - at)
+        peaks = larger(absolute(values), peaks)
+        if not HAS_VNNI:  # two neighbours' products are added in 16 bits, so their sum must fit too
+            peaks = larger(absolute(values + neighbours(values)), peaks)
     peak = max_of(peaks)
     inverse = np.float32(INPUT_LEVELS) / peak
     for at in range(0, GROUP, LANES):

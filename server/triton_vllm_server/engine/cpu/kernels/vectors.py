@@ -66,12 +66,15 @@ def _chooser(comparison: str) -> Any:
     )
 
 
+def _partners(builder: Any, value: Any, distance: int = 1) -> Any:
+    return builder.shuffle_vector(value, value, INTS([lane ^ distance for lane in range(LANES)]))
+
+
 def _reducer(combine: Callable[[Any, Any, Any], Any]) -> Any:
     def reduce(builder: Any, value: Any) -> Any:
         distance = LANES
         while distance := distance // 2:
-            partners = INTS([lane ^ distance for lane in range(LANES)])
-            value = combine(builder, value, builder.shuffle_vector(value, value, partners))
+            value = combine(builder, value, _partners(builder, value, distance))
         return builder.extract_element(value, I32(0))
 
     return primitive(_float, vector)(reduce)
@@ -80,6 +83,7 @@ def _reducer(combine: Callable[[Any, Any, Any], Any]) -> Any:
 fma, absolute, rounded = _intrinsic("fma", 3), _intrinsic("fabs", 1), _intrinsic("rint", 1)
 larger, smaller = _chooser(">"), _chooser("<")
 sum_of, max_of = _reducer(lambda builder, a, b: builder.fadd(a, b)), _reducer(larger)
+neighbours: Final = primitive(vector, vector)(_partners)
 spread: Final = primitive(vector, vector)(lambda _, value: value)
 lanes: Final = primitive(vector)(lambda _: FLOATS([float(lane) for lane in range(LANES)]))
 

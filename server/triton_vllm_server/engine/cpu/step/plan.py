@@ -12,11 +12,11 @@ from triton_vllm_server.engine.cpu.kernels import amx
 from triton_vllm_server.engine.cpu.kernels.cache import Heads, cache_of
 from triton_vllm_server.engine.cpu.kernels.elementwise import elementwise
 from triton_vllm_server.engine.cpu.kernels.expansion import expansion
-from triton_vllm_server.engine.cpu.kernels.formats import FLOAT32, FORMATS, INPUT_LEVELS
+from triton_vllm_server.engine.cpu.kernels.formats import FLOAT32, FORMATS
 from triton_vllm_server.engine.cpu.kernels.matrices import Matrix
 from triton_vllm_server.engine.cpu.kernels.memory import LINE, Record, address_of, reserve, round_up
 from triton_vllm_server.engine.cpu.kernels.operand import convert, operand_stride
-from triton_vllm_server.engine.cpu.kernels.processor import HAS_AMX, PANEL
+from triton_vllm_server.engine.cpu.kernels.processor import HAS_AMX, HAS_VNNI, PANEL
 from triton_vllm_server.engine.cpu.kernels.product import NO_SITE, product, reduce_rank
 from triton_vllm_server.engine.cpu.kernels.program import (
     ENCODER_BLOCK,
@@ -120,7 +120,7 @@ class Plan:
                 start += self._heads(layer).block_bytes(tokens)
             stride = max(stride, start)
         self.blocks = blocks = reserve((config.num_blocks, stride), np.uint8, huge=True)
-        kernels = (kernel_folder().name, PANEL, HAS_AMX, INPUT_LEVELS, self.weights.float_format)
+        kernels = (kernel_folder().name, PANEL, HAS_AMX, HAS_VNNI, self.weights.float_format)
         order = [(layer.layer_name, *rest) for layer, *rest in places]
         self.cache_layout = repr((kernels, order, stride, self._context, vllm.__version__))
         self._caches = {
