@@ -1,6 +1,6 @@
 """Our CPU step on a small random checkpoint of each family, against transformers.
 
-Each case has adapters in a mixed batch, prompts in pieces, lost places and cached prefixes.
+Each case has adapters in a mixed batch, prompts in pieces, lost places and shared prefixes.
 """
 
 import json
@@ -29,7 +29,9 @@ def test_logits_are_transformers_and_the_same_in_any_batch(results, case):
     result = results[case]
     assert TOLERANCES[case] / 100 < result["error"] < TOLERANCES[case]
     assert result["is_same"]
-    assert case.partition(":")[0] not in DECODERS or result["cached"] >= 32
+    if case.partition(":")[0] in DECODERS:
+        assert result["cached"] >= 32
+        assert result["shared"] >= 12
 
 
 @pytest.mark.parametrize("case", UNPLANNED)

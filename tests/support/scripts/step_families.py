@@ -21,6 +21,7 @@ from vllm import LLM, PoolingParams, SamplingParams
 from vllm.lora.request import LoRARequest
 
 from triton_vllm_server.engine.cpu.defaults import WEIGHT_BITS, WORKER
+from triton_vllm_server.engine.cpu.step import sharing
 from triton_vllm_server.engine.cpu.step.runner import Runner
 from triton_vllm_server.engine.patches.module_scan import survive_the_module_scan
 
@@ -51,6 +52,8 @@ FAMILIES = {
     "xlm-roberta": {"max_position_embeddings": CONTEXT + 2, "position_embedding_type": "absolute"},
 }
 ENCODERS = ("bert", "xlm-roberta")
+LINKS, link_follower = [], sharing.FOLLOWER
+sharing.FOLLOWER = lambda **fields: LINKS.append(fields) or link_follower(**fields)
 
 
 def checkpoint(family, folder):
@@ -147,7 +150,18 @@ def decoder(model, folder, *precision):
             [alone] = answers([case])
             is_same &= torch.equal(logprobs_of(alone), found[-30:])
         cached.append(alone.num_cached_tokens)
-    return {"error": max(errors), "is_same": is_same, "cached": min(cached)}
+
+    stem = prompt(70)["prompt_token_ids"]
+    ends = [(70, 0), (70, 1), (70, 0), (66, 9), (64, 3), (70, 30)]
+    alike = [({"prompt_token_ids": stem[:n] + stem[:more]}, *sides[0]) for n, more in ends]
+    alike.append((alike[0][0], *sides[1]))
+    LINKS.clear()
+    forks = answers(alike)
+    shared = sum(link["end"] - link["first"] for link in LINKS)
+    for case, output in zip(alike, forks, strict=True):
+        [alone] = answers([case], prompt_logprobs=-1)  # which reads no cache
+        is_same &= torch.equal(logprobs_of(alone)[-30:], logprobs_of(output))
+    return {"error": max(errors), "is_same": is_same, "cached": min(cached), "shared": shared}
 
 
 def encoder(model, folder, *precision):

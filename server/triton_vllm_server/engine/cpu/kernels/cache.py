@@ -17,6 +17,7 @@ from triton_vllm_server.engine.cpu.kernels.program import (
     operation_layout,
     row_at,
     rows_as,
+    sequence_at,
 )
 from triton_vllm_server.engine.cpu.kernels.vectors import (
     BFLOAT16,
@@ -32,8 +33,10 @@ from triton_vllm_server.engine.cpu.kernels.vectors import (
 PAGE: Final = GROUP
 """A block is a multiple of so many tokens, and a head is padded to one of so many values."""
 CACHE: Final = Layout("start stride block group groups heads size padded kind element_bytes")
+FOLLOWER: Final = Layout("blocks first end next")
+"""In a sequence's list of `followers`: another, which has the same tokens from `first` to `end`."""
 _REMEMBER: Final = operation_layout("cache keys keys_stride values values_stride")
-cache_at, _at = CACHE.at, _REMEMBER.at
+cache_at, _at, _follower = CACHE.at, _REMEMBER.at, FOLLOWER.at
 
 
 class Heads(NamedTuple):
@@ -83,32 +86,41 @@ def block_of(cache: Any, blocks: int, position: int, head: int) -> tuple[int, in
     return keys, keys + size
 
 
-@Kernel
-def _remember(address: int, batch: int, first: int, last: int, _: int, scratch: int) -> None:
-    op = _at(address)
+@inline
+def _write(op: Any, index: int, blocks: int, position: int, scratch: int) -> None:
     cache = cache_at(op.cache)
     kind, size, padded, width = cache.kind, cache.size, cache.padded, cache.element_bytes
-    largest = 65504.0 if kind == FLOAT16 else 1e30
+    largest, token = 65504.0 if kind == FLOAT16 else 1e30, position % cache.block
+    for head in range(cache.heads):
+        keys, values = block_of(cache, blocks, position, head)
+        keys += token // PANEL * PANEL * padded * width
+        convert_row(op.keys + index * op.keys_stride + 4 * head * size, size, scratch, kind)
+        if kind == FLOAT16:
+            for at in range(padded):
+                shorts(keys)[at * PANEL + token % PANEL] = shorts(scratch)[at]
+        else:
+            for at in range(padded * width // 4):
+                ints(keys)[at * PANEL + token % PANEL] = ints(scratch)[at]
+
+        given = op.values + index * op.values_stride + 4 * head * size
+        for at in range(0, padded, LANES):
+            # The next owner of this block multiplies what is left in it by 0.
+            value = larger(smaller(load_first(given + 4 * at, size - at), largest), -largest)
+            panel = values + at // PANEL * PANEL * cache.block * width
+            if kind == BFLOAT16:
+                store_in_pairs(panel + 4 * (token // 2 * PANEL + at % PANEL), value, token % 2)
+            else:
+                store_as(kind, panel, token * PANEL + at % PANEL, value)
+
+
+@Kernel
+def _remember(address: int, batch: int, first: int, last: int, _: int, scratch: int) -> None:
     for index in range(first, last):
         row = row_at(batch, index)
-        token = row.position % cache.block
-        for head in range(cache.heads):
-            keys, values = block_of(cache, row.blocks, row.position, head)
-            keys += token // PANEL * PANEL * padded * width
-            convert_row(op.keys + index * op.keys_stride + 4 * head * size, size, scratch, kind)
-            if kind == FLOAT16:
-                for at in range(padded):
-                    shorts(keys)[at * PANEL + token % PANEL] = shorts(scratch)[at]
-            else:
-                for at in range(padded * width // 4):
-                    ints(keys)[at * PANEL + token % PANEL] = ints(scratch)[at]
-
-            given = op.values + index * op.values_stride + 4 * head * size
-            for at in range(0, padded, LANES):
-                # The next owner of this block multiplies what is left in it by 0.
-                value = larger(smaller(load_first(given + 4 * at, size - at), largest), -largest)
-                panel = values + at // PANEL * PANEL * cache.block * width
-                if kind == BFLOAT16:
-                    store_in_pairs(panel + 4 * (token // 2 * PANEL + at % PANEL), value, token % 2)
-                else:
-                    store_as(kind, panel, token * PANEL + at % PANEL, value)
+        _write(_at(address), index, row.blocks, row.position, scratch)
+        link = sequence_at(row.sequence).followers
+        while link:
+            follower = _follower(link)
+            if follower.first <= row.position < follower.end:
+                _write(_at(address), index, follower.blocks, row.position, scratch)
+            link = follower.next

@@ -18,7 +18,7 @@ from triton_vllm_server.engine.cpu.kernels.memory import (
 from triton_vllm_server.engine.cpu.kernels.team import Team, call_operation, share
 
 SEQUENCE: Final = Layout(
-    "tokens blocks given adapter second_segment encoded_length prompt_length top_k seed",
+    "tokens blocks followers given adapter second_segment encoded_length prompt_length top_k seed",
     "temperature top_p min_p repetition_penalty frequency_penalty presence_penalty",
 )
 """A request. `tokens` and `blocks` are lists of 32-bit integers."""

@@ -16,6 +16,7 @@ from triton_vllm_server.engine.cpu.step.constraints import (
 )
 from triton_vllm_server.engine.cpu.step.plan import Plan
 from triton_vllm_server.engine.cpu.step.requests import Request
+from triton_vllm_server.engine.cpu.step.sharing import shared_rows
 from triton_vllm_server.engine.scheduling.outputs import CheckedOutput
 
 
@@ -50,7 +51,8 @@ class Generating:
 
     def take(self, batch: list[Request], spans: Any) -> None:
         """Until the logits. The scheduler works out the grammars' masks only after this."""
-        self._plan.body.run(spans)
+        with shared_rows(batch, spans, self._plan.block_tokens):
+            self._plan.body.run(spans)
         due, waiting, rows, lasts, row = [], [], list[int](), [], 0
         self._scores: dict[str, Any] = {}
         for request, count in zip(batch, spans[:, 2].tolist(), strict=True):

@@ -119,6 +119,7 @@ class Plan:
                 places.append((layer, start, tokens, number))
                 start += self._heads(layer).block_bytes(tokens)
             stride = max(stride, start)
+        self.block_tokens = places[0][2] if places else 0  # in the first group
         self.blocks = blocks = reserve((config.num_blocks, stride), np.uint8, huge=True)
         kernels = (kernel_folder().name, PANEL, HAS_AMX, HAS_VNNI, self.weights.float_format)
         order = [(layer.layer_name, *rest) for layer, *rest in places]
