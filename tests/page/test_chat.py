@@ -29,6 +29,16 @@ Some **bold *nested***, f(*args, **kwargs), setup.py and https://a.example/b_(c)
 
 [1]: https://a.example/e
 """
+FILL_STORAGE = """() => {
+  let filler = "";
+  for (let size = 2 ** 23; size >= 1; size /= 2) {
+    try {
+      localStorage.setItem("filler", filler + "x".repeat(size));
+      filler += "x".repeat(size);
+    } catch {}
+  }
+  localStorage.setItem("filler", filler.slice(500));
+}"""
 ROUTE = "**/v1/chat/completions"
 
 
@@ -145,6 +155,25 @@ def test_chats_drafts_and_settings_outlast_a_reload_until_they_are_deleted(page)
     press(page, "Delete all")
     expect(page.get_by_label("Temperature")).to_have_value("0.7")
     assert (shown(page), page.evaluate("localStorage.length")) == ([], 0)
+
+
+def test_a_full_storage_loses_no_chat_and_saves_it_once_there_is_room(page):
+    message, warning = page.get_by_label("Message"), page.get_by_text("storage is full")
+    message.fill("Short")
+    page.evaluate(FILL_STORAGE)
+    message.fill("Long " * 200)
+    expect(warning).to_be_visible()
+    unfold(page, "Chats and settings")
+    page.get_by_label("Temperature").fill("1")  # a write that fits
+    page.evaluate("dispatchEvent(new Event('focus'))")
+    expect(message).to_have_value("Long " * 200)
+    expect(warning).to_be_visible()
+
+    page.evaluate("localStorage.removeItem('filler')")
+    page.get_by_label("Temperature").fill("0")
+    expect(warning).to_be_hidden()
+    page.reload()
+    expect(message).to_have_value("Long " * 200)
 
 
 def test_one_key_sees_nothing_of_another(page, site):

@@ -85,6 +85,7 @@ addEventListener("keydown", ({ key, isComposing }) => key === "Escape" && !isCom
 export function view() {
   const chat = kept.current;
   const isRunning = running.has(chat);
+  const asked = chat.turns.findLast((turn) => turn.answers.some((each) => !each.problem));
   const log = { key: chat.id, role: "log", ariaLabel: "Conversation", ariaBusy: `${isRunning}` };
   const message = {
     ...bound(chat, "draft", () => chats.save(chat)),
@@ -103,9 +104,10 @@ export function view() {
       h(
         "div",
         { ...log, tabIndex: 0 },
-        chat.turns.map((_, place) => turnView(chat, place)),
+        chat.turns.map((_, place) => turnView(chat, place, asked)),
       ),
-      kept.isFull && fault("The browser's storage is full, so this is not saved. Delete a chat."),
+      chats.hasUnsaved() &&
+        fault("The browser's storage is full, so not all is saved. Delete a chat."),
       h(
         "form",
         { className: "composer", onsubmit: send },
@@ -169,9 +171,8 @@ function settings(chat) {
   );
 }
 
-function turnView(chat, place) {
+function turnView(chat, place, asked) {
   const { question, answers } = chat.turns[place];
-  const asked = chat.turns.findLast((turn) => turn.answers.some((each) => !each.problem));
   const without = asked?.answers.filter((answer) => answer.leftOut > place) ?? [];
   const whose = without.length < asked?.answers.length ? ` of ${without[0]?.model}` : "";
   return h(

@@ -8,28 +8,38 @@ const VERSION = 1;
 const USUAL = { model: "", rival: "", system: "", temperature: "0.7", maxTokens: "", stop: "" };
 
 /** A chat has `turns`. Each has a `question`, and an answer for each model that was asked. */
-export const kept = { chats: new Map(), current: null, settings: { ...USUAL }, isFull: false };
+export const kept = { chats: new Map(), current: null, settings: { ...USUAL } };
 
 /** The chats that are being answered, each with the means to stop that. */
 export const running = new Map();
 
 const prefix = () => `triton-vllm ${location.pathname} ${session.key.id} ${VERSION} `;
-const items = () => Object.keys(localStorage).filter((item) => item.startsWith(prefix()));
+const isMine = (item) => item.startsWith(prefix());
+const items = () => [...Object.keys(localStorage), ...unsaved.keys()].filter(isMine);
 const isEmpty = (chat) => !chat.turns.length && !chat.draft;
 
+/** The items that the storage had no room for, with their values. */
+const unsaved = new Map();
+export const hasUnsaved = () => [...unsaved.keys()].some(isMine);
+
+/** Tries the unsaved ones again, as this may have made room. */
 function write(name, value) {
-  try {
-    if (value) localStorage.setItem(prefix() + name, JSON.stringify(value));
-    else localStorage.removeItem(prefix() + name);
-    kept.isFull = false;
-  } catch {
-    kept.isFull = true;
+  unsaved.delete(prefix() + name);
+  for (const [item, each] of [[prefix() + name, value], ...unsaved]) {
+    try {
+      if (each) localStorage.setItem(item, JSON.stringify(each));
+      else localStorage.removeItem(item);
+      unsaved.delete(item);
+    } catch {
+      unsaved.set(item, each);
+    }
   }
 }
 
 /** Also takes up what other tabs have changed. */
 export function load() {
-  const stored = new Map(items().map((item) => [item.slice(prefix().length), localStorage[item]]));
+  const read = (item) => JSON.stringify(unsaved.get(item)) ?? localStorage[item];
+  const stored = new Map(items().map((item) => [item.slice(prefix().length), read(item)]));
   Object.assign(kept.settings, USUAL, JSON.parse(stored.get("settings") ?? "{}"));
   stored.delete("settings");
   for (const id of new Set([...kept.chats.keys(), ...stored.keys()])) {
@@ -66,13 +76,14 @@ export function remove(chat) {
 
 export function removeAll() {
   newestFirst().forEach(remove);
+  write("settings", null);
   items().forEach((item) => localStorage.removeItem(item));
   load();
 }
 
 addEventListener("pagehide", () => running.forEach((_, chat) => save(chat)));
 addEventListener("focus", () => {
-  if (!session.key || kept.isFull) return;
+  if (!session.key) return;
   load();
   draw();
 });
