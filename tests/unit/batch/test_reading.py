@@ -108,6 +108,11 @@ def test_every_guess_about_a_table_is_reported(read):
     ]
 
 
+def test_a_table_copied_with_its_fence_has_no_row_for_it(read):
+    assert prompts(read("a.csv", "```csv\nprompt,id\na,1\nb,2\n```\n")) == ["a", "b"]
+    assert prompts(read("a.csv", "prompt\na\n```\n")) == ["a", "```"]
+
+
 def test_a_trailing_space_is_kept_and_reported_once(read):
     notes = []
     assert prompts(read("a.txt", "a\nb \nc \n", notes)) == ["a", "b ", "c "]

@@ -18,6 +18,7 @@ from triton_vllm_client.batch.reading.records import (
 
 HEADER_SEARCH_LINES: Final = 30
 _SEPARATORS: Final = ",;\t|"
+_FENCE: Final = "```"  # around a table that was copied from a chat
 _NO_SEPARATOR: Final = "\udfff"  # decoded text never holds it
 
 
@@ -45,11 +46,11 @@ def read_table(
     if any(line.strip() and not line.startswith("sep=") for line in head[: header.start]):
         note(f"the header is on line {header.start + 1}; what is above it is skipped")
     names = distinct_names(header.names, header.start + 1)
-    noted = False
+    is_fenced, noted = any(line.startswith(_FENCE) for line in head[: header.start]), False
     for number, cells in _rows(chain(head[header.end :], lines), header):
         if isinstance(cells, str):
             yield Record(number, {}, cells)
-        elif any(map(str.strip, cells)):
+        elif any(map(str.strip, cells)) and not (is_fenced and cells == [_FENCE]):
             if len(cells) < len(names) and not noted:
                 note(f"line {number} has {len(cells)} of {len(names)} cells; the rest are empty")
                 noted = True
