@@ -7,6 +7,7 @@ from typing import Any, Final
 import msgspec
 from msgspec import Struct
 
+from triton_vllm_protocol.dialects.routes import ROUTES
 from triton_vllm_protocol.errors import InvalidArgumentError
 from triton_vllm_protocol.values import brief, parse_json, refusal, string
 
@@ -52,7 +53,8 @@ def read_request(fields: Any) -> BatchRequest:
         raise InvalidArgumentError(f"a batch cannot stream, but stream is {brief(body['stream'])}")
     model = None if body.get("model") is None else _NAME("model", body["model"])
     whole = {name: value for name, value in body.items() if name not in _STREAM_FIELDS}
-    whole |= {"stream": False} if url.startswith("/api/") else {}  # Ollama streams by default
+    if url in ROUTES and ROUTES[url].streams_unasked:
+        whole["stream"] = False
     return BatchRequest(
         _CUSTOM_ID("custom_id", fields["custom_id"]), url, model, msgspec.json.encode(whole)
     )

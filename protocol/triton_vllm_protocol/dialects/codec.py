@@ -46,6 +46,7 @@ class Codec(ABC):
     errors: ClassVar[ErrorFormat] = OPENAI_ERRORS
     summary: ClassVar[str]
     example: ClassVar[dict[str, Any] | None]
+    streams_unasked: ClassVar[bool] = False
 
     streams = False
     stream_type = EVENT_STREAM

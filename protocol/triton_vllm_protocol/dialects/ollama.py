@@ -56,6 +56,7 @@ class _Ollama(Codec):
 
 
 class _Generation(_Ollama):
+    streams_unasked = True
     stream_type = "application/x-ndjson"
     filler = b" "  # its clients fail on an empty line
 
@@ -79,7 +80,8 @@ class _Generation(_Ollama):
         if body.flag("logprobs"):
             sampling["logprobs"] = body.read("top_logprobs", integer(0, 20)) or 0
             self._form = LogprobForm(sampling["logprobs"], False)
-        self.streams, most = body.flag("stream", True), self.origin.default_max_tokens
+        self.streams = body.flag("stream", self.streams_unasked)
+        most = self.origin.default_max_tokens
         return Generate(
             [prompt], sampling, stream=self.streams, default_max_tokens=most, coalesce=True
         )
