@@ -18,7 +18,7 @@ from pathlib import Path
 
 import uvloop
 
-from benchmarks.common import describe_machine, positive, prepare_process, print_targets, say
+from benchmarks.common import positive, prepare_process, print_targets, say
 from tests.support.runtime import command
 from tests.support.server import Server, scripted, tiny
 from triton_vllm_client import Client
@@ -143,9 +143,7 @@ def report(sizes, plain, stuck, best):
             for name, bare in (("llm-client", "bare"), ("llm-client -s", "bare -s"))
         ),
     ]
-    all_met = print_targets(*figures)
-    print(f"\n{describe_machine()}")
-    return all_met
+    return print_targets(*figures)
 
 
 def main():

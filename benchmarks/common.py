@@ -57,6 +57,7 @@ def print_targets(*figures):
         verdict = f"{side} {target}" + ("" if met else " (missed)")
         table.append((name, f"{value:,.5g}", f"{base:,.5g}", f"{value / base:.2f}", verdict))
     print(markdown_table(("Figure", "Measured", "Against", "Ratio", "Target"), table))
+    print(f"\n{describe_machine()}")
     return all_met
 
 

@@ -15,7 +15,7 @@ import time
 from functools import partial
 from pathlib import Path
 
-from benchmarks.common import describe_machine, positive, prepare_process, print_targets, say
+from benchmarks.common import positive, prepare_process, print_targets, say
 from tests.gateway.process import Gateway
 from tests.support.keys import add_key
 from tests.support.runtime import command
@@ -97,9 +97,7 @@ def main():
                 say(f"{name}: {[list(map(round, each)) for each in rates.values()]}")
                 medians = map(statistics.median, rates.values())
                 figures.append((f"{name}, tokens/s", *medians, "at least", TARGET))
-    are_met = print_targets(*figures)
-    print(f"\n{describe_machine()}")
-    return 0 if are_met else 1
+    return 0 if print_targets(*figures) else 1
 
 
 if __name__ == "__main__":

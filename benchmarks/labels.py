@@ -10,7 +10,7 @@ import statistics
 import sys
 import time
 
-from benchmarks.common import describe_machine, prepare_process, print_targets
+from benchmarks.common import prepare_process, print_targets
 from benchmarks.perplexity import passages
 from tests.support.server import Model, Server
 from tests.support.weights import SMOLLM
@@ -52,9 +52,7 @@ def main():
             figures.append((f"{name}, ms at 300", *pairs[LENGTHS.index(300)], "at most", TARGET))
             figures.append((f"{name}, mean", *mean, "at most", TARGET))
             figures.append((f"{name}, at the worst length", *worst, "at most", TARGET))
-    are_met = print_targets(*figures)
-    print(f"\n{describe_machine()}")
-    return 0 if are_met else 1
+    return 0 if print_targets(*figures) else 1
 
 
 if __name__ == "__main__":

@@ -19,7 +19,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from benchmarks.batch import peak_mib
-from benchmarks.common import describe_machine, positive, prepare_process, print_targets, say
+from benchmarks.common import positive, prepare_process, print_targets, say
 from tests.support.runtime import command
 from tests.support.server import Server, tiny
 
@@ -100,7 +100,6 @@ def report(small, large):
     print(f"\nEach row is there once, in order and with no error: {'yes' if once else 'NO'}.")
     print(f"{alike:,} of the first {small.rows:,} answers equal the undisturbed job's.")
     print(f"The {len(KILLS)} kills had {large.answered - large.rows:,} rows answered twice.")
-    print(describe_machine())
     return met and once
 
 

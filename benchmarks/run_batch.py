@@ -18,7 +18,6 @@ from pathlib import Path
 from openai import OpenAI
 
 from benchmarks.common import (
-    describe_machine,
     find_device,
     positive,
     prepare_process,
@@ -113,7 +112,7 @@ def main():
     peer, title = best.pop("run-batch"), "Lines a second, {} against `vllm run-batch`"
     met = print_targets(*((title.format(n), best[n], peer, "at least", 1.1) for n in best))
     alike = sum(all(each[key] == text for each in ours) for key, text in theirs.items())
-    print(f"\n{alike:,} of {args.lines:,} answers are equal.\n{describe_machine()}")
+    print(f"\n{alike:,} of {args.lines:,} answers are equal.")
     return 0 if met else 1
 
 

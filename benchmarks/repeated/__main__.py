@@ -6,7 +6,7 @@ SmolLM2-135M has nothing set. The text is Python's language reference. It exits 
 import argparse
 import sys
 
-from benchmarks.common import describe_machine, prepare_process, print_targets
+from benchmarks.common import prepare_process, print_targets
 from benchmarks.repeated import drafts, jobs, sleep
 
 PARTS = {"drafts": drafts.against_llama_cpp, "prose": drafts.prose, "sleep": sleep.first_token}
@@ -18,9 +18,7 @@ def main():
     parser.add_argument("--parts", nargs="+", choices=PARTS, default=PARTS)
     parts = parser.parse_args().parts
     prepare_process()
-    are_met = print_targets(*(figure for name in parts for figure in PARTS[name]()))
-    print(f"\n{describe_machine()}")
-    return 0 if are_met else 1
+    return 0 if print_targets(*(figure for name in parts for figure in PARTS[name]())) else 1
 
 
 if __name__ == "__main__":

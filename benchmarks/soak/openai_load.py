@@ -1,12 +1,14 @@
 """Requests through the gateway, on the OpenAI and Anthropic routes. No stream may see a kill."""
 
 import json
+import time
 from collections.abc import Callable
 from typing import NamedTuple
 
 from benchmarks.soak.ledger import ANSWERED, LEFT, MAX_TOKENS, UNAVAILABLE
 from benchmarks.soak.sdk_load import REFUSED, TOO_LONG
 from triton_vllm_client._policy import REBUILDING
+from triton_vllm_gateway.http.responses import KEEP_ALIVE_SECONDS
 
 _CODES = {400: "INVALID_ARGUMENT", 404: "NOT_FOUND", 503: UNAVAILABLE}
 _BAD_FIELDS = ({"max_tokens": "many"}, {"temperature": -1}, {"prompt": TOO_LONG}, {"model": "none"})
@@ -79,9 +81,18 @@ async def _read_events(reply, entry, route, enough):
 def add_event(entry, route, event):
     if error := event.get("error"):
         entry.detail = json.dumps(error)
-        entry.endings.append(UNAVAILABLE if error.get("code") in REBUILDING else "an error event")
+        entry.endings.append(_ending_of(error, entry))
         return
     answer_id, text, is_last = route.read(event)
     entry.ids |= {answer_id} - {None}
     entry.text += text or ""
     entry.endings += [ANSWERED] * bool(is_last)
+
+
+def _ending_of(error, entry):
+    if error.get("code") in REBUILDING:
+        return UNAVAILABLE
+    # A bad request that waits so long for a restart has had its 200 by the time it is refused.
+    is_late = not entry.text and time.monotonic() - entry.began >= KEEP_ALIVE_SECONDS
+    is_refusal = error.get("type") == "invalid_request_error"
+    return _CODES[400] if is_late and is_refusal else "an error event"

@@ -94,3 +94,12 @@ def test_no_outage_excuses_an_openai_stream(after_the_kill, violations):
         ledger.begin_outage()
         openai_load.add_event(entry, route, after_the_kill)
     assert (list(ledger.violations), ledger.caught_midway) == (violations, {"kind": 1})
+
+
+@pytest.mark.parametrize(("waited", "violations"), [(11, 0), (1, 1)])
+def test_only_a_late_refusal_may_come_as_an_event(waited, violations):
+    ledger, route = Ledger(), openai_load.ROUTES["/v1/completions"]
+    with ledger.request("kind", CASE, *openai_load.REFUSED) as entry:
+        entry.began -= waited
+        openai_load.add_event(entry, route, {"error": {"type": "invalid_request_error"}})
+    assert ledger.violations.total() == violations
