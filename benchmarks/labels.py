@@ -1,7 +1,7 @@
 """What five labels cost beside one, on new prompts of 288 to 318 tokens. It exits 1 on a miss.
 
-A label's later tokens find the prompt in the cache only up to its last whole block, so the cost
-depends on the prompt's length. The lengths here cover one block.
+A label's later tokens find the prompt in the cache only up to its last whole block, and each step
+reads the rest again. So the cost depends on the prompt's length, which varies here by a block.
 """
 
 import argparse
