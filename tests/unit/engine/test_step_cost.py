@@ -4,7 +4,7 @@ import random
 
 import pytest
 
-from triton_vllm_server.engine.scheduling.step_cost import StepCost
+from triton_vllm_server.engine.scheduling.step_cost import POOLING_GOAL_SECONDS, StepCost
 
 
 @pytest.mark.parametrize("overhead", [2, 20, 100])
@@ -29,3 +29,10 @@ def test_a_shared_step_is_sized_by_its_time(fixed, row, seconds):
         taken = fixed + row * (rows := cost.shared_rows) + 30 * (step == 40)  # a kernel compiles
         cost.learn(rows, taken), cost.learn_of_reading(rows, taken)
     assert fixed + row * cost.shared_rows == pytest.approx(seconds, rel=0.1)
+
+
+def test_a_pooling_step_is_shorter():
+    cost = StepCost(256, POOLING_GOAL_SECONDS)
+    for _ in range(30):
+        cost.learn_of_reading(cost.shared_rows, 3e-5 * cost.shared_rows)
+    assert 3e-5 * cost.shared_rows == pytest.approx(0.02, rel=0.1)

@@ -13,6 +13,7 @@ from vllm.v1.request import RequestStatus
 from vllm.v1.spec_decode.metrics import SpecDecodingStats
 
 from triton_vllm_server.config.machine import usable_cores
+from triton_vllm_server.engine.lasting import keeping
 from triton_vllm_server.engine.offload.turns import ThreadTurns
 from triton_vllm_server.engine.patches.decode_slots import skip_needless_allocation
 from triton_vllm_server.engine.patches.lasting_blocks import keep_blocks
@@ -21,7 +22,11 @@ from triton_vllm_server.engine.scheduling.fair_queue import FairQueue, is_backgr
 from triton_vllm_server.engine.scheduling.masks import forced_tokens, mask_words, with_forced_tokens
 from triton_vllm_server.engine.scheduling.outputs import CheckedOutput
 from triton_vllm_server.engine.scheduling.speculation import SPECULATION, Speculation
-from triton_vllm_server.engine.scheduling.step_cost import StepCost
+from triton_vllm_server.engine.scheduling.step_cost import (
+    GOAL_SECONDS,
+    POOLING_GOAL_SECONDS,
+    StepCost,
+)
 
 _FIRST_CPU_ROWS: Final = 256
 _LATEST: Final = 32  # of the running requests, those that may still be reading their prompts
@@ -47,15 +52,16 @@ class Scheduler(scheduler.Scheduler):  # type: ignore[misc]
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)
         skip_needless_allocation(self)
+        is_pooling = self.vllm_config.model_config.runner_type == "pooling"
+        self._has_short_steps = is_pooling and bool(keeping.shared)  # our own cost little each
         keep_blocks(self, has_lanes=isinstance(self, FairScheduler))
         self._forcing: set[Any] = set()  # so that a step need not look at every request
         config = self.vllm_config
         self._speculation = Speculation(self) if config.additional_config.get(SPECULATION) else None
         is_cpu, whole = current_platform.is_cpu(), self.max_num_scheduled_tokens
-        self._cost, self._last_ended = (
-            StepCost(min(_FIRST_CPU_ROWS, whole) if is_cpu else whole),
-            0.0,
-        )
+        goal = POOLING_GOAL_SECONDS if self._has_short_steps else GOAL_SECONDS
+        self._cost = StepCost(min(_FIRST_CPU_ROWS, whole) if is_cpu else whole, goal)
+        self._last_ended = 0.0
         self._runner_checks_drafts = config.speculative_config is not None
 
     def add_request(self, request: Any) -> None:
@@ -153,7 +159,7 @@ class FairScheduler(Scheduler):
         queue, running = self.waiting, self.running
         tokens, chunk = self._whole_step, self._own_chunk
         # On a CPU a whole step takes seconds, which whoever comes next would have to wait.
-        if len(queue.lanes) > 1 or (self._is_cpu and queue.has_background):
+        if len(queue.lanes) > 1 or self._has_short_steps or (self._is_cpu and queue.has_background):
             # The first get their tokens first, and the last is preempted when memory runs out.
             unsorted = slice(0 if queue.has_background else -_LATEST, None)
             running[unsorted] = sorted(
