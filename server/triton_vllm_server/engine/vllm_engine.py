@@ -19,6 +19,7 @@ from triton_vllm_protocol.wire.jobs import Job
 from triton_vllm_server.config.placement import Placement
 from triton_vllm_server.config.planner import Allotment
 from triton_vllm_server.config.settings import Settings, SettingsError
+from triton_vllm_server.engine import heap
 from triton_vllm_server.engine.arguments import build_arguments, spans_machines
 from triton_vllm_server.engine.checkpoint.adapter_shapes import check_adapter
 from triton_vllm_server.engine.checkpoint.carried import Carried
@@ -109,6 +110,7 @@ class VllmEngine:
         core.weights = blocks_fingerprint(model, self._settings, fingerprint)
         await self._llm.reset_mm_cache()  # of the profiling run's pictures
         gc.freeze()  # or every full collection would walk the tokenizer and the configuration
+        heap.return_large_blocks()  # only now: the core's tensors must keep their pages
         return replace(facts, fingerprint=fingerprint)
 
     async def run(self, job: Job, request: Request, adapter: Adapter | None) -> None:

@@ -1,16 +1,15 @@
 """The class that vLLM's `worker_cls` names on a CPU. It runs in vLLM's core or its workers."""
 
 import contextlib
-import ctypes
 import mmap
 import os
 import threading
-import time
 from typing import Any, Final
 
 import torch
 
 from triton_vllm_server.config import machine
+from triton_vllm_server.engine import heap
 from triton_vllm_server.engine.cpu.cores import CoreShare
 from triton_vllm_server.engine.cpu.defaults import SHARE_CORES_VARIABLE, WEIGHT_BITS
 from triton_vllm_server.engine.cpu.kernels import processor
@@ -24,7 +23,6 @@ from triton_vllm_server.engine.patches.cpu_drafts import mend_sampling_of_drafts
 from triton_vllm_server.engine.patches.cpu_nucleus import spare_the_sort
 from triton_vllm_server.engine.patches.cpu_seeds import SeedKeepingWorker
 
-_TRIM_SECONDS: Final = 5
 _set_threads: Final = torch.set_num_threads  # before vLLM's worker turns it off
 
 
@@ -50,7 +48,7 @@ class Worker(SeedKeepingWorker):
         self._yields_cores = SHARE_CORES_VARIABLE in os.environ
         self._loading: Loading | None = None
         self._runner: Any = super()
-        threading.Thread(target=_keep_trimming_heap, name="heap trimmer", daemon=True).start()
+        threading.Thread(target=heap.keep_trimming, name="heap trimmer", daemon=True).start()
         super().__init__(vllm_config, *args, **kwargs)
 
     def load_model(self, *args: Any, **kwargs: Any) -> None:
@@ -104,11 +102,3 @@ class _UntouchedCache(torch.overrides.TorchFunctionMode):  # type: ignore[misc]
         if is_bytes and len(args) == 1 and isinstance(args[0], int) and args[0]:
             return torch.frombuffer(mmap.mmap(-1, args[0], mmap.MAP_PRIVATE), dtype=torch.int8)
         return function(*args, **kwargs)
-
-
-def _keep_trimming_heap() -> None:
-    """Tensors of ever-changing sizes leave holes in glibc's heap, which would only ever grow."""
-    trim = getattr(ctypes.CDLL(None), "malloc_trim", None)
-    while trim:
-        time.sleep(_TRIM_SECONDS)
-        trim(0)

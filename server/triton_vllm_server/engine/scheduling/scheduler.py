@@ -53,7 +53,8 @@ class Scheduler(scheduler.Scheduler):  # type: ignore[misc]
         super().__init__(*args, **kwargs)
         skip_needless_allocation(self)
         is_pooling = self.vllm_config.model_config.runner_type == "pooling"
-        self._has_short_steps = is_pooling and bool(keeping.shared)  # our own cost little each
+        # Only our own runner's steps are cheap enough to take many short ones.
+        self._has_short_steps = is_pooling and bool(keeping.shared)
         keep_blocks(self, has_lanes=isinstance(self, FairScheduler))
         self._forcing: set[Any] = set()  # so that a step need not look at every request
         config = self.vllm_config
